@@ -1,0 +1,47 @@
+"""The base of every wire type, and the packed columns that rows travel in."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+Int32 = np.ndarray[Any, np.dtype[np.int32]]
+Int64 = np.ndarray[Any, np.dtype[np.int64]]
+Float32 = np.ndarray[Any, np.dtype[np.float32]]
+Mask = np.ndarray[Any, np.dtype[np.bool_]]
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+# W3C trace context headers by name; empty for work that is not traced.
+TraceContext = dict[str, str]
+
+
+class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A part of a message. Fields have no defaults: the sender states every one."""
+
+
+class Tagged(Record, frozen=True, tag=True):
+    """A member of a union, sent with its class name first."""
+
+
+def int32(values: Iterable[int]) -> Int32:
+    return np.fromiter(values, np.int32)
+
+
+def check_columns(rows: int, dtype: type[np.generic], **columns: np.ndarray[Any, Any]) -> None:
+    """Columns are raw bytes on the wire, so a wrong type or length must not get that far."""
+    for name, column in columns.items():
+        if column.dtype != dtype or column.shape != (rows,):
+            raise ValueError(
+                f"column {name} is {column.dtype}{list(column.shape)}, "
+                f"expected {np.dtype(dtype)}[{rows}]"
+            )
+
+
+def total(counts: Int32) -> int:
+    """How many entries a ragged column holds, given each row's count."""
+    if len(counts) and counts.min() < 0:
+        raise ValueError("a count is negative")
+    return int(counts.sum())

@@ -1,0 +1,73 @@
+"""Messages to MessagePack and back. Decoding validates types, ranges and column lengths."""
+
+from typing import Any, get_args
+
+import msgspec
+import numpy as np
+
+from outrider.protocol import VERSION
+from outrider.protocol.control import Hello, Ready, Refused, Status, Welcome
+from outrider.protocol.outputs import Text, Tokens
+from outrider.protocol.requests import Abort, Flush, Query, Stop, Submit
+from outrider.protocol.steps import Plan, Result
+
+Message = (
+    Hello | Welcome | Refused | Ready | Status
+    | Submit | Abort | Stop | Flush | Query
+    | Plan | Result | Tokens | Text
+)  # fmt: skip
+
+
+class ProtocolError(Exception):
+    """A peer sent something that this version does not allow."""
+
+
+class VersionMismatch(ProtocolError):
+    def __init__(self, theirs: int) -> None:
+        super().__init__(f"protocol version differs: {VERSION} here, {theirs} at the peer")
+
+
+class _AnyHello(msgspec.Struct, array_like=True, tag="Hello"):
+    version: int
+
+
+def _pack_column(column: Any) -> bytes:
+    if not isinstance(column, np.ndarray):
+        raise NotImplementedError(f"{type(column)} is not a wire type")
+    return column.tobytes()
+
+
+def _unpack_column(annotation: Any, data: Any) -> Any:
+    (scalar,) = get_args(get_args(annotation)[1])
+    return np.frombuffer(data, scalar)
+
+
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=_pack_column)
+_DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
+    Message, dec_hook=_unpack_column
+)
+
+
+def encode(message: Message) -> bytes:
+    return _ENCODER.encode(message)
+
+
+def decode(data: bytes) -> Message:
+    try:
+        message = _DECODER.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        _check_version(data)
+        raise ProtocolError(f"malformed message: {error}") from None
+    if isinstance(message, Hello):
+        _check_version(data)
+    return message
+
+
+def _check_version(data: bytes) -> None:
+    """Another version's `Hello` may have any shape after its first field."""
+    try:
+        version = msgspec.msgpack.decode(data, type=_AnyHello).version
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return
+    if version != VERSION:
+        raise VersionMismatch(version)

@@ -1,0 +1,96 @@
+"""What the tokenizer and detokenizer ask of the scheduler."""
+
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from outrider.protocol.base import (
+    Count,
+    Int32,
+    Positive,
+    Record,
+    Tagged,
+    TraceContext,
+    check_columns,
+)
+from outrider.protocol.scores import MAX_TOP_LOGPROBS
+
+
+class Sampling(Record, frozen=True):
+    """How the worker picks and scores tokens. Each filter has a value that keeps every token."""
+
+    seed: Count
+    temperature: Annotated[float, Meta(ge=0)]
+    top_k: Positive
+    top_p: Annotated[float, Meta(gt=0, le=1)]
+    min_p: Annotated[float, Meta(ge=0, le=1)]
+    repetition_penalty: Annotated[float, Meta(gt=0)]
+    presence_penalty: float
+    frequency_penalty: float
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+class OutputRules(Record, frozen=True):
+    """When the output ends, and what the client is given of it."""
+
+    max_new_tokens: Count
+    stop_token_ids: tuple[Count, ...]
+    stop_strings: tuple[Annotated[str, Meta(min_length=1)], ...]
+    keep_stop: bool
+    skip_special_tokens: bool
+    logprobs: bool
+
+
+class Delivered(Record, frozen=True):
+    """What the client already has, when a request is submitted again after a fault."""
+
+    token_ids: Int32
+    text_chars: Count
+
+    def __post_init__(self) -> None:
+        check_columns(len(self.token_ids), np.int32, token_ids=self.token_ids)
+
+    @staticmethod
+    def nothing() -> "Delivered":
+        return Delivered(np.empty(0, np.int32), 0)
+
+
+class Submit(Tagged, frozen=True):
+    key: Count  # Names the request in every later message; never reused.
+    origin: Count  # Rank of the tokenizer that holds the client.
+    prompt: Int32
+    score_from: Positive  # Prompt tokens from here on get logprobs: none at the prompt's length.
+    sampling: Sampling
+    rules: OutputRules
+    delivered: Delivered
+    dp_groups: Annotated[tuple[Count, ...], Meta(min_length=1)]  # The groups that may serve it.
+    cache_salt: str
+    trace: TraceContext
+
+    def __post_init__(self) -> None:
+        check_columns(len(self.prompt), np.int32, prompt=self.prompt)
+        if self.score_from > len(self.prompt):
+            raise ValueError("score_from lies past the prompt")
+
+
+class Abort(Tagged, frozen=True):
+    """End a request early; the detokenizer still sends its last `Delta`."""
+
+    key: Count
+
+
+class Stop(Tagged, frozen=True):
+    """The detokenizer has found a stop string and already finished the request."""
+
+    key: Count
+
+
+class Flush(Tagged, frozen=True):
+    """Forget every cached prefix."""
+
+
+class Query(Tagged, frozen=True):
+    """Ask for a `Status`, which reflects every message sent before this one."""
+
+    ticket: Count
