@@ -1,0 +1,47 @@
+"""The `outrider` command."""
+
+import sys
+from collections.abc import Sequence
+
+from outrider import __version__
+from outrider.errors import UserError
+
+USAGE = """\
+usage: outrider COMMAND [FLAG ...]
+
+  serve   serve a model over HTTP
+  bench   measure an OpenAI-compatible server
+
+outrider COMMAND --help lists a command's flags; outrider --version prints the version."""
+
+
+def main() -> None:
+    try:
+        _run(sys.argv[1:])
+    except UserError as error:
+        sys.exit(f"outrider: error: {' '.join(str(error).splitlines())}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _run(words: Sequence[str]) -> None:
+    # Commands import what they need, so that none pays for another's libraries.
+    match words:
+        case ["serve", *rest] if "--help" in rest or "-h" in rest:
+            from outrider.config.reference import help_text
+
+            print(help_text())
+        case ["serve", *rest]:
+            from outrider.launch.serve import serve
+
+            serve(rest)
+        case ["bench", *rest]:
+            from outrider.bench.command import bench
+
+            bench(rest)
+        case ["--version"]:
+            print(f"outrider {__version__}")
+        case [] | ["--help" | "-h"]:
+            print(USAGE)
+        case _:
+            raise UserError(f"unknown command {words[0]!r}; see outrider --help")

@@ -1,0 +1,1 @@
+"""From flags and a config file to frozen `Settings`."""

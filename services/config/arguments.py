@@ -1,0 +1,154 @@
+"""Reading a command line and its config file into the values that the user gave."""
+
+import difflib
+import json
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import yaml
+
+from outrider.checkpoint.files import read_text
+from outrider.config import flags
+from outrider.config.flags import Flag
+from outrider.errors import UserError
+
+CONFIG_VERSION = 1
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Arguments:
+    """Only what was given: defaults are applied by `resolve`."""
+
+    given: Mapping[str, object]
+
+    def __contains__(self, flag: Flag[Any]) -> bool:
+        return flag.name in self.given
+
+    def get(self, flag: Flag[T], default: T) -> T:
+        return cast(T, self.given.get(flag.name, default))
+
+
+@dataclass(frozen=True, slots=True)
+class _Spelling:
+    flag: Flag[Any]
+    inverted: bool
+
+    def read(self, value: str) -> object:
+        try:
+            result = self.flag.read(value)
+        except ValueError as error:
+            raise UserError(f"{self.flag.name} {value!r}: {error}") from None
+        return not result if self.inverted else result
+
+
+def parse(words: Sequence[str]) -> Arguments:
+    given = dict(_read_words(words))
+    if path := given.get(flags.CONFIG.name):
+        given = _read_config(Path(str(path)).expanduser()) | given
+    return Arguments(given)
+
+
+def _read_words(words: Sequence[str]) -> Iterator[tuple[str, object]]:
+    queue = deque(words)
+    models: list[str] = []
+    while queue:
+        word = queue.popleft()
+        if not _is_flag(word):
+            models.append(word)
+            continue
+        name, equals, value = word.partition("=")
+        spelling = _look_up(name)
+        if not equals:
+            value = _take_value(spelling.flag, queue)
+        if spelling.flag is flags.MODEL_PATH:
+            models.append(value)
+        else:
+            yield spelling.flag.name, spelling.read(value)
+    if len(set(models)) > 1:
+        raise UserError(f"unexpected argument {models[1]!r}: the model is already {models[0]!r}")
+    if models:
+        yield flags.MODEL_PATH.name, _Spelling(flags.MODEL_PATH, False).read(models[0])
+
+
+def _is_flag(word: str) -> bool:
+    return bool(re.match(r"--|-[a-zA-Z]", word))
+
+
+def _take_value(flag: Flag[Any], queue: deque[str]) -> str:
+    if flag.takes == "nothing":
+        return "true"
+    if not queue or _is_flag(queue[0]):
+        raise UserError(f"{flag.name} needs a value")
+    parts = [queue.popleft()]
+    while flag.takes == "several" and queue and queue[0].isdigit():
+        parts.append(queue.popleft())
+    return " ".join(parts)
+
+
+def _look_up(typed: str) -> _Spelling:
+    """Underscores may stand for dashes, and any prefix that fits only one flag will do."""
+    known: dict[str, _Spelling | str] = {
+        name: reason for reason, names in flags.REFUSED.items() for name in names.split()
+    }
+    for flag in flags.accepted():
+        known |= dict.fromkeys(flag.names.split(), _Spelling(flag, False))
+        known |= dict.fromkeys(flag.opposites.split(), _Spelling(flag, True))
+    name = typed.lower().replace("_", "-")
+    fitting = [name] if name in known else [full for full in known if full.startswith(name)]
+    if not fitting:
+        nearest = difflib.get_close_matches(name, known, n=1)
+        hint = f"did you mean {nearest[0]}?" if nearest else "see outrider serve --help"
+        raise UserError(f"unknown flag {typed!r}; {hint}")
+    if len({known[full] for full in fitting}) > 1:
+        raise UserError(f"{typed} is ambiguous: {', '.join(sorted(fitting)[:8])}")
+    if isinstance(found := known[fitting[0]], str):
+        raise UserError(f"{fitting[0]} is refused: {found}")
+    return found
+
+
+def _read_config(path: Path) -> dict[str, object]:
+    # Scalars stay as typed, as on a command line: YAML would turn a model named 1.10 into 1.1.
+    try:
+        document = yaml.compose(read_text(path), yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if document is None:
+        return {}
+    if not isinstance(document, yaml.MappingNode):
+        raise UserError(f"{path} must map flag names to values, as in 'port: 8000'")
+    given: dict[str, object] = {}
+    for key, node in document.value:
+        try:
+            _read_entry(str(key.value).strip().lstrip("-"), node, given)
+        except (UserError, yaml.YAMLError, TypeError, ValueError) as error:
+            raise UserError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+    return given
+
+
+def _read_entry(name: str, node: yaml.Node, given: dict[str, object]) -> None:
+    if node.tag.endswith(":null"):
+        return
+    if isinstance(node, yaml.ScalarNode):
+        value = str(node.value)
+    else:
+        value = json.dumps(yaml.safe_load(yaml.serialize(node)))
+    if name.lower() == "version":
+        if value != str(CONFIG_VERSION):
+            raise UserError(
+                f"version {value} is not one that this release reads ({CONFIG_VERSION})"
+            )
+        return
+    spelling = _look_up(f"--{name}")
+    if spelling.flag is flags.CONFIG:
+        raise UserError("a config file cannot name another")
+    if isinstance(node, yaml.SequenceNode) and spelling.flag.takes != "several":
+        raise UserError(f"{spelling.flag.name} takes one value, not a list")
+    result = spelling.read(value)
+    if given.setdefault(spelling.flag.name, result) != result:
+        raise UserError(f"{spelling.flag.name} is given twice, with different values")

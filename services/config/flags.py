@@ -1,0 +1,277 @@
+"""Every flag of `outrider serve`. Parsing, `--help` and docs/flags.md all come from here."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+from outrider.config import values
+from outrider.config.values import integer, one_of, text
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Flag(Generic[T]):
+    """Its names are SGLang's first, then aliases."""
+
+    names: str
+    read: Callable[[str], T]
+    default: str  # For people: `resolve` derives the value.
+    help: str
+    takes: Literal["nothing", "one", "several"] = "one"
+    opposites: str = ""  # Spellings of a switch that turn it off.
+
+    @property
+    def name(self) -> str:
+        return self.names.split()[0]
+
+
+def switch(names: str, help: str, opposites: str = "") -> Flag[bool]:
+    return Flag(names, values.boolean, "off", help, "nothing", opposites)
+
+
+MODEL_PATH = Flag(
+    "--model-path --model", text, "required", "A folder or hub id; also the first argument."
+)
+TOKENIZER_PATH = Flag(
+    "--tokenizer-path --tokenizer", text, "the model", "Folder or hub id of the tokenizer."
+)
+REVISION = Flag("--revision", text, "main", "Branch, tag or commit of a model on the hub.")
+SERVED_MODEL_NAME = Flag("--served-model-name", text, "the model path", "Its name in the API.")
+LOAD_FORMAT = Flag(
+    "--load-format",
+    one_of("safetensors", "dummy", auto="safetensors"),
+    "safetensors",
+    "`safetensors`, or `dummy` for random weights.",
+)
+_DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16"}
+_read_dtype = one_of(
+    "auto", "bfloat16", "float16", "float32", float="float32", fp32="float32", **_DTYPE_ALIASES
+)
+DTYPE = Flag(
+    "--dtype", _read_dtype, "the checkpoint's", "Weight type: `bfloat16`, `float16` or `float32`."
+)
+CONTEXT_LENGTH = Flag(
+    "--context-length --max-model-len",
+    integer(2),
+    "the checkpoint's",
+    "Limit on prompt plus output tokens.",
+)
+MODEL_OVERRIDES = Flag(
+    "--json-model-override-args --hf-overrides",
+    values.json_object,
+    "none",
+    "JSON object whose keys replace those of `config.json`.",
+)
+CHAT_TEMPLATE = Flag(
+    "--chat-template", text, "the checkpoint's", "A Jinja file, or the template's own text."
+)
+SAMPLING_DEFAULTS = Flag(
+    "--sampling-defaults --generation-config",
+    one_of("model", "openai", auto="model", vllm="openai"),
+    "model",
+    "`model` takes omitted sampling fields from `generation_config.json`; `openai` does not.",
+)
+RANDOM_SEED = Flag(
+    "--random-seed --seed",
+    integer(0, 2**63 - 1),
+    "random",
+    "Seeds the sequence of seeds given to requests that bring none.",
+)
+
+HOST = Flag("--host", text, "127.0.0.1", "Address to listen on.")
+PORT = Flag("--port", integer(0, 65535), "30000", "HTTP port; 0 picks a free one.")
+STREAM_INTERVAL = Flag("--stream-interval", integer(1), "1", "Tokens to gather for each event.")
+INCREMENTAL_STREAMING = switch(
+    "--incremental-streaming-output", "`/generate` events carry only what is new."
+)
+MAX_QUEUED_REQUESTS = Flag(
+    "--max-queued-requests --max-num-queued-reqs",
+    integer(0, 32768),
+    "4096",
+    "Requests that may wait beyond the running limit; more get 503.",
+)
+
+DEVICE = Flag("--device", one_of("auto", "cpu", "cuda"), "detected", "`cpu` or `cuda`.")
+KERNEL_BACKEND = Flag(
+    "--kernel-backend",
+    one_of("auto", "native", "torch"),
+    "the device's fastest",
+    "`native` (C++, for CPUs) or `torch` (the reference).",
+)
+CPU_THREADS = Flag(
+    "--cpu-threads", integer(1, 1024), "every allowed core", "Threads that run CPU kernels."
+)
+DISABLE_GRAPHS = switch(
+    "--disable-cuda-graph --disable-decode-cuda-graph --enforce-eager",
+    "Do not record and replay decode steps (on a CPU too).",
+)
+GRAPH_MAX_SIZE = Flag(
+    "--cuda-graph-max-bs --cuda-graph-max-bs-decode --max-cudagraph-capture-size",
+    integer(1),
+    "the request limit, up to 256",
+    "Most rows in a recorded decode step.",
+)
+GRAPH_SIZES = Flag(
+    "--cuda-graph-bs --cuda-graph-bs-decode --cudagraph-capture-sizes",
+    values.sizes,
+    "by device",
+    "Row counts that decode steps are padded to and recorded at.",
+    "several",
+)
+
+MEM_FRACTION = Flag(
+    "--mem-fraction-static --gpu-memory-utilization",
+    values.fraction,
+    "CPU: the weights and half of the rest; GPU: 0.85",
+    "Share of the available memory for weights and KV.",
+)
+MAX_TOTAL_TOKENS = Flag(
+    "--max-total-tokens", integer(2), "what fits", "Ceiling on the KV pool, in tokens."
+)
+MAX_TOTAL_PAGES = Flag(
+    "--num-gpu-blocks-override", integer(1), "what fits", "The same ceiling, in pages."
+)
+KV_CACHE_DTYPE = Flag(
+    "--kv-cache-dtype", _read_dtype, "as `--dtype`", "Type of cached keys and values."
+)
+PAGE_SIZE = Flag("--page-size --block-size", integer(1, 65536), "16", "Tokens in a KV page.")
+MAX_RUNNING_REQUESTS = Flag(
+    "--max-running-requests --max-num-seqs",
+    integer(1, 32768),
+    "from the KV pool; CPU: up to 64, GPU: up to 512",
+    "Requests computed at once.",
+)
+CHUNKED_PREFILL_SIZE = Flag(
+    "--chunked-prefill-size --max-num-batched-tokens",
+    integer(-1),
+    "CPU: 512, GPU: 8192",
+    "Prompt tokens in a step, beside its decode rows; -1 means the context length.",
+)
+MAX_PREFILL_TOKENS = Flag(
+    "--max-prefill-tokens", integer(1), "none", "A ceiling on `--chunked-prefill-size`."
+)
+DISABLE_RADIX_CACHE = switch(
+    "--disable-radix-cache --no-enable-prefix-caching",
+    "Do not reuse the KV of common prefixes.",
+    "--enable-prefix-caching",
+)
+DISABLE_OVERLAP = switch(
+    "--disable-overlap-schedule --no-async-scheduling",
+    "Plan a step only once the previous one has ended.",
+    "--async-scheduling",
+)
+
+CONFIG = Flag("--config", text, "none", "YAML file of flags; the command line overrides it.")
+LOG_LEVEL = Flag(
+    "--log-level",
+    one_of("debug", "info", "warning", "error", warn="warning", critical="error"),
+    "info",
+    "`debug`, `info`, `warning` or `error`.",
+)
+LOG_REQUESTS = switch(
+    "--log-requests --enable-log-requests", "Log each request's id and counts, without its text."
+)
+DECODE_LOG_INTERVAL = Flag(
+    "--decode-log-interval", integer(1), "40", "Decode steps between statistics lines."
+)
+CHECK_INVARIANTS = switch(
+    "--check-invariants", "Audit every page after every step; slow, for debugging."
+)
+
+SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
+    "Model": (
+        MODEL_PATH, TOKENIZER_PATH, REVISION, SERVED_MODEL_NAME, LOAD_FORMAT, DTYPE,
+        CONTEXT_LENGTH, MODEL_OVERRIDES, CHAT_TEMPLATE, SAMPLING_DEFAULTS, RANDOM_SEED,
+    ),
+    "HTTP": (HOST, PORT, STREAM_INTERVAL, INCREMENTAL_STREAMING, MAX_QUEUED_REQUESTS),
+    "Kernels": (DEVICE, KERNEL_BACKEND, CPU_THREADS, DISABLE_GRAPHS, GRAPH_MAX_SIZE, GRAPH_SIZES),
+    "Memory and scheduling": (
+        MEM_FRACTION, MAX_TOTAL_TOKENS, MAX_TOTAL_PAGES, KV_CACHE_DTYPE, PAGE_SIZE,
+        MAX_RUNNING_REQUESTS, CHUNKED_PREFILL_SIZE, MAX_PREFILL_TOKENS, DISABLE_RADIX_CACHE,
+        DISABLE_OVERLAP,
+    ),
+    "Files and logs": (CONFIG, LOG_LEVEL, LOG_REQUESTS, DECODE_LOG_INTERVAL, CHECK_INVARIANTS),
+}  # fmt: skip
+
+DETERMINISTIC = switch(
+    "--enable-deterministic-inference", "The native kernels are always deterministic."
+)
+
+
+def _only(name: str, reason: str) -> Callable[[str], str]:
+    def read(value: str) -> str:
+        if value.strip().lower() != name:
+            raise ValueError(f"only {name} is supported: {reason}")
+        return name
+
+    return read
+
+
+_ONE_RANK = "the model runs on one rank"
+
+# Flags of other servers that change nothing here. Each one's help is logged when it is given.
+EQUIVALENT: tuple[Flag[Any], ...] = (
+    switch("--trust-remote-code", "Models are built in, and a checkpoint's code is never run."),
+    switch(
+        "--enable-cache-report --enable-prompt-tokens-details",
+        "Cached tokens are always reported.",
+    ),
+    switch("--skip-server-warmup", "The server sends itself no warm-up request."),
+    switch("--disable-prefill-cuda-graph", "Prefill steps are never recorded."),
+    switch("--enable-chunked-prefill --enable-mixed-chunk", "Prefill chunks mix with decodes."),
+    DETERMINISTIC,
+    Flag("--attention-backend", text, "", "Attention uses the kernels of `--kernel-backend`."),
+    Flag(
+        "--schedule-policy --scheduling-policy",
+        one_of("fcfs", "lpm"),
+        "",
+        "Requests start in order of arrival, and a common prefix is computed once.",
+    ),
+    *(
+        Flag(names, _only("1", _ONE_RANK), "", "Only 1, the default, is accepted.")
+        for names in (
+            "--tp-size --tensor-parallel-size --tp -tp",
+            "--dp-size --data-parallel-size --dp -dp",
+            "--attn-dp-size",
+            "--ep-size --ep",
+            "--pp-size --pipeline-parallel-size --pp -pp",
+            "--nnodes",
+        )
+    ),
+)
+
+# Flags of other servers that are refused, by the reason given.
+REFUSED: Mapping[str, str] = {
+    _ONE_RANK: """
+        --enable-dp-attention --enable-expert-parallel --enable-dp-lm-head --load-balance-method
+        --node-rank --dist-init-addr --master-addr --master-port""",
+    "mixture-of-experts models are not supported": """
+        --moe-a2a-backend --all2all-backend --moe-runner-backend --moe-backend --enable-eplb
+        --eplb-algorithm --eplb-config --ep-num-redundant-experts --init-expert-location
+        --expert-placement-strategy --ep-dispatch-algorithm""",
+    "speculative decoding is not supported": """
+        --speculative-algorithm --speculative-draft-model-path --speculative-num-steps
+        --speculative-eagle-topk --speculative-num-draft-tokens --enable-multi-layer-eagle
+        --speculative-moe-a2a-backend --speculative-moe-runner-backend --speculative-config""",
+    "prefill and decode run in one instance": """
+        --disaggregation-mode --disaggregation-transfer-backend --disaggregation-bootstrap-port
+        --disaggregation-ib-device --kv-transfer-config""",
+    "quantisation is not supported": "--quantization",
+    "the server has no authentication; put it behind a proxy that does": """
+        --api-key --admin-api-key""",
+    "tool calls, reasoning and structured output are not parsed or enforced": """
+        --tool-call-parser --enable-auto-tool-choice --reasoning-parser --grammar-backend
+        --structured-outputs-config""",
+    "the server exports no metrics or traces; see /server_info": """
+        --enable-metrics --enable-trace --otlp-traces-endpoint --otlp-service-name --trace-modules
+        --collect-detailed-traces""",
+    "a stalled step is reported by /health, not restarted": "--watchdog-timeout",
+    "choose the GPU with CUDA_VISIBLE_DEVICES": "--base-gpu-id --device-ids",
+    "a prompt that is too long is refused, never cut": "--allow-auto-truncate",
+    "the tokenizer is always loaded; token ids are accepted as prompts": "--skip-tokenizer-init",
+}
+
+
+def accepted() -> list[Flag[Any]]:
+    return [flag for section in (*SECTIONS.values(), EQUIVALENT) for flag in section]

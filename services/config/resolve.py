@@ -1,0 +1,159 @@
+"""Where "auto" and "not given" end: arguments, checkpoint and machine become `Settings`."""
+
+import hashlib
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, cast
+
+import msgspec
+
+from outrider.checkpoint import generation, hub
+from outrider.checkpoint.files import read_json, read_optional_json, without_nulls
+from outrider.checkpoint.shards import list_tensors
+from outrider.checkpoint.spec import read_spec
+from outrider.config import flags
+from outrider.config.arguments import Arguments
+from outrider.config.flags import Flag
+from outrider.config.machine import Machine
+from outrider.config.sizing import derive_sizes, recorded_sizes
+from outrider.errors import UserError
+from outrider.protocol.settings import DType, KernelBackend, LogLevel, ModelSpec, Settings
+
+
+def log_level(args: Arguments) -> LogLevel:
+    return cast(LogLevel, args.get(flags.LOG_LEVEL, "info"))
+
+
+def listen_address(args: Arguments) -> tuple[str, int]:
+    return args.get(flags.HOST, "127.0.0.1"), args.get(flags.PORT, 30000)
+
+
+def resolve(args: Arguments, machine: Machine) -> Settings:
+    """Checks everything that the small files can show before it downloads the weights."""
+    if flags.MODEL_PATH not in args:
+        raise UserError("no model: give a folder or hub id, as in outrider serve --model-path M")
+    source = args.get(flags.MODEL_PATH, "")
+    revision = args.get(flags.REVISION, "main")
+    backend = _kernel_backend(args, machine)
+
+    folder = hub.fetch_description(source, revision)
+    config = without_nulls(read_json(folder / "config.json") | args.get(flags.MODEL_OVERRIDES, {}))
+    model = read_spec(config, str(folder / "config.json"))
+    generation_config = read_optional_json(folder / "generation_config.json")
+    obeyed = generation_config if args.get(flags.SAMPLING_DEFAULTS, "model") == "model" else {}
+    dtype = _dtype(args, flags.DTYPE, model.dtype)
+    kv_dtype = _dtype(args, flags.KV_CACHE_DTYPE, dtype)
+    sizes = derive_sizes(args, model, machine, dtype, kv_dtype)
+
+    tokenizer = args.get(flags.TOKENIZER_PATH, source)
+    tokenizer_folder = hub.fetch_tokenizer(tokenizer, revision if tokenizer == source else "main")
+    if not (tokenizer_folder / "tokenizer.json").exists():
+        raise UserError(
+            f"{tokenizer} has no tokenizer.json; --tokenizer-path can name one that has"
+        )
+    template = _chat_template(args, tokenizer_folder)
+
+    load_format = cast(Literal["safetensors", "dummy"], args.get(flags.LOAD_FORMAT, "safetensors"))
+    dummy = load_format == "dummy"
+    folder = folder if dummy else hub.fetch_weights(source, revision)
+    recorded = backend != "torch" and not args.get(flags.DISABLE_GRAPHS, False)
+    host, port = listen_address(args)
+    return Settings(
+        model_path=source,
+        model_folder=str(folder),
+        fingerprint=_fingerprint(model, folder, dummy),
+        model=model,
+        tokenizer_path=tokenizer,
+        tokenizer_folder=str(tokenizer_folder),
+        served_model_name=args.get(flags.SERVED_MODEL_NAME, source),
+        chat_template=template,
+        eos_token_ids=generation.eos_token_ids(model.vocab_size, config, generation_config),
+        sampling_defaults=generation.sampling_defaults(obeyed, model.vocab_size),
+        load_format=load_format,
+        dtype=dtype,
+        kv_cache_dtype=kv_dtype,
+        context_length=sizes.context_length,
+        random_seed=args.get(flags.RANDOM_SEED, secrets.randbits(31)),
+        host=host,
+        port=port,
+        stream_interval=args.get(flags.STREAM_INTERVAL, 1),
+        incremental_streaming_output=args.get(flags.INCREMENTAL_STREAMING, False),
+        max_queued_requests=args.get(flags.MAX_QUEUED_REQUESTS, 4096),
+        device=machine.device,
+        kernel_backend=backend,
+        cpu_threads=args.get(flags.CPU_THREADS, machine.cores),
+        cuda_graph_bs=(
+            recorded_sizes(args, machine.device, sizes.max_running_requests) if recorded else ()
+        ),
+        tp_size=1,
+        dp_size=1,
+        mem_fraction_static=sizes.mem_fraction_static,
+        max_total_tokens=sizes.max_total_tokens,
+        page_size=sizes.page_size,
+        max_running_requests=sizes.max_running_requests,
+        chunked_prefill_size=sizes.chunked_prefill_size,
+        disable_radix_cache=args.get(flags.DISABLE_RADIX_CACHE, False),
+        disable_overlap_schedule=args.get(flags.DISABLE_OVERLAP, False),
+        check_invariants=args.get(flags.CHECK_INVARIANTS, False),
+        log_level=log_level(args),
+        log_requests=args.get(flags.LOG_REQUESTS, False),
+        decode_log_interval=args.get(flags.DECODE_LOG_INTERVAL, 40),
+    )
+
+
+def notices(args: Arguments, settings: Settings) -> Iterator[str]:
+    """A line for each flag that was mapped, or could not have its full effect."""
+    for flag in flags.EQUIVALENT:
+        if flag in args:
+            yield f"{flag.name} changes nothing here. {flag.help}"
+    for flag in (flags.GRAPH_SIZES, flags.GRAPH_MAX_SIZE):
+        if flag in args and not settings.cuda_graph_bs:
+            yield f"{flag.name} changes nothing: no steps are recorded with these flags."
+    if flags.REVISION in args and Path(settings.model_path).expanduser().is_dir():
+        yield "--revision changes nothing: the model is a local folder."
+    if args.get(flags.MAX_TOTAL_TOKENS, settings.max_total_tokens) > settings.max_total_tokens:
+        yield f"--max-total-tokens is lowered to {settings.max_total_tokens}: whole pages that fit."
+    if settings.max_total_tokens < settings.context_length:
+        yield f"The KV pool limits a request to {settings.max_total_tokens} tokens."
+
+
+def _kernel_backend(args: Arguments, machine: Machine) -> KernelBackend:
+    usable = machine.device == "cpu" and machine.native_kernels
+    chosen = args.get(flags.KERNEL_BACKEND, "auto")
+    if chosen == "native" and not usable:
+        raise UserError(
+            "--kernel-backend native needs --device cpu"
+            if machine.native_kernels
+            else "--kernel-backend native was not built: install again with a C++ compiler"
+        )
+    if chosen != "torch" and usable:
+        return "native"
+    if args.get(flags.DETERMINISTIC, False):
+        raise UserError("--enable-deterministic-inference is refused: the torch kernels are not")
+    return "torch"
+
+
+def _dtype(args: Arguments, flag: Flag[str], automatic: DType) -> DType:
+    name = args.get(flag, "auto")
+    return automatic if name == "auto" else cast(DType, name)
+
+
+def _chat_template(args: Arguments, tokenizer_folder: Path) -> str:
+    given = args.get(flags.CHAT_TEMPLATE, "")
+    if not given:
+        return generation.checkpoint_template(tokenizer_folder)
+    if "{{" in given or "{%" in given:
+        return given
+    if not (path := Path(given).expanduser()).is_file():
+        raise UserError(f"--chat-template {given!r} is neither a file nor Jinja text")
+    if not (template := generation.read_template(path)):
+        raise UserError(f"--chat-template {given!r} holds no template")
+    return template
+
+
+def _fingerprint(model: ModelSpec, folder: Path, dummy: bool) -> str:
+    """Covers the configuration and each tensor's name, type and shape, but not its values."""
+    tensors = {} if dummy else list_tensors(folder)
+    layout = sorted((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
+    return hashlib.sha256(msgspec.json.encode([model, layout])).hexdigest()[:16]

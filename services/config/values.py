@@ -1,0 +1,71 @@
+"""Readers of flag values. Each raises ValueError with what it expected."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def text(value: str) -> str:
+    if not value.strip():
+        raise ValueError("expected a value")
+    return value
+
+
+def boolean(value: str) -> bool:
+    return choice({"true": True, "false": False}, yes=True, no=False, on=True, off=False)(value)
+
+
+def integer(low: int, high: int = 2**31 - 1) -> Callable[[str], int]:
+    """As in vLLM, 8k means 8,000 and 8K means 8,192."""
+    units = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+
+    def read(value: str) -> int:
+        found = re.fullmatch(r"([-+]?\d{1,30})(?:\.0+)?([kKmM]?)", value.strip())
+        if not found or not low <= (number := int(found[1]) * units[found[2]]) <= high:
+            raise ValueError(f"expected a whole number from {low} to {high}")
+        return number
+
+    return read
+
+
+def fraction(value: str) -> float:
+    try:
+        number = float(value)
+    except ValueError:
+        number = math.nan
+    if not 0 < number <= 1:
+        raise ValueError("expected a number above 0 and at most 1")
+    return number
+
+
+def sizes(value: str) -> tuple[int, ...]:
+    numbers = {integer(1)(part) for part in re.split(r"[\s,]+", value.strip("[] "))}
+    return tuple(sorted(numbers))
+
+
+def json_object(value: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(value)
+    except ValueError as error:
+        raise ValueError(f"expected a JSON object: {error}") from None
+    if not isinstance(fields, dict):
+        raise ValueError("expected a JSON object")
+    return fields
+
+
+def choice(options: Mapping[str, T], **aliases: T) -> Callable[[str], T]:
+    def read(value: str) -> T:
+        known = {**options, **aliases}
+        if (name := value.strip().lower()) not in known:
+            raise ValueError(f"expected one of {', '.join(options)}")
+        return known[name]
+
+    return read
+
+
+def one_of(*names: str, **aliases: str) -> Callable[[str], str]:
+    return choice({name: name for name in names}, **aliases)

@@ -1,0 +1,5 @@
+"""The error whose message is all that a user needs to see."""
+
+
+class UserError(Exception):
+    """A wrong flag, file or machine state. It is shown as one line, without a traceback."""

@@ -1,0 +1,1 @@
+"""Starting the services, watching them, and leaving none behind."""

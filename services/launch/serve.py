@@ -1,0 +1,86 @@
+"""`outrider serve`: resolve the settings, start the four services, and watch them."""
+
+import errno
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import Sequence
+from types import FrameType
+
+import msgspec
+import structlog
+
+from outrider import logs
+from outrider.config import flags, machine
+from outrider.config.arguments import parse
+from outrider.config.resolve import listen_address, log_level, notices, resolve
+from outrider.errors import UserError
+from outrider.launch.contract import Assignment
+from outrider.launch.supervisor import Supervisor
+from outrider.protocol.control import Role
+from outrider.protocol.settings import Addresses, Settings
+
+READY = "The server is fired up and ready to roll!"  # Launch scripts wait for SGLang's words.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+MAX_TEMP_PATH = 60  # A socket's path must stay under about 100 bytes.
+
+log = structlog.get_logger()
+
+
+def serve(words: Sequence[str]) -> None:
+    args = parse(words)
+    logs.configure(log_level(args), "launcher")
+    with _listen(*listen_address(args)) as listener:
+        settings = resolve(args, machine.inspect(args.get(flags.DEVICE, "auto")))
+        settings = msgspec.structs.replace(settings, port=listener.getsockname()[1])
+        for notice in notices(args, settings):
+            log.warning(notice)
+        _supervise(settings, listener)
+
+
+def _supervise(settings: Settings, listener: socket.socket) -> None:
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Honour nohup.
+            signal.signal(number, _stop)
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    ready_line = f"{READY} http://{host}:{settings.port}"
+    temp = tempfile.gettempdir()
+    parent = temp if len(os.fsencode(temp)) <= MAX_TEMP_PATH else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="outrider-", dir=parent) as folder:
+        addresses = Addresses(f"ipc://{folder}/scheduler", f"ipc://{folder}/detokenizer")
+        supervisor = Supervisor()
+        try:
+            # The worker takes longest to start.
+            for role in (Role.WORKER, Role.TOKENIZER, Role.DETOKENIZER, Role.SCHEDULER):
+                listeners = (listener.fileno(),) if role is Role.TOKENIZER else ()
+                supervisor.start(Assignment(role, 0, settings, addresses, folder, listeners))
+            supervisor.watch(on_ready=lambda: print(ready_line, flush=True))
+        finally:
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+            supervisor.stop()
+
+
+def _stop(_number: int, _frame: FrameType | None) -> None:
+    raise SystemExit(0)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """The launcher opens the port, so that a clash shows before anything is downloaded."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address, family=family, backlog=4096)
+    except socket.gaierror as error:
+        raise UserError(f"--host {host!r} is not an address: {error.strerror}") from None
+    except UnicodeError:
+        raise UserError(f"--host {host!r} is not an address") from None
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise UserError(
+                f"port {port} is in use on {host}; choose another with --port"
+            ) from None
+        raise UserError(
+            f"cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}"
+        ) from None
