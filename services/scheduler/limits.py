@@ -1,0 +1,58 @@
+"""The numbers that the scheduler's core works within."""
+
+from dataclasses import dataclass
+
+from outrider.protocol.control import Capacity
+from outrider.protocol.requests import Submit
+from outrider.protocol.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    pages: int
+    page_size: int
+    context_length: int
+    vocab_size: int
+    max_running: int
+    chunk_tokens: int
+    depth: int  # Plans in flight: 2 with overlap, 1 without.
+    prefix_cache: bool
+    recorded_sizes: tuple[int, ...]
+
+    @staticmethod
+    def of(settings: Settings, capacity: Capacity) -> "Limits":
+        (group,) = capacity.cache_groups
+        return Limits(
+            pages=group.pages,
+            page_size=settings.page_size,
+            context_length=settings.context_length,
+            vocab_size=settings.model.vocab_size,
+            max_running=settings.max_running_requests,
+            chunk_tokens=settings.chunked_prefill_size,
+            depth=1 if settings.disable_overlap_schedule else 2,
+            prefix_cache=not settings.disable_radix_cache,
+            recorded_sizes=settings.cuda_graph_bs,
+        )
+
+    @property
+    def max_tokens(self) -> int:
+        """A request of this length fits the pool alone, so the oldest can always go on."""
+        return min(self.context_length, self.pages * self.page_size)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def objections(self, submit: Submit) -> list[str]:
+        """The tokenizer checks all of this too, but the kernels index memory with these values."""
+        most, done = submit.rules.max_new_tokens, len(submit.delivered.token_ids)
+        columns = (submit.prompt, submit.delivered.token_ids)
+        highest = max(*(c.max(initial=0) for c in columns), *submit.rules.stop_token_ids)
+        lowest = min(column.min(initial=0) for column in columns)
+        checks = {
+            f"it needs more than {self.max_tokens} tokens": (
+                len(submit.prompt) + most > self.max_tokens
+            ),
+            "its output is already complete": done > 0 and done >= most,
+            "a token id is outside the vocabulary": lowest < 0 or highest >= self.vocab_size,
+        }
+        return [objection for objection, failed in checks.items() if failed]

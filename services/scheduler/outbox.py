@@ -1,0 +1,34 @@
+"""What the core has to tell the detokenizer."""
+
+import numpy as np
+
+from outrider.protocol.base import Int64, Mask
+from outrider.protocol.outputs import Notice, Tokens
+from outrider.protocol.scores import Scores
+from outrider.protocol.steps import Result
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self._notices: list[Notice] = []
+        self._messages: list[Tokens] = []
+
+    def notify(self, notice: Notice) -> None:
+        self._notices.append(notice)
+
+    def forward(self, result: Result, live: Mask, keys: Int64, scores: Scores) -> None:
+        columns = result.counts[live], result.drafted[live], result.accepted[live]
+        self._messages.append(Tokens(self._take_notices(), keys, *columns, scores))
+
+    def take(self) -> list[Tokens]:
+        if self._notices:
+            none, keys = np.empty(0, np.int32), np.empty(0, np.int64)
+            self._messages.append(
+                Tokens(self._take_notices(), keys, none, none, none, Scores.join([]))
+            )
+        messages, self._messages = self._messages, []
+        return messages
+
+    def _take_notices(self) -> tuple[Notice, ...]:
+        notices, self._notices = tuple(self._notices), []
+        return notices

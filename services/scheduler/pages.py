@@ -1,0 +1,110 @@
+"""The pages of one cache group, and the prefix cache over them.
+
+A page is free, held by requests, or idle: held by nobody, but still findable by the hash of the
+tokens up to its end. Idle pages are evicted least recently used first.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b
+
+from outrider.protocol.base import Int32
+from outrider.protocol.control import PageCounts
+
+
+class PageHashes:
+    """A hash for each full page of a growing sequence. Each covers every token before it too."""
+
+    def __init__(self, salt: str, page_size: int) -> None:
+        self._root = blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
+        self._page_size = page_size
+        self.hashes: list[bytes] = []
+
+    def extend(self, tokens: Int32) -> None:
+        """`tokens` is the sequence from its start."""
+        size, known = self._page_size, len(self.hashes)
+        last = self.hashes[-1] if known else self._root
+        data, step = tokens[known * size : len(tokens) // size * size].tobytes(), 4 * size
+        for start in range(0, len(data), step):
+            last = blake2b(last + data[start : start + step], digest_size=16).digest()
+            self.hashes.append(last)
+
+
+class PagePool:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.holders: dict[int, int] = {}
+        self._touched = 0  # Pages above this have never been used, so they take no memory.
+        self._free: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._by_hash: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return self.total - len(self.holders)
+
+    def counts(self) -> PageCounts:
+        free = self.total - self._touched + len(self._free)
+        return PageCounts(self.total, free, len(self._idle))
+
+    def allocate(self, count: int) -> list[int]:
+        assert count <= self.available
+        pages = [self._take() for _ in range(count)]
+        self.holders.update(dict.fromkeys(pages, 1))
+        return pages
+
+    def match(self, hashes: Iterable[bytes]) -> list[int]:
+        """The cached pages of the longest prefix."""
+        pages = []
+        for page_hash in hashes:
+            if page_hash not in self._by_hash:
+                break
+            pages.append(self._by_hash[page_hash])
+        return pages
+
+    def idle_among(self, pages: Iterable[int]) -> int:
+        return sum(page in self._idle for page in pages)
+
+    def hold(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._idle.pop(page, None)
+            self.holders[page] = self.holders.get(page, 0) + 1
+
+    def publish(self, page: int, page_hash: bytes) -> None:
+        """Makes a held, fully computed page findable, unless an equal one already is."""
+        if self._by_hash.setdefault(page_hash, page) == page:
+            self._hash_of[page] = page_hash
+
+    def release(self, pages: Sequence[int]) -> None:
+        # Last page first: a prefix then outlives its continuations, which are useless without it.
+        for page in reversed(pages):
+            if holders := self.holders.pop(page) - 1:
+                self.holders[page] = holders
+            elif page in self._hash_of:
+                self._idle[page] = None
+            else:
+                self._free.append(page)
+
+    def flush(self) -> None:
+        self._free += sorted(self._idle, reverse=True)
+        self._idle.clear()
+        self._by_hash.clear()
+        self._hash_of.clear()
+
+    def audit(self) -> None:
+        places = [*self._free, *self._idle, *self.holders]
+        assert sorted(places) == list(range(1, self._touched + 1)), "a page is lost or listed twice"
+        assert {page: h for h, page in self._by_hash.items()} == self._hash_of
+        assert self._idle.keys() <= self._hash_of.keys(), "an idle page cannot be found"
+        assert self._hash_of.keys().isdisjoint(self._free), "a free page can still be found"
+
+    def _take(self) -> int:
+        if self._free:
+            return self._free.pop()
+        if self._touched < self.total:
+            self._touched += 1
+            return self._touched
+        page, _ = self._idle.popitem(last=False)
+        del self._by_hash[self._hash_of.pop(page)]
+        return page

@@ -1,0 +1,94 @@
+"""Requests, and the table of those that run. What changes at every step is kept in columns."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from outrider.lazy_memory import reserve
+from outrider.protocol.base import Int32, Mask
+from outrider.protocol.requests import Submit
+from outrider.scheduler.pages import PageHashes
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    submit: Submit
+    tokens: Int32  # The prompt and the output, as of its last wait in the queue.
+    hashes: PageHashes
+    score_from: int  # The first prompt token whose logprob is still owed.
+    cached_tokens: int = 0
+    preemptions: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Row:
+    """One stay of a request in a slot."""
+
+    request: Request
+    slot: int
+    pages: list[int] = field(default_factory=list)
+
+
+class RowTable:
+    """Columns are indexed by slot, and are meaningful only for slots in `rows`."""
+
+    def __init__(self, slots: int, max_tokens: int, vocab_size: int) -> None:
+        size = slots + 1  # Slot 0 belongs to padding rows.
+        self.rows: dict[int, Row] = {}  # Oldest first.
+        self.slot_of: dict[int, int] = {}
+        self._vacant = list(range(slots, 0, -1))
+        # Raised whenever the slot is vacated, so that late results match nothing.
+        self.admission = np.zeros(size, np.int64)
+        self.key = np.zeros(size, np.int64)
+        self.decoding = np.zeros(size, np.bool_)  # Its known tokens have all been planned.
+        self.length = np.zeros(size, np.int32)  # Committed tokens.
+        self.limit = np.zeros(size, np.int32)  # The length at which it ends.
+        self.computed = np.zeros(size, np.int32)  # Positions whose KV retired plans wrote.
+        self.pending_width = np.zeros(size, np.int32)  # Positions that unretired plans may write.
+        self.pending_samples = np.zeros(size, np.int32)  # Unretired plans that sample for it.
+        self.capacity = np.zeros(size, np.int32)  # Positions that its pages hold.
+        self.published = np.zeros(size, np.int32)  # Leading pages offered to the prefix cache.
+        memory = reserve(4 * size * (max_tokens + 1))
+        self.tokens: Int32 = np.frombuffer(memory, np.int32).reshape(size, max_tokens + 1)
+        self._stop_counts = np.zeros(vocab_size, np.int32)
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self._vacant)
+
+    def add(self, request: Request, computed: int) -> Row:
+        slot, submit = self._vacant.pop(), request.submit
+        row = self.rows[slot] = Row(request, slot)
+        self.slot_of[submit.key] = slot
+        self.key[slot] = submit.key
+        self.length[slot] = len(request.tokens)
+        self.limit[slot] = len(submit.prompt) + submit.rules.max_new_tokens
+        self.computed[slot] = computed
+        self.pending_width[slot] = self.pending_samples[slot] = 0
+        self.capacity[slot] = self.published[slot] = 0
+        self.tokens[slot, : len(request.tokens)] = request.tokens
+        self._stop_counts[list(submit.rules.stop_token_ids)] += 1
+        return row
+
+    def remove(self, slot: int) -> Row:
+        row = self.rows.pop(slot)
+        del self.slot_of[row.request.submit.key]
+        self.admission[slot] += 1
+        self.decoding[slot] = False
+        self._stop_counts[list(row.request.submit.rules.stop_token_ids)] -= 1
+        self._vacant.append(slot)
+        return row
+
+    def commit(self, slots: Int32, counts: Int32, token_ids: Int32) -> Mask:
+        """Appends a run of tokens to each row, and tells which rows that ends."""
+        owners = np.repeat(np.arange(len(slots)), counts)
+        firsts = counts.cumsum() - counts
+        positions = (self.length[slots] - firsts)[owners] + np.arange(len(token_ids))
+        self.tokens[slots[owners], positions] = token_ids
+        self.length[slots] += counts
+        self.computed[slots] = self.length[slots] - 1
+        ended: Mask = self.length[slots] >= self.limit[slots]
+        for index in np.flatnonzero(self._stop_counts[token_ids]):
+            rules = self.rows[int(slots[owners[index]])].request.submit.rules
+            ended[owners[index]] |= token_ids[index] in rules.stop_token_ids
+        return ended

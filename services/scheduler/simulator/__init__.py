@@ -1,0 +1,1 @@
+"""A seeded simulation of the real core, with a fake worker and random clients."""

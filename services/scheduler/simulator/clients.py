@@ -1,0 +1,70 @@
+"""Random requests, each with the answer that it must get whatever the schedule."""
+
+from dataclasses import dataclass, field
+from random import Random
+
+from outrider.protocol.base import int32
+from outrider.protocol.requests import Delivered, OutputRules, Sampling, Submit
+from outrider.scheduler.limits import Limits
+from outrider.scheduler.simulator.worker import POISON_SEED, kv_entry, logprob, next_token
+
+
+@dataclass(slots=True)
+class Client:
+    submit: Submit
+    expected: list[int]
+    expected_scores: list[float]
+    received: list[int]
+    received_scores: list[float] = field(default_factory=list)
+    cut_short: bool = False  # It was aborted or stopped, so any prefix of its answer is right.
+    closed: bool = False
+
+    def check(self) -> None:
+        poisoned = self.submit.sampling.seed == POISON_SEED
+        for got, expected in (
+            (self.received, self.expected),
+            (self.received_scores, self.expected_scores),
+        ):
+            whole = not (self.cut_short or poisoned)
+            assert got == (expected if whole else expected[: len(got)]), "an answer is wrong"
+        assert self.cut_short or self.closed == poisoned, "a request failed, or failed to"
+
+
+def random_client(random: Random, key: int, limits: Limits, earlier: list[Client]) -> Client:
+    """Many continue an earlier conversation, or share a part of one."""
+    prompt: list[int] = []
+    if earlier and random.random() < 0.6:
+        other = random.choice(earlier)
+        prompt = other.submit.prompt.tolist() + other.expected
+        prompt = prompt[: random.choice([len(prompt), random.randint(1, len(prompt))])]
+    prompt += random.choices(range(limits.vocab_size), k=random.choice([0, 1, 5, 40]))
+    prompt = prompt[: limits.max_tokens] or [0]
+    most = min(random.choice([0, 1, 2, 10, 60]), limits.max_tokens - len(prompt))
+    stops = tuple(random.sample(range(limits.vocab_size), random.choice([0, 0, 1])))
+    seed = POISON_SEED if random.random() < 0.03 else random.randint(0, 2)
+    score_from = random.choice([len(prompt), len(prompt), 1, random.randint(1, len(prompt))])
+
+    kv: list[int] = []
+    for token in prompt:
+        kv.append(kv_entry(kv, token))
+    scores = [logprob(kv[p - 1], prompt[p]) for p in range(score_from, len(prompt))]
+    output = [next_token(kv, seed, limits.vocab_size)]  # Even `most` of 0 samples once.
+    while len(output) < most and output[-1] not in stops:
+        kv.append(kv_entry(kv, output[-1]))
+        output.append(next_token(kv, seed, limits.vocab_size))
+
+    # Some arrive as they would after a fault, with part of their answer delivered.
+    delivered = output[: random.randrange(len(output))] if random.random() < 0.1 else []
+    submit = Submit(
+        key=key,
+        origin=0,
+        prompt=int32(prompt),
+        score_from=score_from,
+        sampling=Sampling(seed, 1.0, 1, 1.0, 0.0, 1.0, 0.0, 0.0, 0),
+        rules=OutputRules(most, stops, (), False, True, True),
+        delivered=Delivered(int32(delivered), 0),
+        dp_groups=(0,),
+        cache_salt=random.choice(["", "", "", "salted"]),
+        trace={},
+    )
+    return Client(submit, output, scores, delivered)

@@ -1,0 +1,141 @@
+"""One simulation. Every choice comes from the seed, so a failure repeats."""
+
+from collections import Counter, deque
+from random import Random
+from typing import TypeVar
+
+from outrider.protocol.codec import Message, decode, encode
+from outrider.protocol.outputs import Admitted, Closed, PromptScored, Tokens
+from outrider.protocol.steps import Plan, Result
+from outrider.scheduler.core import Core
+from outrider.scheduler.limits import Limits
+from outrider.scheduler.simulator.clients import Client, random_client
+from outrider.scheduler.simulator.worker import FakeWorker
+
+REQUESTS = 30
+MAX_TICKS = 50_000
+
+M = TypeVar("M", bound=Message)
+
+
+def simulate(seed: int) -> Counter[str]:
+    """Raises on a broken invariant or a wrong answer; otherwise counts what was exercised."""
+    try:
+        return _Simulation(Random(seed)).run()
+    except Exception as error:
+        error.add_note(f"simulator seed {seed}")
+        raise
+
+
+def _random_limits(random: Random) -> Limits:
+    page_size = random.choice([1, 1, 2, 3, 16, 64])
+    return Limits(
+        pages=max(1, random.choice([24, 70, 130, 250, 2000]) // page_size),
+        page_size=page_size,
+        context_length=random.choice([40, 128]),
+        vocab_size=random.choice([8, 50]),
+        max_running=random.choice([1, 3, 8, 32]),
+        chunk_tokens=random.choice([1, 7, 32, 512]),
+        depth=random.choice([1, 2, 2]),
+        prefix_cache=random.random() < 0.8,
+        recorded_sizes=random.choice([(), (1, 2, 4), (8,)]),
+    )
+
+
+def _over_the_wire(message: M) -> M:
+    copy = decode(encode(message))
+    assert isinstance(copy, type(message))
+    return copy
+
+
+class _Simulation:
+    def __init__(self, random: Random) -> None:
+        self._random = random
+        limits = _random_limits(random)
+        self._core = Core(limits, epoch=1)
+        self._worker = FakeWorker(limits)
+        self._clients: list[Client] = []
+        self._in_flight: deque[tuple[Result, set[int]]] = deque()
+        self._seen: Counter[str] = Counter()
+
+    def run(self) -> Counter[str]:
+        core, random = self._core, self._random
+        events = [self._arrive, self._retire, self._abort, self._stop, self._flush]
+        weights = [random.choice([0.1, 1, 20]), 1, random.choice([0, 0.03]), 0.01, 0.005]
+        for _ in range(MAX_TICKS):
+            for event in random.choices(events, weights, k=random.randint(1, 3)):
+                event()
+            while plan := core.plan():
+                self._start(_over_the_wire(plan))
+            for tokens in core.outbox.take():
+                self._deliver(_over_the_wire(tokens))
+            core.memory.audit()
+            assert core.flights or not (core.waiting or core.table.rows), "the core is stuck"
+            if len(self._clients) == REQUESTS:
+                weights[0] = 0
+                if not core.flights:
+                    return self._finish()
+        raise AssertionError("the requests never finished")
+
+    def _finish(self) -> Counter[str]:
+        for client in self._clients:
+            client.check()
+        kv = self._core.memory.pool.counts()
+        assert kv.free_pages + kv.cached_pages == kv.total_pages, "a page has leaked"
+        self._seen["preemptions"] = self._core.preemptions
+        return self._seen
+
+    def _start(self, plan: Plan) -> None:
+        (new,) = plan.pages
+        shared = {a.slot: a.computed // self._core.limits.page_size for a in plan.admit}
+        for slot, index, page in zip(new.slots, new.indices, new.pages, strict=True):
+            if index >= shared.get(slot, 0):
+                in_use = any(page in touched for _, touched in self._in_flight)
+                assert not in_use, "a page is reused while a plan in flight touches it"
+        self._seen["mixed steps"] += bool(plan.chunks and len(plan.decodes))
+        self._seen["overlapped steps"] += bool(self._in_flight)
+        self._seen["padded steps"] += plan.header.padded_rows > len(plan.chunks) + len(plan.decodes)
+        self._in_flight.append(self._worker.run(plan))
+
+    def _deliver(self, tokens: Tokens) -> None:
+        for notice in tokens.notices:
+            client = self._clients[notice.key]
+            assert not client.closed, "a request is heard of after it closed"
+            if isinstance(notice, PromptScored):
+                client.received_scores += notice.scores.logprobs.tolist()
+            elif isinstance(notice, Admitted):
+                self._seen["prefix hits"] += notice.cached_tokens > 0
+            elif isinstance(notice, Closed):
+                client.closed = True
+                self._seen[type(notice.state).__name__] += 1
+        for key, token in zip(tokens.keys.tolist(), tokens.scores.token_ids.tolist(), strict=True):
+            assert not self._clients[key].closed, "a request gets a token after it closed"
+            self._clients[key].received.append(token)
+
+    def _arrive(self) -> None:
+        if (key := len(self._clients)) < REQUESTS:
+            client = random_client(self._random, key, self._core.limits, self._clients)
+            self._clients.append(client)
+            self._core.submit(_over_the_wire(client.submit))
+
+    def _retire(self) -> None:
+        if self._in_flight:
+            self._core.retire(_over_the_wire(self._in_flight.popleft()[0]))
+
+    def _abort(self) -> None:
+        for client in self._victims():
+            self._core.abort(client.submit.key)
+
+    def _stop(self) -> None:
+        for client in self._victims():
+            self._core.stop(client.submit.key)
+
+    def _victims(self) -> list[Client]:
+        """One client at any stage, finished included; none before the first has arrived."""
+        chosen = self._random.sample(self._clients, min(1, len(self._clients)))
+        for client in chosen:
+            client.cut_short = True
+        return chosen
+
+    def _flush(self) -> None:
+        self._core.memory.pool.flush()
