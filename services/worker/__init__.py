@@ -1,0 +1,1 @@
+"""The worker: weights, layers, kernels and sampling, for one rank."""

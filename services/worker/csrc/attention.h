@@ -1,0 +1,255 @@
+// Paged attention, and the cache that it reads.
+//
+// Cache slots are grouped by 16. A group's keys are a matmul panel whose columns are its slots,
+// [group][head][panel]; its values are plain rows padded to whole panels, [group][head][16][width].
+// Softmax runs over blocks of keys at fixed positions, so prefill and decode do the same arithmetic.
+
+constexpr Int kKeyBlock = 128;
+constexpr Int kBlockPanels = kKeyBlock / kPanel;
+constexpr Int kTaskQueries = 12 * kTileRows;  // Query vectors that share one pass over the keys.
+
+struct Cache {
+  void* keys;
+  void* values;
+  DType type;
+  Int heads, dim;
+
+  Int width() const { return round_up(dim, kPanel); }
+
+  template <class W>
+  W* key_panel(Int slot, Int head) const {
+    return (W*)keys + (slot / kPanel * heads + head) * panel_size<W>(dim);
+  }
+
+  template <class W>
+  W* value_row(Int slot, Int head) const {
+    return (W*)values + ((slot / kPanel * heads + head) * kPanel + slot % kPanel) * width();
+  }
+};
+
+struct RotateAndStore {
+  const float* q;  // [tokens, heads, dim]
+  Int q_stride;
+  const float* k;  // [tokens, cache.heads, dim], as is v
+  Int k_stride;
+  const float* v;
+  Int v_stride;
+  const float* rotations;  // [position, dim]: the cosines, then the sines
+  const int32_t* positions;
+  const int32_t* cache_slots;
+  Cache cache;
+  float* out;  // [tokens, heads, dim]
+  Int tokens, heads;
+};
+
+INLINE void rotate(const float* x, const float* rotation, Int half, float* out) {
+  for (Int i = 0; i < half; i += kLanes) {
+    const Int left = half - i;
+    const Vec cos = load(rotation + i, left, 0), sin = load(rotation + half + i, left, 0);
+    const Vec low = load(x + i, left, 0), high = load(x + half + i, left, 0);
+    store(out + i, low * cos - high * sin, left);
+    store(out + half + i, high * cos + low * sin, left);
+  }
+}
+
+inline void rotate_and_store(Pool& pool, const RotateAndStore& a) {
+  const Int dim = a.cache.dim;
+  with_type(a.cache.type, [&](auto w) {
+    using W = decltype(w);
+    // Tasks of 16 tokens or more, since neighbouring tokens write to the same cache lines.
+    for_rows(pool, a.tokens, 512, [&](Int t) {
+      const float* rotation = a.rotations + a.positions[t] * dim;
+      for (Int h = 0; h < a.heads; ++h)
+        rotate(a.q + t * a.q_stride + h * dim, rotation, dim / 2, a.out + (t * a.heads + h) * dim);
+      const Int slot = a.cache_slots[t];
+      float* key = static_cast<float*>(scratch(dim * sizeof(float)));
+      for (Int h = 0; h < a.cache.heads; ++h) {
+        rotate(a.k + t * a.k_stride + h * dim, rotation, dim / 2, key);
+        W* panel = a.cache.key_panel<W>(slot, h);
+        for (Int d = 0; d < dim; ++d) narrow(key[d], panel[panel_index<W>(d, slot % kPanel)]);
+        W* value = a.cache.value_row<W>(slot, h);
+        const float* v = a.v + t * a.v_stride + h * dim;
+        for (Int d = 0; d < dim; ++d) narrow(v[d], value[d]);
+      }
+    });
+  });
+}
+
+struct Attend {
+  const float* q;  // [tokens, heads, dim]
+  Cache cache;
+  const int32_t* slots;    // [rows]
+  const int32_t* offsets;  // [rows + 1]
+  const int32_t* positions;
+  const int32_t* page_table;
+  Int table_stride, page_size;
+  double scale;
+  float* out;  // [tokens, heads, dim]
+  Int rows, tokens, heads;
+};
+
+// Where one KV head's keys and values lie, for a block of a row's positions.
+template <class W>
+struct KeyBlock {
+  const W* panels[kBlockPanels];
+  const W* values[kKeyBlock];
+
+  // Keys that do not fill a group of slots in order are first copied to a panel in `spare`.
+  void locate(const Attend& a, const int32_t* pages, Int head, Int start, Int count, W* spare) {
+    Int slots[kKeyBlock];
+    for (Int i = 0, page = start / a.page_size, at = start % a.page_size; i < count; ++i) {
+      slots[i] = pages[page] * a.page_size + at;
+      values[i] = a.cache.value_row<W>(slots[i], head);
+      if (++at == a.page_size) ++page, at = 0;
+    }
+    for (Int p = 0; p < kBlockPanels; ++p) {
+      const Int* group = slots + p * kPanel;
+      const Int keys = std::min<Int>(kPanel, count - p * kPanel);
+      if (keys <= 0) {  // A wide tile still reads it, and its scores are masked.
+        panels[p] = panels[0];
+        continue;
+      }
+      bool in_place = group[0] % kPanel == 0;
+      for (Int i = 1; i < keys; ++i) in_place &= group[i] == group[0] + i;
+      panels[p] = in_place ? a.cache.key_panel<W>(group[0], head)
+                           : copy(a.cache, head, group, keys, spare + p * panel_size<W>(a.cache.dim));
+    }
+  }
+
+  static const W* copy(const Cache& cache, Int head, const Int* slots, Int keys, W* panel) {
+    constexpr int kStep = kInterleave<W>;
+    for (Int i = 0; i < keys; ++i) {
+      const W* from = cache.key_panel<W>(slots[i], head) + slots[i] % kPanel * kStep;
+      for (Int d = 0; d < cache.dim; d += kStep)
+        std::memcpy(panel + d * kPanel + i * kStep, from + d * kPanel, kStep * sizeof(W));
+    }
+    return panel;
+  }
+};
+
+// A query's softmax so far: its weights are exp(score - peak), and `total` sums them by lane.
+struct Softmax {
+  Vec total;
+  float peak;
+
+  // Turns a block's scores into weights, and rescales what earlier blocks left in `sums`.
+  INLINE void add_block(float* scores, Int visible, float* sums, Int width) {
+    const Int end = round_up(visible, kLanes);
+    for (Int i = visible; i < end; ++i) scores[i] = -kInfinity;
+    Vec peaks = splat(peak);
+    for (Int i = 0; i < end; i += kLanes) peaks = max(peaks, load(scores + i));
+    const float raised = max_lanes(peaks);
+    if (raised != peak) {
+      const Vec decay = exp(splat(peak - raised));
+      total *= decay;
+      for (Int d = 0; d < width; d += kLanes) store(sums + d, load(sums + d) * decay);
+      peak = raised;
+    }
+    Vec sum = total;
+    for (Int i = 0; i < end; i += kLanes) {
+      const Vec weights = exp(load(scores + i) - raised);
+      store(scores + i, weights);
+      sum += weights;
+    }
+    total = sum;
+  }
+};
+
+// sums[R, width] += weights[R, from .. to] times those keys' values, from column `column` on.
+template <int R, int P, class W>
+void add_values(const float* weights, const W* const* values, Int from, Int to, float* sums,
+                Int width, Int column = 0) {
+  for (; column + P * kPanel <= width; column += P * kPanel) {
+    Tile<R, P> tile;
+    tile.load_from(sums + column, width);
+    for (Int key = from; key < to; ++key) {
+      Vec v[P * kPanelVectors];
+      UNROLL for (int c = 0; c < P * kPanelVectors; ++c)
+        v[c] = load(values[key] + column + c * kLanes);
+      tile.add(weights + key, kKeyBlock, v);
+    }
+    tile.store_to(sums + column, width);
+  }
+  if constexpr (P > 1) add_values<R, 1>(weights, values, from, to, sums, width, column);
+}
+
+// One KV head's queries for the tokens first .. first + count of one row.
+template <class W>
+void attend_tokens(const Attend& a, Int row, Int head, Int first, Int count) {
+  const Int dim = a.cache.dim, width = a.cache.width(), group = a.heads / a.cache.heads;
+  const Int queries = count * group, position = a.positions[first];
+  const Int floats = queries * 2 * width + kTileRows * kKeyBlock;
+  auto* softmax = static_cast<Softmax*>(scratch(queries * sizeof(Softmax) + floats * sizeof(float) +
+                                                kBlockPanels * panel_size<W>(dim) * sizeof(W)));
+  float* q = reinterpret_cast<float*>(softmax + queries);
+  float* sums = q + queries * width;
+  float* scores = sums + queries * width;
+  W* spare = reinterpret_cast<W*>(q + floats);
+  const auto offset = [&](Int i) {
+    return ((first + i / group) * a.heads + head * group + i % group) * dim;
+  };
+
+  std::fill_n(sums, queries * width, 0.0f);
+  for (Int i = 0; i < queries; ++i) {
+    const float* from = a.q + offset(i);
+    for (Int d = 0; d < dim; ++d) q[i * width + d] = from[d] * float(a.scale);
+    softmax[i] = {Vec{}, -kInfinity};
+  }
+
+  KeyBlock<W> block;
+  const int32_t* pages = a.page_table + a.slots[row] * a.table_stride;
+  for (Int start = 0; start < position + count; start += kKeyBlock) {
+    block.locate(a, pages, head, start, std::min(kKeyBlock, position + count - start), spare);
+    const Int skipped = std::max<Int>(0, start - position) * group;  // They precede this block.
+    for_row_tiles(queries - skipped, [&](Int from, auto height) {
+      constexpr int R = decltype(height)::value, P = tile_panels(R);
+      const Int top = skipped + from;
+      Int visible[R];
+      for (int r = 0; r < R; ++r)
+        visible[r] = std::min(kKeyBlock, position + (top + r) / group + 1 - start);
+      for (Int p = 0; p * kPanel < visible[R - 1]; p += P) {
+        Tile<R, P> tile;
+        tile.clear();
+        const Int to_values = (const char*)block.values[p * kPanel] - (const char*)block.panels[p];
+        tile.multiply(q + top * width, width, block.panels + p, dim, to_values);
+        tile.store_to(scores + p * kPanel, kKeyBlock);
+      }
+      float* out = sums + top * width;
+      for (int r = 0; r < R; ++r)
+        softmax[top + r].add_block(scores + r * kKeyBlock, visible[r], out + r * width, width);
+      // No query touches a later token's value: were it not finite, a zero weight would not hide it.
+      add_values<R, P>(scores, block.values, 0, visible[0], out, width);
+      for (int r = 1; r < R; ++r) {
+        if (visible[r] == visible[0]) continue;
+        add_values<1, tile_panels(1)>(scores + r * kKeyBlock, block.values, visible[0], visible[r],
+                                      out + r * width, width);
+      }
+    });
+  }
+
+  for (Int i = 0; i < queries; ++i) {
+    const float share = 1 / sum_lanes(softmax[i].total);
+    float* to = a.out + offset(i);
+    for (Int d = 0; d < dim; ++d) to[d] = sums[i * width + d] * share;
+  }
+}
+
+inline void attend(Pool& pool, const Attend& a) {
+  struct Task { Int row, head, first, count; };
+  std::vector<Task> tasks;
+  const Int per_task = std::max<Int>(1, kTaskQueries * a.cache.heads / a.heads);
+  for (Int head = 0; head < a.cache.heads; ++head) {
+    for (Int row = 0; row < a.rows; ++row) {
+      for (Int first = a.offsets[row], end = a.offsets[row + 1]; first < end; first += per_task)
+        tasks.push_back({row, head, first, std::min(per_task, end - first)});
+    }
+  }
+  with_type(a.cache.type, [&](auto w) {
+    pool.parallel(tasks.size(), [&](Int i) {
+      const Task& task = tasks[i];
+      attend_tokens<decltype(w)>(a, task.row, task.head, task.first, task.count);
+    });
+  });
+  const Int per_token = a.heads * a.cache.dim;
+  std::fill(a.out + a.offsets[a.rows] * per_token, a.out + a.tokens * per_token, 0.0f);
+}

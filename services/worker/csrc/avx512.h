@@ -1,0 +1,11 @@
+// The primitives that both AVX-512 variants share.
+
+using Vec = float __attribute__((vector_size(64)));
+constexpr int kTileRows = 6;
+constexpr int tile_panels(int) { return 4; }
+
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Vec load(const F16* p) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p)); }
+INLINE Vec load(const Bf16* p) {
+  return (Vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p)), 16);
+}

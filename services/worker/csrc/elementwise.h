@@ -1,0 +1,68 @@
+// Norms and activations.
+
+INLINE void normalise(const float* x, const float* weight, Int width, double eps, float* out) {
+  Vec squares{};
+  for (Int i = 0; i < width; i += kLanes) {
+    const Vec v = load(x + i, width - i, 0);
+    squares = fma(v, v, squares);
+  }
+  const float scale = 1 / std::sqrt(sum_lanes(squares) / width + float(eps));
+  for (Int i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
+}
+
+struct RmsNorm {
+  const float* x;  // [rows, groups, width]; each group is normalised by itself
+  Int stride;
+  const float* weight;
+  double eps;
+  float* out;
+  Int rows, groups, width;
+};
+
+inline void rms_norm(Pool& pool, const RmsNorm& a) {
+  for_rows(pool, a.rows, a.groups * a.width, [&](Int row) {
+    for (Int g = 0; g < a.groups; ++g) {
+      normalise(a.x + row * a.stride + g * a.width, a.weight, a.width, a.eps,
+                a.out + (row * a.groups + g) * a.width);
+    }
+  });
+}
+
+struct AddRmsNorm {
+  const float* update;  // [rows, width]
+  Int stride;
+  float* residual;  // Updated in place.
+  const float* weight;
+  double eps;
+  float* out;
+  Int rows, width;
+};
+
+inline void add_rms_norm(Pool& pool, const AddRmsNorm& a) {
+  for_rows(pool, a.rows, a.width, [&](Int row) {
+    const Int width = a.width;
+    float* residual = a.residual + row * width;
+    const float* update = a.update + row * a.stride;
+    for (Int i = 0; i < width; ++i) residual[i] += update[i];
+    normalise(residual, a.weight, width, a.eps, a.out + row * width);
+  });
+}
+
+struct SiluMul {
+  const float* x;  // [rows, 2 * width]: the gate, then what it multiplies
+  Int stride;
+  float* out;
+  Int rows, width;
+};
+
+inline void silu_mul(Pool& pool, const SiluMul& a) {
+  for_rows(pool, a.rows, 2 * a.width, [&](Int row) {
+    const Int width = a.width;
+    const float* x = a.x + row * a.stride;
+    float* out = a.out + row * width;
+    for (Int i = 0; i < width; i += kLanes) {
+      const Vec gate = load(x + i, width - i, 0), up = load(x + width + i, width - i, 0);
+      store(out + i, gate / (1.0f + exp(-max(gate, splat(-80.0f)))) * up, width - i);
+    }
+  });
+}

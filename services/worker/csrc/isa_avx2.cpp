@@ -1,0 +1,24 @@
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#include "common.h"
+
+BEGIN_TARGET("avx2,fma,f16c")
+namespace outrider::avx2 {
+
+using Vec = float __attribute__((vector_size(32)));
+constexpr bool kPairProducts = false;
+constexpr int kTileRows = 5;  // A sixth row would leave no register for widening weights.
+constexpr int tile_panels(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
+
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Vec load(const F16* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
+INLINE Vec load(const Bf16* p) {
+  return (Vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p)), 16);
+}
+
+#include "kernels.h"
+
+}  // namespace outrider::avx2
+END_TARGET
+#endif

@@ -1,0 +1,24 @@
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#include "common.h"
+
+BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
+namespace outrider::avx512bf16 {
+
+#include "avx512.h"
+
+// Matmuls with bfloat16 weights round their inputs to bfloat16 too, and multiply them in pairs.
+constexpr bool kPairProducts = true;
+
+INLINE Vec add_pair_products(Vec sum, const Bf16* pair, Vec weight_pairs) {
+  int32_t both;
+  std::memcpy(&both, pair, sizeof both);
+  return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(both), (__m512bh)weight_pairs);
+}
+
+#include "kernels.h"
+
+}  // namespace outrider::avx512bf16
+END_TARGET
+#endif

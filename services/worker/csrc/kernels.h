@@ -1,0 +1,44 @@
+// Every kernel, compiled once for each instruction set. The including file defines:
+//   Vec                 a register of floats
+//   fma, load           multiply-add, and widening loads of F16 and Bf16
+//   kTileRows           the most rows in a register tile
+//   tile_panels(rows)   its width in panels: 1, 2 or 4, never growing with the rows
+//   kPairProducts       whether add_pair_products exists
+//
+// The rule behind the same-answer promise: each output element is one chain of operations in one
+// order, whatever the row count, tile, task or thread.
+
+#include "vector.h"
+
+#include "matmul.h"
+
+#include "attention.h"
+#include "elementwise.h"
+#include "rows.h"
+#include "sampling.h"
+
+template <class Arguments, void (*kernel)(Pool&, const Arguments&)>
+void unpack(Pool& pool, const void* words) {
+  Arguments arguments;
+  std::memcpy(&arguments, words, sizeof arguments);
+  kernel(pool, arguments);
+}
+
+#define KERNEL(name, Arguments) Kernel{#name, unpack<Arguments, name>, sizeof(Arguments) / 8}
+constexpr Kernel kKernels[] = {
+    KERNEL(linear, Linear),
+    KERNEL(embed, Embed),
+    KERNEL(rotate_and_store, RotateAndStore),
+    KERNEL(attend, Attend),
+    KERNEL(rms_norm, RmsNorm),
+    KERNEL(add_rms_norm, AddRmsNorm),
+    KERNEL(silu_mul, SiluMul),
+    KERNEL(advance, Advance),
+    KERNEL(gather, Gather),
+    KERNEL(append, Append),
+    KERNEL(sample, Sample),
+    KERNEL(score, Score),
+};
+#undef KERNEL
+
+const KernelTable table{kKernels, sizeof kKernels / sizeof(Kernel)};

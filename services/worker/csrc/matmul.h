@@ -1,0 +1,167 @@
+// Matrix products over packed weights.
+//
+// A matrix lies in panels of 16 output columns, [panel][k][16], so vector lanes are columns and an
+// output is one multiply-add chain over k ascending. bfloat16 interleaves two values of k,
+// [panel][k / 2][16][2]: a shift widens one of them and a mask the other.
+
+constexpr int kPanel = 16;
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kMaxTilePanels = 4;  // Matrices are padded to a multiple of this many panels.
+
+template <class W>
+constexpr int kInterleave = std::is_same_v<W, Bf16> ? 2 : 1;
+
+template <class W>
+constexpr Int panel_size(Int depth) { return round_up(depth, kInterleave<W>) * kPanel; }
+
+template <class W>
+constexpr Int panel_index(Int k, Int column) {
+  return (k / kInterleave<W> * kPanel + column) * kInterleave<W> + k % kInterleave<W>;
+}
+
+// R rows by P panels of sums, held in registers.
+template <int R, int P>
+struct Tile {
+  static constexpr int kVectors = P * kPanelVectors;
+  Vec sums[R][kVectors];
+
+  INLINE void load_from(const float* from, Int stride) {
+    UNROLL for (int r = 0; r < R; ++r)
+      UNROLL for (int c = 0; c < kVectors; ++c) sums[r][c] = load(from + r * stride + c * kLanes);
+  }
+
+  INLINE void clear() {
+    UNROLL for (int r = 0; r < R; ++r)
+      UNROLL for (int c = 0; c < kVectors; ++c) sums[r][c] = Vec{};
+  }
+
+  INLINE void store_to(float* to, Int stride) const {
+    UNROLL for (int r = 0; r < R; ++r)
+      UNROLL for (int c = 0; c < kVectors; ++c) store(to + r * stride + c * kLanes, sums[r][c]);
+  }
+
+  // sums[r][c] += x[r] * weights[c]
+  INLINE void add(const float* x, Int stride, const Vec (&weights)[kVectors]) {
+    UNROLL for (int r = 0; r < R; ++r) {
+      const Vec factor = splat(x[r * stride]);
+      UNROLL for (int c = 0; c < kVectors; ++c) sums[r][c] = fma(factor, weights[c], sums[r][c]);
+    }
+  }
+
+  // sums += x[R, depth] times the panels. Meanwhile it fetches what lies `ahead` bytes further on.
+  template <class X, class W>
+  INLINE void multiply(const X* x, Int stride, const W* const* panels, Int depth, Int ahead) {
+    constexpr int kStep = kInterleave<W>;
+    const auto at = [&](Int k, int c) __attribute__((always_inline)) {
+      return panels[c / kPanelVectors] + k * kPanel + c % kPanelVectors * kLanes * kStep;
+    };
+    Vec w[kVectors];
+    Int k = 0;
+    for (; k + kStep <= depth; k += kStep) {
+      UNROLL for (int p = 0; p < P; ++p)
+        __builtin_prefetch((const void*)(uintptr_t(panels[p] + k * kPanel) + ahead), 0, 2);
+      if constexpr (std::is_same_v<X, Bf16>) {
+        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)load_bits(at(k, c));
+        UNROLL for (int r = 0; r < R; ++r)
+          UNROLL for (int c = 0; c < kVectors; ++c)
+            sums[r][c] = add_pair_products(sums[r][c], x + r * stride + k, w[c]);
+      } else if constexpr (kStep == 2) {
+        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)(load_bits(at(k, c)) << 16);
+        add(x + k, stride, w);
+        asm("" ::: "memory");  // Load them again, rather than hold them and run out of registers.
+        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)(load_bits(at(k, c)) & 0xffff0000u);
+        add(x + k + 1, stride, w);
+      } else {
+        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = load(at(k, c));
+        add(x + k, stride, w);
+      }
+    }
+    if constexpr (kStep == 2 && std::is_same_v<X, float>) {
+      if (k < depth) {
+        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)(load_bits(at(k, c)) << 16);
+        add(x + k, stride, w);
+      }
+    }
+  }
+};
+
+struct Linear {
+  const float* x;  // [rows, depth]
+  Int x_stride;
+  const void* weights;
+  DType type;
+  const float* bias;  // [columns]; zeros for a layer without one
+  float* out;         // [rows, columns]
+  Int rows, depth, columns;  // Columns include the padding.
+};
+
+template <class X, class W>
+void multiply_all(Pool& pool, const Linear& a, const X* x, Int x_stride, Int depth) {
+  // A thread keeps a block of rows in its L2 cache while the panels stream past.
+  constexpr Int kBlockBytes = 300 << 10;
+  const Int fitting = std::max<Int>(kTileRows, kBlockBytes / (depth * sizeof(X)));
+  const Int block_rows = round_up(ceil_div(a.rows, ceil_div(a.rows, fitting)), kTileRows);
+  const Int strip_panels = a.rows <= kTileRows ? tile_panels(a.rows) : tile_panels(kTileRows / 2);
+  const Int strips = a.columns / (strip_panels * kPanel);
+  const Int size = panel_size<W>(depth);
+  pool.parallel(ceil_div(a.rows, block_rows) * strips, [&](Int task) {
+    const Int top = task / strips * block_rows, left = task % strips * strip_panels;
+    for_row_tiles(std::min(block_rows, a.rows - top), [&](Int first, auto height) {
+      constexpr int R = decltype(height)::value, P = tile_panels(R);
+      const auto run = [&](auto tile, Int width) {
+        for (Int panel = left; panel < left + strip_panels; panel += width) {
+          const W* panels[P];
+          for (int p = 0; p < width; ++p) panels[p] = (const W*)a.weights + (panel + p) * size;
+          tile.load_from(a.bias + panel * kPanel, 0);
+          tile.multiply(x + (top + first) * x_stride, x_stride, panels, depth,
+                        strip_panels * size * sizeof(W));
+          tile.store_to(a.out + (top + first) * a.columns + panel * kPanel, a.columns);
+        }
+      };
+      // A short last block can have tiles that would be wider than the strip.
+      if (P <= strip_panels) run(Tile<R, P>{}, P);
+      else if constexpr (P > 1) run(Tile<R, 1>{}, 1);
+    });
+  });
+}
+
+template <class W>
+void linear_as(Pool& pool, const Linear& a) {
+  if constexpr (kPairProducts && std::is_same_v<W, Bf16>) {
+    const Int depth = round_up(a.depth, 2);
+    W* rounded = static_cast<W*>(scratch(a.rows * depth * sizeof(W)));
+    for_rows(pool, a.rows, depth, [&](Int row) {
+      W* to = rounded + row * depth;
+      to[depth - 1] = W{};
+      for (Int k = 0; k < a.depth; ++k) narrow(a.x[row * a.x_stride + k], to[k]);
+    });
+    multiply_all<W, W>(pool, a, rounded, depth, depth);
+  } else {
+    multiply_all<float, W>(pool, a, a.x, a.x_stride, a.depth);
+  }
+}
+
+inline void linear(Pool& pool, const Linear& a) {
+  if (a.rows > 0) with_type(a.type, [&](auto w) { linear_as<decltype(w)>(pool, a); });
+}
+
+// Reads rows back out of a packed matrix, so a tied embedding and output head are stored once.
+struct Embed {
+  const int32_t* ids;
+  const void* weights;
+  DType type;
+  float* out;  // [rows, depth]
+  Int rows, depth;
+};
+
+inline void embed(Pool& pool, const Embed& a) {
+  with_type(a.type, [&](auto w) {
+    using W = decltype(w);
+    for_rows(pool, a.rows, a.depth * kPanel, [&](Int row) {
+      const Int id = a.ids[row];
+      const W* panel = (const W*)a.weights + id / kPanel * panel_size<W>(a.depth);
+      float* out = a.out + row * a.depth;
+      for (Int k = 0; k < a.depth; ++k) out[k] = widen(panel[panel_index<W>(k, id % kPanel)]);
+    });
+  });
+}

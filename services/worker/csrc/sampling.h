@@ -1,0 +1,183 @@
+// Sampling and logprobs. kernels/reference.py states the same rules more plainly.
+
+INLINE float largest(const float* x, Int size) {
+  Vec peaks = splat(-kInfinity);
+  for (Int i = 0; i < size; i += kLanes) peaks = max(load(x + i, size - i, -kInfinity), peaks);
+  return max_lanes(peaks);
+}
+
+// The first index with the largest value(index), which gives a vector; 0 if none is a number.
+template <class Value>
+INLINE int32_t argmax(Int size, const Value& value) {
+  Vec peaks = splat(-kInfinity);
+  Ints starts{};
+  for (int32_t i = 0; i < size; i += kLanes) {
+    const Vec v = value(i);
+    starts = v > peaks ? i - Ints{} : starts;
+    peaks = max(v, peaks);
+  }
+  const Ints indices = starts + lane_numbers();
+  int best = 0;
+  for (int i = 1; i < kLanes; ++i) {
+    if (peaks[i] > peaks[best] || (peaks[i] == peaks[best] && indices[i] < indices[best])) best = i;
+  }
+  return indices[best];
+}
+
+template <class T>
+INLINE T scramble(T h) {  // MurmurHash3's finaliser.
+  h = (h ^ h >> 16) * 0x85ebca6bu;
+  h = (h ^ h >> 13) * 0xc2b2ae35u;
+  return h ^ h >> 16;
+}
+
+struct GumbelNoise {
+  uint32_t first, second;
+
+  GumbelNoise(uint64_t seed, uint32_t position)
+      : first(scramble(uint32_t(seed) ^ scramble(position + 0x9e3779b9u))),
+        second(scramble(uint32_t(seed >> 32) + scramble(first ^ position))) {}
+
+  INLINE Vec at(int32_t token) const {
+    const Bits hash = scramble(scramble((Bits)(lane_numbers() + token) ^ first) + second);
+    const Vec uniform = (__builtin_convertvector((Ints)(hash >> 9), Vec) + 0.5f) * 0x1p-23f;
+    return -log(-log(uniform));
+  }
+};
+
+// The total weight(index) of the logits at or above `floor`.
+template <class Weight>
+INLINE float mass_above(const float* logits, Int size, float floor, const Weight& weight) {
+  Vec sum{};
+  for (Int i = 0; i < size; i += kLanes)
+    sum += load(logits + i, size - i, -kInfinity) >= floor ? weight(i) : Vec{};
+  return sum_lanes(sum);
+}
+
+// The highest floor from `low` to `high` that keeps `mass`. It bisects the floats themselves, so
+// nothing is sorted, and equal logits are kept or dropped together.
+template <class Weight>
+float highest_floor(const float* logits, Int size, float low, float high, float mass,
+                    const Weight& weight) {
+  const auto flip = [](int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; };
+  Int kept = flip(bit_cast<int32_t>(low)), dropped = Int{flip(bit_cast<int32_t>(high))} + 1;
+  while (dropped - kept > 1) {
+    const Int middle = kept + (dropped - kept) / 2;
+    const bool enough = mass_above(logits, size, bit_cast<float>(flip(middle)), weight) >= mass;
+    (enough ? kept : dropped) = middle;
+  }
+  return bit_cast<float>(flip(kept));
+}
+
+struct Sample {
+  const float* logits;  // [rows, vocab]
+  Int stride;
+  const int32_t* slots;
+  History history;
+  const int32_t* prompt_length;  // [slot], as are all up to `out`
+  const int64_t* seed;
+  const float* temperature;
+  const int32_t* top_k;
+  const float* top_p;
+  const float* min_p;
+  const float* repetition_penalty;
+  const float* presence_penalty;
+  const float* frequency_penalty;
+  int32_t* out;
+  Int rows, vocab;
+};
+
+// Returns the logits, or their penalised copy in `copy`. `counts` is work space.
+inline const float* penalise(const Sample& a, Int slot, const float* logits, float* copy,
+                             float* counts) {
+  const float repetition = a.repetition_penalty[slot];
+  const float presence = a.presence_penalty[slot], frequency = a.frequency_penalty[slot];
+  if (repetition == 1 && presence == 0 && frequency == 0) return logits;
+  const int32_t* seen = a.history.tokens + slot * a.history.stride;
+  const Int length = a.history.computed[slot];
+  std::copy_n(logits, a.vocab, copy);
+  for (Int i = 0; i < length; ++i) counts[seen[i]] = 0;
+  for (Int i = a.prompt_length[slot]; i < length; ++i) counts[seen[i]] += 1;
+  for (Int i = 0; i < length; ++i) {
+    const float logit = logits[seen[i]], count = counts[seen[i]];
+    const float repeated = logit > 0 ? logit / repetition : logit * repetition;
+    copy[seen[i]] = repeated - frequency * count - (count > 0 ? presence : 0);
+  }
+  return copy;
+}
+
+inline int32_t sample_row(const Sample& a, Int row) {
+  const Int slot = a.slots[row], vocab = a.vocab, padded = round_up(vocab, kLanes);
+  float* copy = static_cast<float*>(scratch(2 * padded * sizeof(float)));
+  float* weights = copy + padded;
+  const float* logits = penalise(a, slot, a.logits + row * a.stride, copy, weights);
+  const auto logit = [&](Int i) { return load(logits + i, vocab - i, -kInfinity); };
+  const float temperature = a.temperature[slot];
+  if (temperature == 0) return argmax(vocab, logit);
+
+  const float peak = largest(logits, vocab);
+  const auto scaled = [&](Int i) { return (logit(i) - peak) / temperature; };
+  float floor = std::numeric_limits<float>::lowest();
+  if (a.top_k[slot] < vocab) {
+    const auto one = [&](Int) { return splat(1); };
+    floor = highest_floor(logits, vocab, floor, peak, a.top_k[slot], one);
+  }
+  if (a.top_p[slot] < 1) {
+    for (Int i = 0; i < vocab; i += kLanes) store(weights + i, exp(scaled(i)));
+    const auto weight = [&](Int i) { return load(weights + i); };
+    const float mass = a.top_p[slot] * mass_above(logits, vocab, floor, weight);
+    floor = highest_floor(logits, vocab, floor, peak, mass, weight);
+  }
+  const float least = std::log(a.min_p[slot]);
+  const GumbelNoise noise(a.seed[slot], a.history.computed[slot]);
+  return argmax(vocab, [&](int32_t i) {
+    const Vec z = scaled(i);
+    return (logit(i) >= floor) & (z >= least) ? z + noise.at(i) : splat(-kInfinity);
+  });
+}
+
+inline void sample(Pool& pool, const Sample& a) {
+  pool.parallel(a.rows, [&](Int row) { a.out[row] = sample_row(a, row); });
+}
+
+struct Score {
+  const float* logits;  // [rows, vocab]
+  Int stride;
+  const int32_t* token_ids;
+  const int32_t* slots;
+  const int32_t* top_counts;  // [slot]
+  float* logprobs;            // [rows]
+  int32_t* top_ids;           // [rows, top_width], as is the next
+  float* top_logprobs;
+  Int rows, vocab, top_width;
+};
+
+inline void score(Pool& pool, const Score& a) {
+  pool.parallel(a.rows, [&](Int row) {
+    const float* logits = a.logits + row * a.stride;
+    const Int vocab = a.vocab;
+    const float peak = largest(logits, vocab);
+    Vec total{};
+    for (Int i = 0; i < vocab; i += kLanes)
+      total += exp(load(logits + i, vocab - i, -kInfinity) - peak);
+    const float log_total = std::log(sum_lanes(total));
+    a.logprobs[row] = logits[a.token_ids[row]] - peak - log_total;
+
+    const Int count = a.top_counts[a.slots[row]];
+    int32_t* ids = a.top_ids + row * a.top_width;
+    float* best = a.top_logprobs + row * a.top_width;
+    std::fill_n(ids, a.top_width, 0);
+    std::fill_n(best, a.top_width, -kInfinity);
+    for (Int token = 0; count > 0 && token < vocab; ++token) {
+      if (!(logits[token] > best[count - 1])) continue;
+      Int at = count - 1;
+      for (; at > 0 && logits[token] > best[at - 1]; --at) {
+        best[at] = best[at - 1];
+        ids[at] = ids[at - 1];
+      }
+      best[at] = logits[token];
+      ids[at] = token;
+    }
+    for (Int i = 0; i < count; ++i) best[i] = best[i] - peak - log_total;
+  });
+}

@@ -1,0 +1,1 @@
+"""One kernel interface, and its back ends."""

@@ -1,0 +1,1 @@
+"""The `native` back end: the C++ kernels of csrc/, called through ctypes."""

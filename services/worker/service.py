@@ -1,0 +1,60 @@
+"""The worker process: plans in, results out."""
+
+import time
+from collections import deque
+from typing import NoReturn
+
+import structlog
+import torch
+import zmq
+
+from outrider.launch.contract import ServiceContext
+from outrider.protocol.codec import ProtocolError
+from outrider.protocol.control import Capacity, FullCache, Ready
+from outrider.protocol.sockets import Client
+from outrider.protocol.steps import Plan
+from outrider.worker.kernels.select import open_kernels
+from outrider.worker.loading import load_runner
+from outrider.worker.results import Launched
+from outrider.worker.runner import Runner
+
+log = structlog.get_logger()
+
+
+def run(context: ServiceContext) -> None:
+    settings = context.settings
+    started = time.monotonic()
+    scheduler = Client(
+        zmq.Context(), context.addresses.scheduler, context.process, settings.agreed()
+    )
+    torch.set_grad_enabled(False)
+    # Beside the native kernels, torch's own threads would only spin on the same cores.
+    torch.set_num_threads(1 if settings.kernel_backend == "native" else settings.cpu_threads)
+    kernels = open_kernels(settings)
+    runner = load_runner(settings, kernels)
+    log.info(
+        "Loaded the model",
+        seconds=round(time.monotonic() - started, 2),
+        dtype=settings.dtype,
+        kernels=f"{settings.kernel_backend} ({kernels.variant})",
+        threads=settings.cpu_threads,
+        kv_tokens=settings.max_total_tokens,
+    )
+    pages = settings.max_total_tokens // settings.page_size
+    scheduler.send(Ready(Capacity((FullCache(pages),), kernels.variant)))
+    context.started()
+    _serve(scheduler, runner)
+
+
+def _serve(scheduler: Client, runner: Runner) -> NoReturn:
+    """While a GPU runs one step, the next is queued behind it as soon as its plan arrives."""
+    running: deque[Launched] = deque()
+    while True:
+        if running and running[0].download.arrived():
+            scheduler.send(running.popleft().result())
+        elif not running or scheduler.has_message():
+            if not isinstance(plan := scheduler.receive(), Plan):
+                raise ProtocolError(f"the worker was sent {type(plan).__name__}")
+            running.append(runner.launch(plan))
+        else:
+            time.sleep(0)

@@ -1,0 +1,77 @@
+"""The running requests: on the device for the kernels, and on the host for labelling results."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider.protocol.base import int32
+from outrider.protocol.requests import Sampling
+from outrider.protocol.steps import Admit, Plan
+from outrider.worker.kernels.interface import RowState
+from outrider.worker.transfers import Transfers
+
+
+def new_state(slots: int, context: int, page_size: int, device: torch.device) -> RowState:
+    """Every slot starts empty and greedy, which is how slot 0 stays."""
+
+    def ints(*shape: int) -> Tensor:
+        return torch.zeros(slots, *shape, dtype=torch.int32, device=device)
+
+    def floats(value: float) -> Tensor:
+        return torch.full((slots,), value, dtype=torch.float32, device=device)
+
+    return RowState(
+        tokens=ints(context + 1),
+        computed=ints(),
+        page_table=ints(-(-context // page_size)),
+        page_size=page_size,
+        prompt_length=ints(),
+        seed=ints().long(),
+        temperature=floats(0),
+        top_k=ints() + 1,
+        top_p=floats(1),
+        min_p=floats(0),
+        repetition_penalty=floats(1),
+        presence_penalty=floats(0),
+        frequency_penalty=floats(0),
+        top_logprobs=ints(),
+    )
+
+
+class Slots:
+    def __init__(self, state: RowState, transfers: Transfers) -> None:
+        self.state = state
+        self._transfers = transfers
+        self.admissions = np.zeros(len(state.computed), np.int64)
+        self.top_counts = np.zeros(len(state.computed), np.int32)
+
+    def apply(self, plan: Plan) -> None:
+        """A released slot needs no clearing: the next admission rewrites all that is read."""
+        if plan.admit:
+            self._admit(plan.admit)
+        (new,) = plan.pages
+        if len(new.slots):
+            slots, indices, pages = self._transfers.upload(
+                np.stack([new.slots, new.indices, new.pages])
+            )
+            self.state.page_table[slots, indices] = pages
+
+    def _admit(self, admits: Sequence[Admit]) -> None:
+        for admit in admits:
+            self.admissions[admit.slot] = admit.admission
+            self.top_counts[admit.slot] = admit.sampling.top_logprobs
+            row = self.state.tokens[admit.slot, : len(admit.tokens)]
+            self._transfers.upload_into(row, admit.tokens)
+        columns = {
+            "computed": [admit.computed for admit in admits],
+            "prompt_length": [admit.prompt_length for admit in admits],
+        }
+        for name in Sampling.__struct_fields__:
+            columns[name] = [getattr(admit.sampling, name) for admit in admits]
+        slots = self._transfers.upload(int32(admit.slot for admit in admits))
+        for name, values in columns.items():
+            column: Tensor = getattr(self.state, name)
+            dtype = str(column.dtype).removeprefix("torch.")
+            column[slots] = self._transfers.upload(np.array(values, dtype))
