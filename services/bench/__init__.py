@@ -1,0 +1,1 @@
+"""`outrider bench`: a load generator for any OpenAI-compatible server."""

@@ -1,0 +1,1 @@
+"""The detokenizer: text, stops, usage and the finish reason."""

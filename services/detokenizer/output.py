@@ -1,0 +1,100 @@
+"""One request's output. Tokens are taken one at a time, so how they were batched cannot show."""
+
+import codecs
+from collections.abc import Sequence
+
+from outrider.checkpoint.vocabulary import Vocabulary
+from outrider.detokenizer.stops import StopStrings
+from outrider.protocol.outputs import (
+    Admitted,
+    Delta,
+    Logprob,
+    Opened,
+    ReachedLength,
+    Running,
+    State,
+    StoppedByString,
+    StoppedByToken,
+    Usage,
+)
+
+
+class Output:
+    def __init__(self, opened: Opened, vocabulary: Vocabulary) -> None:
+        self.origin = opened.origin
+        self.rules = rules = opened.rules
+        self.state: State = Running()
+        self.admitted = Admitted(opened.key, 0, 0, 0)
+        self.drafted = self.accepted = 0
+        self._vocabulary = vocabulary
+        self._hidden = vocabulary.special_ids if rules.skip_special_tokens else frozenset()
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._stops = StopStrings(rules.stop_strings, rules.keep_stop)
+        self._count = 0
+        self._text = ""
+        self._token_ids: list[int] = []
+        self._logprobs: list[Logprob] = []
+        self._prompt_logprobs: list[Logprob] = []
+        # After a fault, rebuild the state that the client's text came from, and skip that text.
+        for token_id in opened.delivered.token_ids.tolist():
+            self.add(token_id, ())
+        self._text, self._token_ids = self._text[opened.delivered.text_chars :], []
+
+    @property
+    def running(self) -> bool:
+        return isinstance(self.state, Running)
+
+    @property
+    def unsent_tokens(self) -> int:
+        return len(self._token_ids)
+
+    def add_prompt_logprobs(self, logprobs: Sequence[Logprob]) -> None:
+        self._prompt_logprobs += logprobs
+
+    def add(self, token_id: int, logprobs: Sequence[Logprob]) -> None:
+        """`logprobs` holds the token's entry, if the request wants one."""
+        if not self.running:
+            return
+        rules = self.rules
+        if rules.max_new_tokens == 0:  # The token only shows that the prompt has been scored.
+            self.end(ReachedLength())
+            return
+        self._count += 1
+        self._token_ids.append(token_id)
+        self._logprobs += logprobs
+        stops = token_id in rules.stop_token_ids
+        if token_id not in self._hidden and (rules.keep_stop or not stops):
+            self._write(self._utf8.decode(self._vocabulary.token_bytes(token_id)))
+        if stops:
+            self.end(StoppedByToken(token_id))
+        elif self._count == rules.max_new_tokens:
+            self.end(ReachedLength())
+
+    def end(self, state: State) -> None:
+        """Releases held text. An unfinished character becomes U+FFFD, as the tokenizer has it."""
+        if self.running:
+            self._write(self._utf8.decode(b"", final=True))
+        if self.running:
+            self._text += self._stops.release()
+            self.state = state
+
+    def take(self) -> Delta:
+        admitted = self.admitted
+        usage = Usage(
+            self._count,
+            admitted.cached_tokens,
+            admitted.preemptions,
+            admitted.dp_group,
+            self.drafted,
+            self.accepted,
+        )
+        new = tuple(self._token_ids), tuple(self._logprobs), tuple(self._prompt_logprobs)
+        delta = Delta(admitted.key, self._text, *new, usage, self.state)
+        self._text, self._token_ids, self._logprobs, self._prompt_logprobs = "", [], [], []
+        return delta
+
+    def _write(self, piece: str) -> None:
+        text, stop = self._stops.feed(piece)
+        self._text += text
+        if stop is not None:
+            self.state = StoppedByString(stop)

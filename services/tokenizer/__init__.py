@@ -1,0 +1,1 @@
+"""The tokenizer service: HTTP, validation, chat templates and tokenizing."""

@@ -1,0 +1,50 @@
+"""Errors that clients see, in OpenAI's shape on every route."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import structlog
+from aiohttp import web
+
+log = structlog.get_logger()
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    def body(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        code = self.code or self.status
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": code}}
+
+
+def invalid(field: str, problem: str) -> ApiError:
+    return ApiError(400, f"{field}: {problem}", field)
+
+
+@web.middleware
+async def as_json(
+    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+) -> web.StreamResponse:
+    headers = {}
+    try:
+        return await handler(request)
+    except ApiError as raised:
+        error = raised
+    except web.HTTPException as raised:
+        error = ApiError(raised.status, f"{raised.reason}: {request.method} {request.path[:200]}")
+        headers = {name: value for name, value in raised.headers.items() if name == "Allow"}
+    except ConnectionError:
+        return web.Response(status=499)  # The client has left.
+    except Exception:
+        log.exception("A request failed", path=request.path)
+        error = ApiError(500, "internal error; the server's log has the details")
+    if error.status == 503:
+        headers["Retry-After"] = "1"
+    return web.json_response(error.body(), status=error.status, headers=headers)

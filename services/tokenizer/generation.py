@@ -1,0 +1,95 @@
+"""The outputs of one HTTP request, as they arrive.
+
+Deltas are added to their choice whether or not the client is reading, so a slow reader holds up
+nobody, and costs no more memory than its answer.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from outrider.protocol.outputs import Delta, Failed, Logprob, Running, State, Usage
+from outrider.protocol.requests import Submit
+from outrider.tokenizer.errors import ApiError
+from outrider.tokenizer.jobs import Job
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A stretch of a choice's output."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprob]
+    first: bool  # It begins the output.
+
+
+class Choice:
+    """Keeps its `Submit` and all that came back, which is enough to submit it again."""
+
+    def __init__(self, index: int, job: Job, submit: Submit, generation: "Generation") -> None:
+        self.index = index
+        self.job = job
+        self.submit = submit
+        self.started = time.monotonic()
+        self.state: State = Running()
+        self.usage = Usage(0, 0, 0, 0, 0, 0)
+        self.prompt_logprobs: list[Logprob] = []
+        self._generation = generation
+        self._texts: list[str] = []
+        self._token_ids: list[int] = []
+        self._logprobs: list[Logprob] = []
+        self._taken = (0, 0)  # Texts and tokens.
+
+    @property
+    def running(self) -> bool:
+        return isinstance(self.state, Running)
+
+    def add(self, delta: Delta) -> None:
+        self._texts.append(delta.text)
+        self._token_ids += delta.token_ids
+        self._logprobs += delta.logprobs
+        self.prompt_logprobs += delta.prompt_logprobs
+        self.usage, self.state = delta.usage, delta.state
+        self._generation.touch(self)
+
+    def whole(self) -> Piece:
+        return self._since(0, 0)
+
+    def take_new(self) -> Piece:
+        start, self._taken = self._taken, (len(self._texts), len(self._token_ids))
+        return self._since(*start)
+
+    def _since(self, texts: int, tokens: int) -> Piece:
+        text = "".join(self._texts[texts:])
+        return Piece(text, self._token_ids[tokens:], self._logprobs[tokens:], first=not texts)
+
+
+class Generation:
+    def __init__(self) -> None:
+        self.choices: list[Choice] = []
+        self._changed: dict[int, Choice] = {}
+        self._wake = asyncio.Event()
+
+    def touch(self, choice: Choice) -> None:
+        self._changed[choice.index] = choice
+        self._wake.set()
+
+    async def changes(self) -> AsyncIterator[Choice]:
+        """Each choice whenever it has news, the last time with its end. Raises if one fails."""
+        unfinished = len(self.choices)
+        while unfinished:
+            while not self._changed:
+                self._wake.clear()
+                await self._wake.wait()
+            choice = self._changed.pop(next(iter(self._changed)))
+            if isinstance(choice.state, Failed):
+                raise ApiError(500, choice.state.message)
+            unfinished -= not choice.running
+            yield choice
+
+    async def finished(self) -> list[Choice]:
+        async for _ in self.changes():
+            pass
+        return self.choices

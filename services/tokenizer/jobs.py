@@ -1,0 +1,140 @@
+"""The one internal request that every dialect translates into, and the fields that they share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Annotated, TypeVar
+
+from msgspec import Meta, Struct
+
+from outrider.protocol.base import Int32
+from outrider.protocol.requests import OutputRules, Sampling
+from outrider.protocol.scores import MAX_TOP_LOGPROBS
+from outrider.protocol.settings import Settings
+from outrider.tokenizer.errors import invalid
+from outrider.tokenizer.prompts import Prompts, too_long
+
+MAX_CHOICES = 1024  # Prompts times `n`.
+
+T = TypeVar("T")
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+StopString = Annotated[str, Meta(max_length=1024)]
+TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+RequestId = Annotated[str, Meta(min_length=1, max_length=256)]
+CacheSalt = Annotated[str, Meta(max_length=256)]
+
+
+class SamplingFields(Struct, kw_only=True):
+    """As clients send them. None means left out, for the checkpoint or the server to choose."""
+
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    seed: int | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    stop: StopString | Annotated[list[StopString], Meta(max_length=64)] = ""
+    stop_token_ids: Annotated[list[int], Meta(max_length=256)] = []
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: Int32
+    field: str  # Where the request had it, for errors.
+    score_from: int
+
+
+@dataclass(frozen=True, slots=True)
+class Length:
+    """A stated length must fit the context; a default is shortened to fit."""
+
+    field: str
+    stated: int | None
+    default: int
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    rid: str
+    prompt: Prompt
+    sampling: Sampling
+    rules: OutputRules
+    cache_salt: str
+
+
+def check_choices(count: int, field: str) -> None:
+    if count > MAX_CHOICES:
+        raise invalid(field, f"a request may ask for at most {MAX_CHOICES} outputs, not {count}")
+
+
+class JobMaker:
+    def __init__(
+        self, settings: Settings, prompts: Prompts, eos_ids: Sequence[int], max_tokens: int
+    ) -> None:
+        self._defaults = settings.sampling_defaults
+        self._vocab_size = settings.model.vocab_size
+        self._seeds = Random(settings.random_seed)
+        self._prompts = prompts
+        self._eos_ids = eos_ids
+        self._max_tokens = max_tokens
+
+    def jobs(
+        self,
+        rid: str,
+        prompt: Prompt,
+        fields: SamplingFields,
+        length: Length,
+        top_logprobs: int | None,
+        cache_salt: str,
+    ) -> list[Job]:
+        """One for each of the `n` choices. `top_logprobs` is None for no logprobs at all."""
+        self._prompts.check_ids(fields.stop_token_ids, "stop_token_ids")
+        stops = [fields.stop] if isinstance(fields.stop, str) else fields.stop
+        rules = OutputRules(
+            max_new_tokens=self._new_tokens(prompt, length),
+            stop_token_ids=(*fields.stop_token_ids, *(() if fields.ignore_eos else self._eos_ids)),
+            stop_strings=tuple(filter(None, stops)),
+            keep_stop=fields.no_stop_trim or fields.include_stop_str_in_output,
+            skip_special_tokens=fields.skip_special_tokens,
+            logprobs=top_logprobs is not None,
+        )
+        seed = self._seeds.getrandbits(63) if fields.seed is None else fields.seed
+        return [
+            Job(rid, prompt, self._sampling(fields, seed, i, top_logprobs or 0), rules, cache_salt)
+            for i in range(fields.n)
+        ]
+
+    def _new_tokens(self, prompt: Prompt, length: Length) -> int:
+        used = len(prompt.tokens)
+        room = self._max_tokens - used
+        wanted = max(1, min(length.default, room)) if length.stated is None else length.stated
+        if wanted > room:
+            detail = f"the prompt has {used} tokens and the output may have {wanted}"
+            raise too_long(length.field if room else prompt.field, self._max_tokens, detail)
+        return wanted
+
+    def _sampling(self, fields: SamplingFields, seed: int, choice: int, top: int) -> Sampling:
+        defaults = self._defaults
+        top_k = _given(fields.top_k, defaults.top_k)
+        return Sampling(
+            seed=(seed + choice * 0x9E3779B97F4A7C15) % 2**63,
+            temperature=_given(fields.temperature, defaults.temperature),
+            top_k=top_k if 0 < top_k < self._vocab_size else self._vocab_size,
+            top_p=_given(fields.top_p, defaults.top_p),
+            min_p=_given(fields.min_p, defaults.min_p),
+            repetition_penalty=_given(fields.repetition_penalty, defaults.repetition_penalty),
+            presence_penalty=fields.presence_penalty,
+            frequency_penalty=fields.frequency_penalty,
+            top_logprobs=min(top, self._vocab_size),
+        )
+
+
+def _given(value: T | None, default: T) -> T:
+    return default if value is None else value

@@ -1,0 +1,91 @@
+"""From text, messages or ids to checked token ids, without holding up other streams."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+from outrider.checkpoint.vocabulary import Vocabulary
+from outrider.protocol.base import Int32
+from outrider.tokenizer.bodies import typed
+from outrider.tokenizer.errors import ApiError, invalid
+from outrider.tokenizer.templates import ChatTemplate
+
+# Smaller inputs take less time than the hand-over to a thread, and never queue behind large ones.
+INLINE_CHARS = 2048
+INLINE_MESSAGES = 32
+
+T = TypeVar("T")
+
+
+def too_long(field: str, limit: int, detail: str) -> ApiError:
+    # Clients search for these words.
+    message = f"{field}: this model's maximum context length is {limit} tokens, but {detail}"
+    return ApiError(400, message, field, "context_length_exceeded")
+
+
+def split_batch(value: object) -> list[Any]:
+    """The prompts in a list of texts or of id lists; none if the value is itself one prompt."""
+    return value if isinstance(value, list) and value and isinstance(value[0], str | list) else []
+
+
+class Prompts:
+    def __init__(
+        self, vocabulary: Vocabulary, template: ChatTemplate, vocab_size: int, max_tokens: int
+    ) -> None:
+        self._tokenizer = vocabulary.tokenizer
+        self._template = template
+        self._vocab_size = vocab_size
+        self._max_tokens = max_tokens
+        self._max_chars = max_tokens * max(map(len, self._tokenizer.get_vocab()))
+        self._threads = ThreadPoolExecutor(2, "tokenize")
+
+    async def from_value(self, value: object, field: str) -> Int32:
+        if isinstance(value, str):
+            return await self._from_text(value, field, add_special_tokens=True)
+        if not isinstance(value, list):
+            raise invalid(field, "expected text or a list of token ids")
+        self._check_length(len(value), field)
+        return self.check_ids(typed(value, list[int], field), field)
+
+    async def from_messages(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    ) -> Int32:
+        small = len(messages) <= INLINE_MESSAGES
+        text = await self._run(small, lambda: self._template.render(messages, variables))
+        return await self._from_text(text, "messages", add_special_tokens=False)
+
+    def check_ids(self, ids: Sequence[int], field: str) -> Int32:
+        for extreme in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= extreme < self._vocab_size:
+                limit = self._vocab_size - 1
+                raise invalid(field, f"token id {extreme} is outside the vocabulary, 0 to {limit}")
+        return np.array(ids, np.int32)
+
+    async def _from_text(self, text: str, field: str, add_special_tokens: bool) -> Int32:
+        if not text:
+            raise invalid(field, "must not be empty")
+        if len(text) > self._max_chars:  # Too long even if every token were the longest.
+            raise too_long(field, self._max_tokens, f"the prompt has {len(text)} characters")
+
+        def encode() -> list[int]:
+            # Unlike `encode`, the batch call releases the GIL.
+            (encoded,) = self._tokenizer.encode_batch_fast([text], False, add_special_tokens)
+            self._check_length(len(encoded), field)
+            return list(encoded.ids)
+
+        return self.check_ids(await self._run(len(text) <= INLINE_CHARS, encode), field)
+
+    def _check_length(self, tokens: int, field: str) -> None:
+        if not tokens:
+            raise invalid(field, "must not be empty")
+        if tokens > self._max_tokens:
+            raise too_long(field, self._max_tokens, f"the prompt has {tokens} tokens")
+
+    async def _run(self, inline: bool, work: Callable[[], T]) -> T:
+        if inline:
+            await asyncio.sleep(0)  # A request may hold many small prompts.
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)

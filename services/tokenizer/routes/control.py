@@ -1,0 +1,115 @@
+"""The routes that describe and steer the server."""
+
+import asyncio
+import time
+from typing import Annotated
+
+import msgspec
+from aiohttp import web
+
+from outrider import __version__
+from outrider.tokenizer.bodies import Json, json_reply, read_object, typed
+from outrider.tokenizer.engine import SILENCE_LIMIT_S
+from outrider.tokenizer.errors import ApiError, invalid
+from outrider.tokenizer.frontend import Frontend, frontend
+from outrider.tokenizer.routes.generate import WEIGHT_VERSION
+
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=3600)]
+
+
+class _AbortFields(msgspec.Struct):
+    rid: str = ""
+    abort_all: bool = False
+
+
+async def health(request: web.Request) -> web.Response:
+    status = await frontend(request).engine.status()
+    if status.step_age_s > SILENCE_LIMIT_S:
+        raise ApiError(503, f"the worker has been on one step for {status.step_age_s:.0f} s")
+    return web.Response()
+
+
+async def models(request: web.Request) -> web.Response:
+    return json_reply({"object": "list", "data": [_card(frontend(request))]})
+
+
+async def model(request: web.Request) -> web.Response:
+    card = _card(frontend(request))
+    if (name := request.match_info["name"]) != card["id"]:
+        raise ApiError(404, f"the model {name[:200]!r} is not served", "model", "model_not_found")
+    return json_reply(card)
+
+
+def _card(front: Frontend) -> Json:
+    return {
+        "id": front.settings.served_model_name,
+        "object": "model",
+        "created": front.started_at,
+        "owned_by": "outrider",
+        "root": front.settings.model_path,
+        "max_model_len": front.max_tokens,
+    }
+
+
+async def model_info(request: web.Request) -> web.Response:
+    settings = frontend(request).settings
+    return json_reply(
+        {
+            "model_path": settings.model_path,
+            "tokenizer_path": settings.tokenizer_path,
+            "served_model_name": settings.served_model_name,
+            "is_generation": True,
+            "weight_version": WEIGHT_VERSION,
+            "model_type": settings.model.model_type,
+            "architectures": [settings.model.architecture],
+        }
+    )
+
+
+async def server_info(request: web.Request) -> web.Response:
+    front = frontend(request)
+    status = await front.engine.status()
+    return json_reply(
+        {
+            **msgspec.structs.asdict(front.settings),
+            "version": __version__,
+            "kernel_variant": front.capacity.kernel_variant,
+            "max_total_num_tokens": status.kv.total_pages * front.settings.page_size,
+            "enable_dp_attention": False,
+            "processes": [msgspec.structs.asdict(process) for process in status.processes],
+            "kv": msgspec.structs.asdict(status.kv),
+            "internal_states": [
+                {
+                    "last_gen_throughput": status.tokens_per_s,
+                    "num_running_reqs": status.running,
+                    "num_waiting_reqs": status.waiting,
+                    "num_retracted_reqs": status.preemptions,
+                }
+            ],
+        }
+    )
+
+
+async def flush_cache(request: web.Request) -> web.Response:
+    engine = frontend(request).engine
+    try:
+        timeout = msgspec.convert(request.query.get("timeout", 0), _Seconds, strict=False)
+    except msgspec.ValidationError:
+        raise invalid("timeout", "expected seconds, from 0 to 3600") from None
+    deadline = time.monotonic() + timeout
+    while engine.live and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)
+    if engine.live:
+        raise ApiError(400, f"the cache is not flushed while requests run ({len(engine.live)} now)")
+    engine.flush_cache()
+    await engine.status()
+    return web.Response(text="Cache flushed.\n")
+
+
+async def abort_request(request: web.Request) -> web.Response:
+    engine = frontend(request).engine
+    fields = typed(await read_object(request), _AbortFields)
+    if not (fields.rid or fields.abort_all):
+        raise invalid("rid", "is required, unless abort_all is true")
+    engine.abort("" if fields.abort_all else fields.rid)
+    return web.Response()

@@ -1,0 +1,188 @@
+"""POST /generate, SGLang's own dialect."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from typing import Annotated, Any, TypeVar
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from outrider.checkpoint.files import without_nulls
+from outrider.protocol.base import Count
+from outrider.protocol.outputs import Aborted, Logprob, ReachedLength, Running
+from outrider.tokenizer.bodies import (
+    Json,
+    event_stream,
+    json_reply,
+    read_object,
+    refuse_unsupported,
+    typed,
+)
+from outrider.tokenizer.errors import invalid
+from outrider.tokenizer.frontend import Frontend, frontend
+from outrider.tokenizer.generation import Choice, Generation, Piece
+from outrider.tokenizer.jobs import (
+    CacheSalt,
+    Job,
+    Length,
+    Prompt,
+    RequestId,
+    SamplingFields,
+    TopCount,
+    check_choices,
+)
+from outrider.tokenizer.prompts import split_batch
+from outrider.tokenizer.routes.openai import matched_stop
+
+T = TypeVar("T")
+
+WEIGHT_VERSION = "default"
+# Fields that we lack, each with the values that ask for nothing.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "token_ids_logprob": ([],),
+    "image_data": ([],),
+    "input_embeds": (),
+    "return_hidden_states": (False,),
+    "priority": (0,),
+    "bootstrap_room": (),
+    "lora_path": (),
+}
+UNSUPPORTED_SAMPLING: dict[str, tuple[Any, ...]] = {
+    "min_new_tokens": (0,),
+    "logit_bias": ({},),
+    "stop_regex": ([],),
+    "json_schema": (),
+    "regex": (),
+    "ebnf": (),
+    "structural_tag": (),
+}
+
+
+class SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
+    max_new_tokens: Count | None = None
+    sampling_seed: int | None = None
+    spaces_between_special_tokens: bool = True  # It has no effect on a tokenizer.json.
+
+
+class GenerateFields(Struct, kw_only=True):
+    text: str | list[str] | None = None
+    input_ids: list[Any] | None = None
+    sampling_params: Json | list[Json] = {}
+    rid: RequestId | list[RequestId] | None = None
+    stream: bool = False
+    return_logprob: bool = False
+    logprob_start_len: Annotated[int, Meta(ge=-1)] = -1
+    top_logprobs_num: TopCount = 0
+    return_text_in_logprobs: bool = False
+    cache_salt: CacheSalt = ""
+
+
+async def create(request: web.Request) -> web.StreamResponse:
+    front = frontend(request)
+    fields = typed(refuse_unsupported(await read_object(request), UNSUPPORTED), GenerateFields)
+    if (fields.text is None) == (fields.input_ids is None):
+        raise invalid("text", "give either text or input_ids")
+    field, value = ("input_ids", fields.input_ids) if fields.text is None else ("text", fields.text)
+    batch = split_batch(value)
+    jobs = await _jobs(front, fields, field, batch or [value])
+    as_list = bool(batch) or len(jobs) > 1
+    with front.engine.generate(jobs, request.headers) as generation:
+        if fields.stream:
+            return await event_stream(request, _events(front, fields, generation, as_list))
+        choices = await generation.finished()
+    replies = [_reply(front, fields, choice, choice.whole()) for choice in choices]
+    return json_reply(replies if as_list else replies[0])
+
+
+async def _jobs(front: Frontend, fields: GenerateFields, field: str, given: list[Any]) -> list[Job]:
+    check_choices(len(given), field)
+    rid = fields.rid or uuid.uuid4().hex
+    if isinstance(rid, str) and len(given) > 1:
+        rid = [f"{rid}_{i}" for i in range(len(given))]
+    rids = _one_each(rid, len(given), "rid")
+    all_params = _one_each(fields.sampling_params, len(given), "sampling_params")
+    jobs: list[Job] = []
+    for value, name, raw in zip(given, rids, all_params, strict=True):
+        known = refuse_unsupported(without_nulls(raw), UNSUPPORTED_SAMPLING, "sampling_params")
+        params = typed(known, SamplingParams, "sampling_params")
+        if params.sampling_seed is not None:
+            params.seed = params.sampling_seed
+        check_choices(len(jobs) + params.n, "sampling_params.n")
+        if field == "input_ids" and isinstance(value, str):
+            raise invalid(field, "expected token ids, not text")
+        tokens = await front.prompts.from_value(value, field)
+        start = fields.logprob_start_len if fields.return_logprob else -1
+        if start > len(tokens):
+            raise invalid("logprob_start_len", f"is past the prompt's {len(tokens)} tokens")
+        prompt = Prompt(tokens, field, len(tokens) if start < 0 else min(start + 1, len(tokens)))
+        length = Length("sampling_params.max_new_tokens", params.max_new_tokens, 128)
+        top = fields.top_logprobs_num if fields.return_logprob else None
+        jobs += front.maker.jobs(name, prompt, params, length, top, fields.cache_salt)
+    return jobs
+
+
+def _one_each(value: T | list[T], prompts: int, field: str) -> list[T]:
+    if not isinstance(value, list):
+        return [value] * prompts
+    if len(value) != prompts:
+        raise invalid(field, f"has {len(value)} entries for {prompts} prompts")
+    return value
+
+
+async def _events(
+    front: Frontend, fields: GenerateFields, generation: Generation, indexed: bool
+) -> AsyncIterator[Json]:
+    incremental = front.settings.incremental_streaming_output
+    async for choice in generation.changes():
+        event = _reply(front, fields, choice, choice.take_new() if incremental else choice.whole())
+        yield {**event, "index": choice.index} if indexed else event
+
+
+def _reply(front: Frontend, fields: GenerateFields, choice: Choice, piece: Piece) -> Json:
+    usage = choice.usage
+    meta: Json = {
+        "id": choice.job.rid,
+        "finish_reason": _finish_reason(choice),
+        "prompt_tokens": len(choice.job.prompt.tokens),
+        "completion_tokens": usage.completion_tokens,
+        "cached_tokens": usage.cached_tokens,
+        "num_retractions": usage.preemptions,
+        "weight_version": WEIGHT_VERSION,
+        "dp_rank": usage.dp_group,
+    }
+    if not choice.running:
+        meta["e2e_latency"] = time.monotonic() - choice.started
+    if fields.return_logprob:
+        meta |= _logprobs(front, fields, choice, piece)
+    return {"text": piece.text, "output_ids": piece.token_ids, "meta_info": meta}
+
+
+def _finish_reason(choice: Choice) -> Json | None:
+    match choice.state:
+        case Running():
+            return None
+        case ReachedLength():
+            return {"type": "length", "length": choice.usage.completion_tokens}
+        case Aborted():
+            return {"type": "abort", "message": "aborted by /abort_request", "status_code": None}
+        case state:
+            return {"type": "stop", "matched": matched_stop(state)}
+
+
+def _logprobs(front: Frontend, fields: GenerateFields, choice: Choice, piece: Piece) -> Json:
+    def triple(token_id: int, logprob: float | None) -> list[Any]:
+        text = front.vocabulary.token_text(token_id) if fields.return_text_in_logprobs else None
+        return [logprob, token_id, text]
+
+    def columns(side: str, unscored: Sequence[int], entries: Sequence[Logprob]) -> Json:
+        chosen = [triple(token_id, None) for token_id in unscored]
+        chosen += [triple(entry.token_id, entry.logprob) for entry in entries]
+        tops = [None] * len(unscored) + [[triple(*top) for top in entry.top] for entry in entries]
+        named = {f"{side}_token_logprobs": chosen}
+        return {**named, f"{side}_top_logprobs": tops} if fields.top_logprobs_num else named
+
+    start = fields.logprob_start_len
+    first = choice.job.prompt.tokens[start : start + 1].tolist() if start >= 0 else []
+    prompt = (first, choice.prompt_logprobs) if piece.first else ([], [])
+    return columns("input", *prompt) | columns("output", [], piece.logprobs)
