@@ -1,7 +1,7 @@
 // Paged attention, and the cache that it reads.
 //
-// Cache slots are grouped by 16. A group's keys are a matmul panel whose columns are its slots,
-// [group][head][panel]; its values are plain rows padded to whole panels, [group][head][16][width].
+// Cache slots are grouped by 16, [group][head][keys, values]. The keys are a matmul panel whose
+// columns are the slots; the values are 16 plain rows, padded to whole panels.
 // Softmax runs over blocks of keys at fixed positions, so prefill and decode do the same arithmetic.
 
 constexpr Int kKeyBlock = 128;
@@ -9,8 +9,7 @@ constexpr Int kBlockPanels = kKeyBlock / kPanel;
 constexpr Int kTaskQueries = 12 * kTileRows;  // Query vectors that share one pass over the keys.
 
 struct Cache {
-  void* keys;
-  void* values;
+  void* data;
   DType type;
   Int heads, dim;
 
@@ -18,12 +17,12 @@ struct Cache {
 
   template <class W>
   W* key_panel(Int slot, Int head) const {
-    return (W*)keys + (slot / kPanel * heads + head) * panel_size<W>(dim);
+    return (W*)data + (slot / kPanel * heads + head) * kPanel * (dim + width());
   }
 
   template <class W>
   W* value_row(Int slot, Int head) const {
-    return (W*)values + ((slot / kPanel * heads + head) * kPanel + slot % kPanel) * width();
+    return key_panel<W>(slot, head) + kPanel * dim + slot % kPanel * width();
   }
 };
 
@@ -96,10 +95,12 @@ struct KeyBlock {
 
   // Keys that do not fill a group of slots in order are first copied to a panel in `spare`.
   void locate(const Attend& a, const int32_t* pages, Int head, Int start, Int count, W* spare) {
+    const Int width = a.cache.width();
     Int slots[kKeyBlock];
     for (Int i = 0, page = start / a.page_size, at = start % a.page_size; i < count; ++i) {
       slots[i] = pages[page] * a.page_size + at;
-      values[i] = a.cache.value_row<W>(slots[i], head);
+      const bool follows = i > 0 && at > 0 && slots[i] % kPanel != 0;
+      values[i] = follows ? values[i - 1] + width : a.cache.value_row<W>(slots[i], head);
       if (++at == a.page_size) ++page, at = 0;
     }
     for (Int p = 0; p < kBlockPanels; ++p) {
@@ -190,28 +191,38 @@ void attend_tokens(const Attend& a, Int row, Int head, Int first, Int count) {
   };
 
   std::fill_n(sums, queries * width, 0.0f);
-  for (Int i = 0; i < queries; ++i) {
-    const float* from = a.q + offset(i);
-    for (Int d = 0; d < dim; ++d) q[i * width + d] = from[d] * float(a.scale);
-    softmax[i] = {Vec{}, -kInfinity};
-  }
+  for_row_tiles(queries, [&](Int top, Int height) {  // Each tile's queries lie as [dim][height].
+    for (Int r = 0; r < height; ++r) {
+      const float* from = a.q + offset(top + r);
+      for (Int d = 0; d < dim; ++d) q[top * dim + d * height + r] = from[d] * float(a.scale);
+      softmax[top + r] = {Vec{}, -kInfinity};
+    }
+  });
 
   KeyBlock<W> block;
   const int32_t* pages = a.page_table + a.slots[row] * a.table_stride;
   for (Int start = 0; start < position + count; start += kKeyBlock) {
     block.locate(a, pages, head, start, std::min(kKeyBlock, position + count - start), spare);
-    const Int skipped = std::max<Int>(0, start - position) * group;  // They precede this block.
-    for_row_tiles(queries - skipped, [&](Int from, auto height) {
+    for_row_tiles(queries, [&](Int top, auto height) {
       constexpr int R = decltype(height)::value, P = tile_panels(R);
-      const Int top = skipped + from;
       Int visible[R];
       for (int r = 0; r < R; ++r)
-        visible[r] = std::min(kKeyBlock, position + (top + r) / group + 1 - start);
+        visible[r] = std::clamp<Int>(position + (top + r) / group + 1 - start, 0, kKeyBlock);
       for (Int p = 0; p * kPanel < visible[R - 1]; p += P) {
         Tile<R, P> tile;
         tile.clear();
-        const Int to_values = (const char*)block.values[p * kPanel] - (const char*)block.panels[p];
-        tile.multiply(q + top * width, width, block.panels + p, dim, to_values);
+        if (top == 0) {  // The first tile brings the block in from memory.
+          const W *keys[P], *values[P];
+          for (int i = 0; i < P; ++i) {
+            keys[i] = block.panels[(p + P + i) % kBlockPanels];
+            values[i] = block.panels[p + i] + kPanel * dim;
+          }
+          tile.multiply(q, 1, R, block.panels + p, dim, [&](Int at) {
+            UNROLL for (int i = 0; i < P; ++i) prefetch(keys[i] + at), prefetch(values[i] + at);
+          });
+        } else {
+          tile.multiply(q + top * dim, 1, R, block.panels + p, dim, [&](Int) {});
+        }
         tile.store_to(scores + p * kPanel, kKeyBlock);
       }
       float* out = sums + top * width;

@@ -16,10 +16,7 @@
 #include "pool.h"
 
 #define OUTRIDER_PRAGMA(text) _Pragma(#text)
-#if defined(OUTRIDER_MODELLED_TARGET)  // Tests supply the intrinsics, to run on any CPU.
-#define BEGIN_TARGET(features)
-#define END_TARGET
-#elif defined(__clang__)
+#if defined(__clang__)
 #define BEGIN_TARGET(features) \
   OUTRIDER_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define END_TARGET OUTRIDER_PRAGMA(clang attribute pop)

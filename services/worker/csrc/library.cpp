@@ -17,14 +17,10 @@ std::vector<InstructionSet> runnable() {
 #if defined(__x86_64__)
   // Every CPU with AVX2 and FMA also has F16C.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#if defined(OUTRIDER_MODELLED_TARGET)
-  const bool has_avx512 = true, has_bf16 = true;
-#else
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
-#endif
   if (has_bf16) sets.push_back({"avx512bf16", &avx512bf16::table});
   if (has_avx512) sets.push_back({"avx512", &avx512::table});
   if (has_avx2) sets.push_back({"avx2", &avx2::table});

@@ -48,38 +48,41 @@ struct Tile {
     }
   }
 
-  // sums += x[R, depth] times the panels. Meanwhile it fetches what lies `ahead` bytes further on.
-  template <class X, class W>
-  INLINE void multiply(const X* x, Int stride, const W* const* panels, Int depth, Int ahead) {
+  // sums += x times the panels, where x's element (r, k) lies at r * stride + k * step.
+  // fetch(i) is called as element i of each panel is read, to prefetch what comes later.
+  template <class X, class W, class Fetch>
+  INLINE void multiply(const X* x, Int stride, Int step, const W* const* from, Int depth,
+                       const Fetch& fetch) {
     constexpr int kStep = kInterleave<W>;
-    const auto at = [&](Int k, int c) __attribute__((always_inline)) {
-      return panels[c / kPanelVectors] + k * kPanel + c % kPanelVectors * kLanes * kStep;
+    const W* panels[P];
+    UNROLL for (int p = 0; p < P; ++p) panels[p] = from[p];
+    const auto at = [&](Int i, int c) __attribute__((always_inline)) {
+      return panels[c / kPanelVectors] + i + c % kPanelVectors * kLanes * kStep;
     };
     Vec w[kVectors];
-    Int k = 0;
-    for (; k + kStep <= depth; k += kStep) {
-      UNROLL for (int p = 0; p < P; ++p)
-        __builtin_prefetch((const void*)(uintptr_t(panels[p] + k * kPanel) + ahead), 0, 2);
+    const Int end = depth / kStep * kStep * kPanel;
+    for (Int i = 0; i < end; i += kStep * kPanel, x += kStep * step) {
+      fetch(i);
       if constexpr (std::is_same_v<X, Bf16>) {
-        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)load_bits(at(k, c));
+        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)load_bits(at(i, c));
         UNROLL for (int r = 0; r < R; ++r)
           UNROLL for (int c = 0; c < kVectors; ++c)
-            sums[r][c] = add_pair_products(sums[r][c], x + r * stride + k, w[c]);
+            sums[r][c] = add_pair_products(sums[r][c], x + r * stride, w[c]);
       } else if constexpr (kStep == 2) {
-        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)(load_bits(at(k, c)) << 16);
-        add(x + k, stride, w);
+        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)(load_bits(at(i, c)) << 16);
+        add(x, stride, w);
         asm("" ::: "memory");  // Load them again, rather than hold them and run out of registers.
-        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)(load_bits(at(k, c)) & 0xffff0000u);
-        add(x + k + 1, stride, w);
+        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)(load_bits(at(i, c)) & 0xffff0000u);
+        add(x + step, stride, w);
       } else {
-        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = load(at(k, c));
-        add(x + k, stride, w);
+        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = load(at(i, c));
+        add(x, stride, w);
       }
     }
     if constexpr (kStep == 2 && std::is_same_v<X, float>) {
-      if (k < depth) {
-        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)(load_bits(at(k, c)) << 16);
-        add(x + k, stride, w);
+      if (depth % 2) {
+        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)(load_bits(at(end, c)) << 16);
+        add(x, stride, w);
       }
     }
   }
@@ -101,26 +104,36 @@ void multiply_all(Pool& pool, const Linear& a, const X* x, Int x_stride, Int dep
   constexpr Int kBlockBytes = 300 << 10;
   const Int fitting = std::max<Int>(kTileRows, kBlockBytes / (depth * sizeof(X)));
   const Int block_rows = round_up(ceil_div(a.rows, ceil_div(a.rows, fitting)), kTileRows);
-  const Int strip_panels = a.rows <= kTileRows ? tile_panels(a.rows) : tile_panels(kTileRows / 2);
+  const Int strip_panels = tile_panels(std::min<Int>(a.rows, kTileRows));
   const Int strips = a.columns / (strip_panels * kPanel);
   const Int size = panel_size<W>(depth);
+  // One tile is bound by memory, and fetches just ahead of itself. Several have time to spare, and
+  // each fetches its share of the next strip, so that memory is read at an even pace.
+  const Int ahead = a.rows <= kTileRows ? 2048 / strip_panels : strip_panels * size * sizeof(W);
   pool.parallel(ceil_div(a.rows, block_rows) * strips, [&](Int task) {
     const Int top = task / strips * block_rows, left = task % strips * strip_panels;
-    for_row_tiles(std::min(block_rows, a.rows - top), [&](Int first, auto height) {
-      constexpr int R = decltype(height)::value, P = tile_panels(R);
-      const auto run = [&](auto tile, Int width) {
-        for (Int panel = left; panel < left + strip_panels; panel += width) {
+    const Int rows = std::min(block_rows, a.rows - top);
+    for_row_tiles(rows, [&](Int first, auto height) {
+      constexpr int R = decltype(height)::value;
+      const auto run = [&](auto width) {
+        constexpr int P = decltype(width)::value;
+        for (Int panel = left; panel < left + strip_panels; panel += P) {
           const W* panels[P];
-          for (int p = 0; p < width; ++p) panels[p] = (const W*)a.weights + (panel + p) * size;
+          for (int p = 0; p < P; ++p) panels[p] = (const W*)a.weights + (panel + p) * size;
+          Int fetched = ahead + size * sizeof(W) * first / rows;
+          const Int pace = ceil_div(kInterleave<W> * kPanel * sizeof(W) * R, rows);
+          Tile<R, P> tile;
           tile.load_from(a.bias + panel * kPanel, 0);
-          tile.multiply(x + (top + first) * x_stride, x_stride, panels, depth,
-                        strip_panels * size * sizeof(W));
+          tile.multiply(x + (top + first) * x_stride, x_stride, 1, panels, depth, [&](Int) {
+            UNROLL for (int p = 0; p < P; ++p) prefetch(panels[p], fetched);
+            fetched += pace;
+          });
           tile.store_to(a.out + (top + first) * a.columns + panel * kPanel, a.columns);
         }
       };
-      // A short last block can have tiles that would be wider than the strip.
-      if (P <= strip_panels) run(Tile<R, P>{}, P);
-      else if constexpr (P > 1) run(Tile<R, 1>{}, 1);
+      // Among several tiles, a short one may prefer more panels than the strip has.
+      if (tile_panels(R) <= strip_panels) run(std::integral_constant<int, tile_panels(R)>{});
+      else run(std::integral_constant<int, tile_panels(kTileRows)>{});
     });
   });
 }

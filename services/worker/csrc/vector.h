@@ -35,6 +35,10 @@ INLINE void store(float* p, Vec v, Int left) {
   std::copy_n(lanes, left, p);
 }
 
+INLINE void prefetch(const void* p, Int bytes_ahead = 0) {
+  __builtin_prefetch((const void*)(uintptr_t(p) + bytes_ahead), 0, 2);
+}
+
 INLINE Ints lane_numbers() {
   Ints numbers{};
   UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = i;

@@ -49,9 +49,8 @@ class NativeKernels:
         return Matrix(packed, start, outputs, inputs)
 
     def allocate_cache(self, slots: int, heads: int, dim: int, dtype: torch.dtype) -> KvCache:
-        groups = -(-slots // PANEL)
-        keys = untouched((groups, heads, dim * PANEL), dtype)
-        values = untouched((groups, heads, PANEL, dim + -dim % PANEL), dtype)
+        sizes = [PANEL * dim, PANEL * (dim + -dim % PANEL)]
+        keys, values = untouched((-(-slots // PANEL), heads, sum(sizes)), dtype).split(sizes, dim=2)
         return KvCache(keys, values, heads, dim)
 
     def record(self, step: Callable[[], T]) -> Recording[T]:
@@ -180,4 +179,4 @@ def _paging(state: RowState) -> tuple[Argument, ...]:
 
 
 def _cache(cache: KvCache) -> tuple[Argument, ...]:
-    return cache.keys, *_typed(cache.values), cache.heads, cache.dim
+    return *_typed(cache.keys), cache.heads, cache.dim

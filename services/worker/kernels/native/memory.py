@@ -17,13 +17,15 @@ BLOCK_BYTES = 64 << 20
 
 
 def untouched(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Zeros that take no memory until they are written."""
-    count = math.prod(shape)
-    return torch.frombuffer(reserve(count * dtype.itemsize), dtype=dtype, count=count).view(shape)
+    """Zeros on huge pages, which stream markedly faster, and take no memory until written."""
+    size = math.prod(shape) * dtype.itemsize
+    whole = torch.frombuffer(reserve(size + HUGE_PAGE, huge_pages=True), dtype=torch.uint8)
+    start = -whole.data_ptr() % HUGE_PAGE
+    return whole[start : start + size].view(dtype).view(shape)
 
 
 class WeightArena:
-    """Lays matrices end to end on huge pages, which makes streaming them markedly faster."""
+    """Lays matrices end to end, since most are smaller than a huge page or two."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
@@ -31,9 +33,7 @@ class WeightArena:
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
-            block = reserve(max(size, BLOCK_BYTES) + HUGE_PAGE, huge_pages=True)
-            whole = torch.frombuffer(block, dtype=torch.uint8)
-            self._free = whole[-whole.data_ptr() % HUGE_PAGE :]
+            self._free = untouched([max(size, BLOCK_BYTES)], torch.uint8)
         taken, self._free = self._free[:size], self._free[size + -size % 64 :]
         return taken.view(dtype).view(shape)
 
