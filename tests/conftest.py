@@ -1,0 +1,47 @@
+"""Fixtures that the whole run shares. Servers take seconds to start, so tests reuse them."""
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from outrider.checkpoint import hub  # noqa: E402
+from tests.support.checkpoints import SMOL, write_checkpoint  # noqa: E402
+from tests.support.server import Server  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def smol_folder():
+    return hub.fetch_weights(SMOL, "main")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A two-layer Llama with random weights."""
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"), "llama")
+
+
+@pytest.fixture(scope="session")
+def smol_server(smol_folder):
+    with Server("--model-path", SMOL) as server:
+        yield server
+
+
+@pytest.fixture
+def smol(smol_server):
+    """The real model at its defaults. After each test it must be well, and hold no pages."""
+    yield smol_server
+    smol_server.check_well()
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny):
+    flags = ["--context-length", 2048, "--max-total-tokens", 8192, "--check-invariants"]
+    with Server(tiny, *flags, "--served-model-name", "tiny", "--log-requests") as server:
+        yield server
+
+
+@pytest.fixture
+def server(tiny_server):
+    """The same for the tiny model, which is far quicker."""
+    yield tiny_server
+    tiny_server.check_well()

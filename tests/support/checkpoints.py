@@ -1,0 +1,61 @@
+"""Tiny checkpoints with random weights, written by transformers itself."""
+
+import json
+import shutil
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# No size is a multiple of a kernel's tile.
+SIZES = {
+    "vocab_size": 301,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "max_position_embeddings": 8192,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+}
+
+
+def write_checkpoint(folder, model_type, dtype=torch.bfloat16, shard_size="1GB", **fields):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | fields))
+    # The usual initial values (zero biases, unit norms, flat attention) would hide mistakes.
+    for name, tensor in model.named_parameters():
+        scale = 1.5 * tensor.shape[1] ** -0.5 if tensor.dim() == 2 else 0.3
+        tensor.data.normal_(1.0 if "norm" in name else 0.0, scale)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder):
+    """One token for each byte, after the special ones."""
+    pieces = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"chat_template": CHAT_TEMPLATE, "eos_token": SPECIAL_TOKENS[2]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def edited_copy(source, target, **fields):
+    """A copy of a checkpoint, with these fields in its config.json."""
+    shutil.copytree(source, target)
+    path = target / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    return target

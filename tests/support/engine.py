@@ -1,0 +1,68 @@
+"""The real scheduler core and runner in this process, so that a schedule can be chosen exactly."""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+from outrider.config.arguments import parse
+from outrider.config.machine import Machine
+from outrider.config.resolve import resolve
+from outrider.protocol.codec import decode, encode
+from outrider.protocol.control import Capacity, FullCache
+from outrider.protocol.outputs import Admitted, Closed, PromptScored
+from outrider.scheduler.core import Core
+from outrider.scheduler.limits import Limits
+from outrider.worker.kernels.select import open_kernels
+from outrider.worker.loading import load_runner
+
+CPU = Machine("cpu", memory_bytes=4 << 30, cores=2, native_kernels=True)
+
+
+def settings_for(*flags, machine=CPU):
+    return resolve(parse([str(flag) for flag in flags]), machine)
+
+
+@dataclass
+class Answer:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    failure: str = ""
+    cached_tokens: int = field(default=0, compare=False)
+
+
+class Engine:
+    def __init__(self, folder, *flags, machine=CPU):
+        settings = settings_for(folder, "--max-total-tokens", 4096, *flags, machine=machine)
+        self.runner = load_runner(settings, open_kernels(settings))
+        pages = FullCache(settings.max_total_tokens // settings.page_size)
+        self.core = Core(Limits.of(settings, Capacity((pages,), "")), epoch=1)
+        self.plans = []
+
+    def run(self, *submits):
+        """Submits them all at once, and returns their answers in order."""
+        answers, results = defaultdict(Answer), deque()
+        for submit in submits:
+            self.core.submit(submit)
+        while True:
+            while plan := self.core.plan():
+                self.plans.append(plan)
+                results.append(encode(self.runner.launch(plan).result()))
+            if not results:
+                return [answers[submit.key] for submit in submits]
+            self.core.retire(decode(results.popleft()))
+            for tokens in self.core.outbox.take():
+                _collect(tokens, answers)
+
+
+def _collect(tokens, answers):
+    for notice in tokens.notices:
+        if isinstance(notice, PromptScored):
+            answers[notice.key].prompt_logprobs += notice.scores.logprobs.tolist()
+        elif isinstance(notice, Admitted):
+            answers[notice.key].cached_tokens = notice.cached_tokens
+        elif isinstance(notice, Closed):
+            answers[notice.key].failure = notice.state.message
+    columns = tokens.keys, tokens.scores.token_ids, tokens.scores.logprobs
+    for key, token, logprob in zip(*(column.tolist() for column in columns), strict=True):
+        answers[key].tokens.append(token)
+        answers[key].logprobs.append(logprob)

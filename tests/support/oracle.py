@@ -1,0 +1,25 @@
+"""What transformers computes."""
+
+import torch
+
+
+class Oracle:
+    def __init__(self, folder, dtype=torch.float32):
+        from transformers import AutoModelForCausalLM
+
+        self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+    @torch.no_grad()
+    def distributions(self, tokens):
+        """Row i holds the logprobs for the token after tokens[i]."""
+        return self._model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+
+    def logprobs(self, tokens):
+        """Of each token after the first."""
+        return self.distributions(tokens)[range(len(tokens) - 1), tokens[1:]]
+
+    def check_greedy(self, prompt, output, logprobs, tolerance=1e-3):
+        """Each token is the likeliest after those before it, so greedy decoding gives them all."""
+        best = self.distributions(prompt + output)[len(prompt) - 1 : -1].max(-1)
+        assert output and output == best.indices.tolist()
+        torch.testing.assert_close(torch.tensor(logprobs), best.values, atol=tolerance, rtol=0)

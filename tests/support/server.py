@@ -1,0 +1,153 @@
+"""A real server in its own processes, and plain HTTP calls to it."""
+
+import http.client
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import openai
+
+OUTRIDER = [sys.executable, "-m", "outrider"]
+PATIENCE_S = 120  # Only ever bounds a hang.
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return value
+
+
+def together(function, items):
+    items = list(items)
+    with ThreadPoolExecutor(min(64, len(items))) as pool:
+        return list(pool.map(function, items))
+
+
+def run_outrider(*words, **options):
+    command = [*OUTRIDER, *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, **options)
+
+
+def events(response):
+    """The server-sent events of a reply, which must end with [DONE]."""
+    assert response.status == 200, response.read()
+    for line in response:
+        if line == b"data: [DONE]\n":
+            return
+        if line.strip():
+            yield json.loads(line.decode().removeprefix("data: "))
+    raise AssertionError("the stream was cut")
+
+
+def generate_body(prompt, tokens=16, params=(), **fields):
+    """For /generate: greedy and of exactly `tokens` tokens, unless `params` says otherwise."""
+    sampling = {"temperature": 0, "ignore_eos": True, "max_new_tokens": tokens, **dict(params)}
+    key = "text" if isinstance(prompt, str) else "input_ids"
+    return {key: prompt, "sampling_params": sampling, "return_logprob": True, **fields}
+
+
+def answer(reply):
+    """All of a /generate reply that must not depend on the schedule."""
+    logprobs = {name: v for name, v in reply["meta_info"].items() if name.endswith("_logprobs")}
+    assert len(logprobs["output_token_logprobs"]) == len(reply["output_ids"])
+    return reply["text"], reply["output_ids"], logprobs
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+
+    def json(self):
+        return json.loads(self.body)
+
+
+class Server:
+    def __init__(self, *flags, program=OUTRIDER, **options):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name) / "log"
+        command = [*map(str, program), "serve", "--port", "0", *map(str, flags)]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                command, stdout=subprocess.PIPE, stderr=log, text=True, **options
+            )
+        self.ready_line = self.process.stdout.readline()
+        assert self.ready_line, self.log()
+        self.url = self.ready_line.split()[-1]
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        with self.process:
+            self.process.terminate()
+        print(self.log()[-4000:])
+        self._folder.cleanup()
+
+    def log(self):
+        return self._log.read_text()
+
+    @contextmanager
+    def send(self, path, body=None, headers=(), method=None):
+        """The connection, with the request sent. Leaving the block hangs up."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        address = self.url.removeprefix("http://")
+        with closing(http.client.HTTPConnection(address, timeout=PATIENCE_S)) as connection:
+            verb = method or ("GET" if body is None else "POST")
+            headers = {"Content-Type": "application/json", **dict(headers)}
+            connection.request(verb, path, data, headers)
+            yield connection
+
+    def call(self, path, body=None, **options):
+        with self.send(path, body, **options) as connection:
+            response = connection.getresponse()
+            return Reply(response.status, response.read())
+
+    def json(self, path, body=None, **options):
+        reply = self.call(path, body, **options)
+        assert reply.status == 200, reply.body
+        return reply.json()
+
+    @contextmanager
+    def stream(self, path, body):
+        with self.send(path, body | {"stream": True}) as connection:
+            yield events(connection.getresponse())
+
+    def streamed(self, path, body):
+        with self.stream(path, body) as arriving:
+            return list(arriving)
+
+    def generate(self, *args, **fields):
+        return self.json("/generate", generate_body(*args, **fields))
+
+    def info(self):
+        return self.json("/server_info")
+
+    def load(self):
+        return self.info()["internal_states"][0]
+
+    def flush(self):
+        assert self.call("/flush_cache?timeout=60", {}).status == 200
+
+    def wait_idle(self):
+        """Also checks that no page has leaked."""
+
+        def idle_info():
+            load = (info := self.info())["internal_states"][0]
+            return not load["num_running_reqs"] and not load["num_waiting_reqs"] and info
+
+        kv = wait_until(idle_info)["kv"]
+        assert kv["free_pages"] + kv["cached_pages"] == kv["total_pages"]
+
+    def check_well(self):
+        assert len(self.generate("Hi", 2)["output_ids"]) == 2
+        self.wait_idle()

@@ -1,0 +1,37 @@
+"""Inputs for kernel tests."""
+
+from itertools import accumulate
+
+import torch
+
+from outrider.worker.kernels.reference import ReferenceKernels
+from outrider.worker.state import new_state
+
+HOST = torch.device("cpu")
+REFERENCE = ReferenceKernels(HOST, torch.float32)
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def ints(values):
+    return torch.tensor(list(values), dtype=torch.int32)
+
+
+def noise(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def paged_state(rows, context, page_size, seed=0):
+    """Slots 1 to `rows` each own a full context of pages, in a shuffled order."""
+    state = new_state(rows + 1, context, page_size, HOST)
+    pages = torch.randperm(
+        state.page_table[1:].numel(), generator=torch.Generator().manual_seed(seed)
+    )
+    state.page_table[1:] = pages.view(rows, -1) + 1
+    return state
+
+
+def next_batch(kernels, state, widths, padding=0):
+    """`widths` maps slots to token counts. `padding` adds that many empty rows and tokens."""
+    slots = ints([*widths, *[0] * padding])
+    offsets = ints(accumulate([*widths.values(), *[0] * padding], initial=0))
+    return kernels.advance(state, slots, offsets, sum(widths.values()) + padding)

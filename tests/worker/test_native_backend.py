@@ -1,0 +1,76 @@
+"""Recording, memory and the choice of an instruction set."""
+
+import importlib.util
+import platform
+
+import psutil
+import pytest
+import torch
+from structlog.testing import capture_logs
+
+from outrider.errors import UserError
+from outrider.worker.kernels.interface import NotRecordable
+from outrider.worker.kernels.native import library
+from outrider.worker.kernels.native.backend import NativeKernels
+from outrider.worker.kernels.select import ISA_VARIABLE, open_kernels
+from tests.support.engine import settings_for
+from tests.support.programs import require
+from tests.worker.cases import noise
+from tests.worker.remote import RemoteExecutor, build
+
+
+def test_a_replay_reads_its_inputs_anew(native):
+    matrix, x = native.pack(noise(64, 32), None), torch.zeros(3, 32)
+
+    def step():
+        return native.linear(native.silu_mul(native.linear(x, matrix)), matrix)
+
+    recording = native.record(step)
+    for seed in range(3):
+        x.copy_(noise(3, 32, seed=seed))
+        recording.replay()
+        assert torch.equal(recording.outputs, step())
+
+
+def test_a_torch_operation_fails_the_recording(native):
+    x = noise(2, 8)
+    with pytest.raises(NotRecordable, match="mul"):
+        native.record(lambda: native.silu_mul(x * 2))
+    assert native.silu_mul(x).any()  # It runs kernels at once again.
+
+
+def test_the_cache_takes_no_memory_until_it_is_written(tiny):
+    kernels, before = open_kernels(settings_for(tiny)), psutil.Process().memory_info().rss
+    cache = kernels.allocate_cache(1 << 20, 4, 128, torch.bfloat16)
+    assert cache.keys.nbytes == 1 << 30
+    assert psutil.Process().memory_info().rss - before < 100 << 20
+
+
+def test_the_fastest_instruction_set_is_chosen_and_a_slower_one_is_announced(tiny, monkeypatch):
+    monkeypatch.delenv(ISA_VARIABLE, raising=False)
+    fastest = library.instruction_sets(library.load_installed())[0]
+    assert open_kernels(settings_for(tiny)).variant == fastest
+    monkeypatch.setenv(ISA_VARIABLE, "Portable")
+    with capture_logs() as logs:
+        assert open_kernels(settings_for(tiny)).variant == "portable"
+        open_kernels(settings_for(tiny, "--kernel-backend", "torch"))
+    assert "portable" in logs[0]["event"]
+    assert "native is faster" in logs[1]["event"]
+    monkeypatch.setenv(ISA_VARIABLE, "mmx")
+    with pytest.raises(UserError, match=f"mmx: this CPU runs only {fastest}"):
+        open_kernels(settings_for(tiny))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates older x86-64 CPUs")
+@pytest.mark.parametrize(
+    ("cpu", "runnable"), [("Nehalem", ["portable"]), ("Haswell", ["avx2", "portable"])]
+)
+def test_the_installed_library_runs_on_older_cpus(tmp_path, cpu, runnable):
+    installed = importlib.util.find_spec("outrider.worker._native").origin
+    runner = build(require("g++"), tmp_path / "runner", sources=[installed])
+    executor = RemoteExecutor([require("qemu-x86_64"), "-cpu", cpu, runner], runnable[0])
+    with executor.process:
+        assert executor.runnable == runnable
+        kernels, x, weight = NativeKernels(executor), noise(7, 32), noise(64, 32).half()
+        product = kernels.linear(x, kernels.pack(weight, None))
+    torch.testing.assert_close(product, x @ weight.float().T)

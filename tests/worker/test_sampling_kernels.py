@@ -1,0 +1,104 @@
+"""Sampling and logprobs: each instruction set against the reference, and that against the maths."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers.generation import logits_process as hf
+
+from outrider.worker.state import new_state
+from tests.worker.cases import HOST, REFERENCE, ints, noise
+
+VOCAB = 301
+RULES = [
+    {"temperature": 0},
+    {"temperature": 0, "repetition_penalty": 1.8},
+    {"temperature": 0, "presence_penalty": 2.0, "frequency_penalty": -0.7},
+    {"temperature": 1.0},
+    {"temperature": 1e-30},
+    {"temperature": 0.7, "top_k": 1},
+    {"temperature": 2.0, "top_k": 5},
+    {"temperature": 1.5, "top_p": 0.6},
+    {"temperature": 1.5, "top_p": 1e-9},
+    {"temperature": 3.0, "min_p": 0.3},
+    {"temperature": 3.0, "min_p": 1.0},
+    {"temperature": 2.0, "top_k": 40, "top_p": 0.8, "min_p": 0.2, "frequency_penalty": 1.0},
+]
+
+
+def sampling_state(rows, vocab=VOCAB, **rules):
+    """Every slot has its own seed, and a history of 20 prompt tokens and 40 of output."""
+    state = new_state(rows, 64, 16, HOST)
+    generator = torch.Generator().manual_seed(1)
+    state.tokens.random_(0, min(vocab, 100), generator=generator)
+    state.seed.random_(0, 2**63 - 1, generator=generator)
+    for name, value in {"prompt_length": 20, "computed": 60, "top_k": vocab, **rules}.items():
+        getattr(state, name).fill_(value)
+    return state, ints(range(rows))
+
+
+@pytest.mark.parametrize("rules", RULES, ids=str)
+def test_sampled_tokens_equal_the_references(native, rules):
+    logits, (state, slots) = noise(48, VOCAB + 3)[:, :VOCAB] * 2, sampling_state(48, **rules)
+    assert torch.equal(native.sample(logits, state, slots), REFERENCE.sample(logits, state, slots))
+
+
+def test_equal_logits_go_to_the_lowest_id(native):
+    logits, (state, slots) = torch.zeros(2, VOCAB), sampling_state(2, top_logprobs=3)
+    logits[0, [290, 37, 21]] = 1
+    assert native.sample(logits, state, slots).tolist() == [21, 0]
+    top = native.score(logits, slots, state, slots).top_ids
+    assert top[:, :3].tolist() == [[21, 37, 290], [0, 1, 2]]
+
+
+@pytest.mark.parametrize("rules", [RULES[0], RULES[-1]], ids=str)
+def test_logits_that_are_not_finite_give_a_valid_id_and_say_so(native, rules):
+    logits, (state, slots) = noise(4, VOCAB), sampling_state(4, top_logprobs=2, **rules)
+    logits[0], logits[1, 7], logits[2, 300] = float("nan"), float("inf"), float("nan")
+    tokens = native.sample(logits, state, slots)
+    assert ((tokens >= 0) & (tokens < VOCAB)).all()
+    finite = native.score(logits, tokens, state, slots).chosen.isfinite()
+    assert finite.tolist() == [False, False, False, True]
+
+
+def test_logprobs(native):
+    logits, (state, slots) = noise(4, VOCAB) * 9, sampling_state(4)
+    state.top_logprobs[:] = ints([0, 1, 7, 20])
+    tokens = ints([0, 300, 5, 17])
+    ours, theirs = (k.score(logits, tokens, state, slots) for k in (native, REFERENCE))
+    assert_close(ours.chosen, theirs.chosen)
+    for row, count in enumerate(state.top_logprobs.tolist()):
+        assert_close([t[row, :count] for t in ours[1:]], [t[row, :count] for t in theirs[1:]])
+
+
+@pytest.mark.parametrize("varied", ["seed", "computed"])
+@pytest.mark.parametrize(
+    ("rules", "warpers"),
+    [
+        ({}, []),
+        ({"top_k": 4}, [hf.TopKLogitsWarper(4)]),
+        ({"top_p": 0.7}, [hf.TopPLogitsWarper(0.7)]),
+        ({"min_p": 0.25}, [hf.MinPLogitsWarper(0.25)]),
+        ({"top_k": 6, "top_p": 0.8}, [hf.TopKLogitsWarper(6), hf.TopPLogitsWarper(0.8)]),
+    ],
+)
+def test_frequencies_follow_transformers_distribution(varied, rules, warpers):
+    draws, logits = 3000, noise(1, 12, seed=3)
+    state, slots = sampling_state(draws, 12, temperature=1.3, seed=5, computed=0, **rules)
+    state.tokens.resize_(draws, draws).zero_()
+    getattr(state, varied)[:] = slots  # Consecutive values, which a weak hash would betray.
+    counts = REFERENCE.sample(logits.expand(draws, -1), state, slots).bincount(minlength=12)
+    expected = hf.LogitsProcessorList(warpers)(None, logits / 1.3).softmax(-1)[0] * draws
+    assert torch.equal(counts > 0, expected > 0)
+    assert ((counts - expected).abs() <= 4 * expected.sqrt()).all()
+
+
+def test_penalties_follow_their_definitions():
+    logits = noise(40, VOCAB)
+    state, slots = sampling_state(40, repetition_penalty=0.5, presence_penalty=-0.4)
+    state.frequency_penalty.fill_(0.6)
+    history = state.tokens[:, :60].long()
+    counts = torch.zeros_like(logits).scatter_add_(1, history[:, 20:], torch.ones(40, 40))
+    repeated = hf.RepetitionPenaltyLogitsProcessor(0.5)(history, logits)
+    expected = (repeated + 0.4 * (counts > 0) - 0.6 * counts).argmax(-1)
+    assert (expected != logits.argmax(-1)).any()
+    assert REFERENCE.sample(logits, state, slots).tolist() == expected.tolist()
