@@ -109,7 +109,8 @@ class LoadClient:
         if not arrivals or usage != _Usage(len(prompt), output):
             raise UserError(
                 f"asked for {len(prompt)} prompt and {output} output tokens, but the server "
-                f"reports {usage.prompt_tokens} and {usage.completion_tokens}; does it obey ignore_eos?"
+                f"reports {usage.prompt_tokens} and {usage.completion_tokens}; "
+                "does it obey ignore_eos?"
             )
         texts = [at for at, has_text in arrivals if has_text]
         return Stream(arrivals[0][0] - start, [b - a for a, b in pairwise(texts)])

@@ -22,7 +22,7 @@ from outrider.scheduler.outbox import Outbox
 from outrider.scheduler.pages import PageHashes
 from outrider.scheduler.requests import Request, Row, RowTable
 
-# A request waits for a prefix that another is computing if that saves at least this many tokens.
+# A request waits for another's prefill if they have at least this many of its tokens in common.
 WORTH_WAITING_TOKENS = 16
 # Admission leaves each running row room to grow by this much, so that it does not cause preemption.
 HEADROOM_TOKENS = 16
@@ -206,12 +206,17 @@ class Core:
 
     def _is_coming(self, hashes: list[bytes], cached: int) -> bool:
         """Whether a running row is about to compute the pages that follow the cached ones."""
-        page = cached + self.limits.pages_for(WORTH_WAITING_TOKENS) - 1
-        return page < len(hashes) and any(
-            row.request.hashes.hashes[page : page + 1] == [hashes[page]]
-            and self.table.published[row.slot] <= page
-            for row in self._prefilling.values()
-        )
+        for row in self._prefilling.values():
+            worthwhile = self.limits.pages_for(row.request.cached_tokens + WORTH_WAITING_TOKENS)
+            page = max(cached, worthwhile - 1)
+            shared = row.request.hashes.hashes[page : page + 1]
+            if (
+                shared
+                and shared == hashes[page : page + 1]
+                and self.table.published[row.slot] <= page
+            ):
+                return True
+        return False
 
     def _seat(self, request: Request, cached: list[int]) -> Admit:
         submit = self.waiting.pop(request.submit.key).submit

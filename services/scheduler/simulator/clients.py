@@ -39,7 +39,7 @@ def random_client(random: Random, key: int, limits: Limits, earlier: list[Client
         prompt = prompt[: random.choice([len(prompt), random.randint(1, len(prompt))])]
     prompt += random.choices(range(limits.vocab_size), k=random.choice([0, 1, 5, 40]))
     prompt = prompt[: limits.max_tokens] or [0]
-    most = min(random.choice([0, 1, 2, 10, 60]), limits.max_tokens - len(prompt))
+    most = min(random.choice([0, 1, 2, 10, 60, 100]), limits.max_tokens - len(prompt))
     stops = tuple(random.sample(range(limits.vocab_size), random.choice([0, 0, 1])))
     seed = POISON_SEED if random.random() < 0.03 else random.randint(0, 2)
     score_from = random.choice([len(prompt), len(prompt), 1, random.randint(1, len(prompt))])

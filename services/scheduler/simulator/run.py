@@ -30,9 +30,9 @@ def simulate(seed: int) -> Counter[str]:
 def _random_limits(random: Random) -> Limits:
     page_size = random.choice([1, 1, 2, 3, 16, 64])
     return Limits(
-        pages=max(1, random.choice([24, 70, 130, 250, 2000]) // page_size),
+        pages=max(1, random.choice([24, 70, 130, 130, 250, 2000]) // page_size),
         page_size=page_size,
-        context_length=random.choice([40, 128]),
+        context_length=random.choice([40, 128, 128]),
         vocab_size=random.choice([8, 50]),
         max_running=random.choice([1, 3, 8, 32]),
         chunk_tokens=random.choice([1, 7, 32, 512]),

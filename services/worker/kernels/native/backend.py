@@ -50,7 +50,8 @@ class NativeKernels:
 
     def allocate_cache(self, slots: int, heads: int, dim: int, dtype: torch.dtype) -> KvCache:
         sizes = [PANEL * dim, PANEL * (dim + -dim % PANEL)]
-        keys, values = untouched((-(-slots // PANEL), heads, sum(sizes)), dtype).split(sizes, dim=2)
+        both = untouched((-(-slots // PANEL), heads, sum(sizes)), dtype)
+        keys, values = both.split_with_sizes(sizes, dim=2)
         return KvCache(keys, values, heads, dim)
 
     def record(self, step: Callable[[], T]) -> Recording[T]:
