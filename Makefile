@@ -1,0 +1,48 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+VENV ?= .venv
+PEER_VENV ?= .venv-peer
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c ops/constraints.txt
+
+.PHONY: serve test test-slow lint docs bench
+
+serve: $(VENV)/.serves
+	@exec $(BIN)/outrider serve --model-path $(MODEL) $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+test-slow: $(VENV)/.tests
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: $(VENV)/.tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/.serves
+	$(BIN)/python -m outrider.config.reference > docs/flags.md
+
+bench: $(VENV)/.tests $(PEER_VENV)/.installed
+	$(BIN)/python -m ops.benchmarks.compare $(MODEL) --peer-python $(PEER_VENV)/bin/python $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.serves: pyproject.toml ops/constraints.txt $(wildcard services/worker/csrc/*) | $(BIN)/python
+	$(INSTALL) -e .
+	touch $@
+
+# The extra's packages are installed by name, so that the kernels are not compiled a second time.
+$(VENV)/.tests: $(VENV)/.serves
+	$(INSTALL) $$($(BIN)/python -c "import tomllib; \
+	  print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['test'])")
+	touch $@
+
+# llama.cpp compiles for this CPU, for minutes. No wheel cached on another CPU may stand in.
+$(PEER_VENV)/.installed:
+	$(PYTHON) -m venv $(PEER_VENV)
+	$(PEER_VENV)/bin/pip install --no-cache-dir llama-cpp-python==0.3.38 gguf==0.19.0
+	touch $@

@@ -1,0 +1,1 @@
+"""Benchmarks beside other engines. Run them on an idle machine."""

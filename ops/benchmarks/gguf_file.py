@@ -1,0 +1,66 @@
+"""Converting a plain Llama checkpoint to a 16-bit GGUF file, for timing llama.cpp on token ids."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+
+def convert(folder: Path, target: Path) -> None:
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    rope = config.get("rope_parameters") or config
+    scaled = config.get("rope_scaling") or rope.get("rope_type", "default") != "default"
+    if config["model_type"] != "llama" or scaled or config.get("attention_bias"):
+        sys.exit("the llama.cpp peer takes only Llama models without RoPE scaling or biases")
+    heads = config["num_attention_heads"]
+    kv_heads = config.get("num_key_value_heads", heads)
+    head_dim = config.get("head_dim") or config["hidden_size"] // heads
+
+    writer = gguf.GGUFWriter(target, "llama")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_key_length(head_dim)
+    writer.add_value_length(head_dim)
+    writer.add_rope_dimension_count(head_dim)
+    writer.add_rope_freq_base(rope.get("rope_theta", 10000.0))
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in _tensors(folder):
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            # Checkpoints rotate the pairs (i, i + half) of a head, and llama.cpp (2i, 2i + 1).
+            halves = tensor.reshape(-1, 2, head_dim // 2, tensor.shape[1])
+            tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
+        stored = tensor.astype(np.float32 if tensor.ndim == 1 else np.float16)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _tensors(folder: Path) -> Iterator[tuple[str, Array]]:
+    """Read by hand, because safetensors cannot give NumPy a bfloat16."""
+    for shard in sorted(folder.glob("*.safetensors")):
+        raw = np.memmap(shard, np.uint8, "r")
+        start = 8 + int.from_bytes(raw[:8].tobytes(), "little")
+        header = json.loads(raw[8:start].tobytes())
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            data = raw[start:][slice(*entry["data_offsets"])]
+            values: Array = data.view({"BF16": "<u2", "F16": "<f2", "F32": "<f4"}[entry["dtype"]])
+            if entry["dtype"] == "BF16":
+                values = (values.astype(np.uint32) << 16).view(np.float32)
+            yield name, np.asarray(values).reshape(entry["shape"])

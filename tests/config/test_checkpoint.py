@@ -1,0 +1,70 @@
+"""Broken and unsupported checkpoints are refused before any weight loads."""
+
+import pytest
+
+from outrider.errors import UserError
+from tests.support.checkpoints import edited_copy, write_checkpoint
+from tests.support.engine import settings_for
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2"]}, "unsupported architecture 'GPT2'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported architecture"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"hidden_size": None}, "missing required field `hidden_size`"),
+        ({"vocab_size": "many"}, "vocab_size"),
+        ({"num_key_value_heads": 4}, "not a multiple"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"rope_scaling": {"type": "longrope"}}, "RoPE scaling 'longrope'"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+    ],
+)
+def test_an_unsupported_config(tiny, tmp_path, fields, message):
+    with pytest.raises(UserError, match=f"config.json: .*{message}"):
+        settings_for(edited_copy(tiny, tmp_path / "model", **fields))
+
+
+@pytest.mark.parametrize(
+    ("name", "keep", "message"),
+    [
+        ("config.json", None, "cannot read .*config.json"),
+        ("config.json", 50, "config.json is not valid JSON"),
+        ("tokenizer.json", None, "has no tokenizer.json"),
+        ("model.safetensors", None, "has no safetensors weights"),
+        ("model.safetensors", 0, "truncated or not a safetensors file"),
+        ("model.safetensors", 100, "truncated or not a safetensors file"),
+        ("model.safetensors", -1, "is truncated: .* download it again"),
+    ],
+)
+def test_a_missing_or_truncated_file(tiny, tmp_path, name, keep, message):
+    path = edited_copy(tiny, tmp_path / "model") / name
+    if keep is None:
+        path.unlink()
+    else:
+        path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(UserError, match=message):
+        settings_for(path.parent)
+
+
+def test_a_missing_shard(tmp_path):
+    shard = sorted(write_checkpoint(tmp_path, "llama", shard_size="60KB").glob("model-*"))[1]
+    shard.unlink()
+    with pytest.raises(UserError, match=f"cannot read .*{shard.name}"):
+        settings_for(tmp_path)
+
+
+def test_a_path_that_is_no_folder(tiny, tmp_path):
+    with pytest.raises(UserError, match="does not exist"):
+        settings_for(tmp_path / "absent")
+    with pytest.raises(UserError, match="give the folder"):
+        settings_for(tiny / "config.json")
+
+
+def test_files_saved_on_windows_give_the_same_settings(tiny, tmp_path):
+    folder = edited_copy(tiny, tmp_path / "model")
+    before = settings_for(folder, "--seed", 1)
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text("utf-8") + "\n", "utf-8-sig", newline="\r\n")
+    assert settings_for(folder, "--seed", 1) == before

@@ -1,0 +1,125 @@
+"""From flags, a checkpoint and a machine to settings."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from outrider.config import flags, machine, reference
+from outrider.config.arguments import parse
+from outrider.config.resolve import notices, resolve
+from outrider.errors import UserError
+from tests.support.checkpoints import edited_copy
+from tests.support.engine import CPU, settings_for
+
+# For each flag, a value that is not its default.
+VALUES = {
+    flags.SERVED_MODEL_NAME: "name",
+    flags.LOAD_FORMAT: "dummy",
+    flags.DTYPE: "float16",
+    flags.KV_CACHE_DTYPE: "float16",
+    flags.MODEL_OVERRIDES: '{"rms_norm_eps": 0.5}',
+    flags.CHAT_TEMPLATE: "{{ messages }}",
+    flags.HOST: "localhost",
+    flags.KERNEL_BACKEND: "torch",
+    flags.MEM_FRACTION: "0.25",
+    flags.LOG_LEVEL: "error",
+}
+READ_ELSEWHERE = {flags.MODEL_PATH, flags.TOKENIZER_PATH, flags.SAMPLING_DEFAULTS}
+READ_ELSEWHERE |= {flags.DEVICE, flags.CONFIG}
+
+
+def outcome(*words):
+    args = parse(["--seed", "1", *map(str, words)])
+    settings = resolve(args, CPU)
+    return settings, list(notices(args, settings))
+
+
+@pytest.mark.parametrize(
+    "flag", [f for f in flags.accepted() if f not in READ_ELSEWHERE], ids=lambda flag: flag.name
+)
+def test_no_flag_is_ignored_silently(tiny, flag):
+    one_rank = flag.help.startswith("Only 1")
+    value = VALUES.get(flag, "fcfs" if "policy" in flag.name else "1" if one_rank else "48")
+    settings, lines = outcome(tiny, flag.name, *([] if flag.takes == "nothing" else [value]))
+    assert settings != outcome(tiny)[0] or sum(flag.name in line for line in lines) == 1
+
+
+def test_the_flag_reference_is_current():
+    page = Path(__file__).parents[2] / "docs" / "flags.md"
+    assert page.read_text() == reference.markdown(), "run `make docs`"
+    assert all(flag.name in reference.help_text() for flag in flags.accepted())
+
+
+def test_nothing_is_left_to_derive(tiny):
+    settings = settings_for(tiny)
+    assert not {"null", '"auto"', "-1"} & {
+        msgspec.json.encode(value).decode() for value in msgspec.structs.astuple(settings)
+    }
+    assert (settings.host, settings.dtype, settings.cpu_threads) == ("127.0.0.1", "bfloat16", 2)
+    with pytest.raises(AttributeError):
+        settings.port = 1
+
+
+def test_the_pool_fills_its_share_of_memory(smol_folder):
+    settings = settings_for(smol_folder, "--mem-fraction-static", 0.25)
+    # 134.5 million weights and 23,040 bytes a token, in a quarter of 4 GiB.
+    room = (2**30 - 2 * 134_479_872) // 23_040
+    assert room - 2 * 16 < settings.max_total_tokens <= room - 16
+    assert settings.max_running_requests == settings.cuda_graph_bs[-1] == 64
+
+
+def test_a_pool_smaller_than_asked_or_than_the_context_is_announced(tiny):
+    settings, lines = outcome(tiny, "--max-total-tokens", 1000)
+    assert settings.max_total_tokens == 992
+    assert len(lines) == 2 and all("992" in line for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--context-length 9000", "more than the model's 8192 positions"),
+        ("--max-total-tokens 8", "less than --page-size 16"),
+        ("--chunked-prefill-size 0", "positive number, or -1"),
+        ("--mem-fraction-static 0.00001", "does not fit.*--mem-fraction-static"),
+        ("--chat-template missing.jinja", "neither a file nor Jinja text"),
+        ("--kernel-backend torch --enable-deterministic-inference", "is refused"),
+    ],
+)
+def test_contradictions_are_refused(tiny, words, message):
+    with pytest.raises(UserError, match=message):
+        settings_for(tiny, *words.split())
+
+
+def test_without_the_compiled_library_the_reference_is_used(tiny):
+    bare = replace(CPU, native_kernels=False)
+    assert settings_for(tiny, machine=bare).kernel_backend == "torch"
+    with pytest.raises(UserError, match="was not built"):
+        settings_for(tiny, "--kernel-backend", "native", machine=bare)
+
+
+def test_generation_config_gives_defaults_and_stop_tokens(tiny, tmp_path):
+    folder = edited_copy(tiny, tmp_path / "model")
+    fields = {"temperature": 0.6, "top_k": 20, "top_p": None, "eos_token_id": [7, 2]}
+    (folder / "generation_config.json").write_text(json.dumps(fields), "utf-8-sig")
+    settings = settings_for(folder)
+    assert msgspec.structs.astuple(settings.sampling_defaults) == (0.6, 20, 1.0, 0.0, 1.0)
+    assert settings.eos_token_ids == (2, 7)
+    assert settings_for(folder, "--sampling-defaults", "openai").sampling_defaults.top_k == 301
+
+
+def test_the_tokenizer_can_come_from_elsewhere(tiny, smol_folder):
+    settings = settings_for(tiny, "--tokenizer-path", smol_folder)
+    assert Path(settings.tokenizer_folder) == smol_folder.resolve()
+    assert "SmolLM" in settings.chat_template
+
+
+def test_a_containers_limits_are_obeyed(tmp_path):
+    unlimited = machine.allowed_cores(tmp_path)
+    (tmp_path / "cpu.max").write_text("max 100000\n")
+    assert machine.allowed_cores(tmp_path) == unlimited
+    (tmp_path / "cpu.max").write_text("50000 100000\n")
+    (tmp_path / "memory.max").write_text("1048576\n")
+    assert (machine.allowed_cores(tmp_path), machine.available_memory(tmp_path)) == (1, 1 << 20)

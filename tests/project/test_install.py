@@ -1,0 +1,54 @@
+"""Outside the checkout. The environment borrows this one's libraries, but not its Outrider."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.support.programs import require
+from tests.support.server import Server
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def source(tmp_path):
+    litter = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
+    return shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=litter)
+
+
+def install_and_serve(requirement, folder, model, **environment):
+    """Returns the server's back end."""
+    venv.create(home := folder / "environment")
+    (libraries,) = home.glob("lib/*/site-packages")
+    (libraries / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    options = "--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed", "--quiet"
+    pip = [home / "bin/python", "-m", "pip", "install", *options, requirement]
+    subprocess.run(pip, check=True, cwd=folder, env=os.environ | environment)
+    assert [
+        path.name for path in libraries.glob("*/__init__.py") if path.parent.name != "outrider"
+    ] == []
+    with Server(model, program=[home / "bin/outrider"], cwd=folder) as server:
+        server.check_well()
+        return server.info()["kernel_backend"]
+
+
+def test_from_a_wheel_built_from_the_sdist(source, tmp_path, tiny):
+    require("g++")
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True)
+    (wheel,) = (source / "dist").glob("*.whl")
+    assert install_and_serve(wheel, tmp_path, tiny) == "native"
+
+
+@pytest.mark.parametrize(("compiler", "backend"), [("g++", "native"), ("false", "torch")])
+def test_from_a_git_url(source, tmp_path, tiny, compiler, backend):
+    identity = "-c", "user.name=test", "-c", "user.email=test@localhost"
+    for words in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "test"]):
+        subprocess.run([require("git"), *words], cwd=source, check=True)
+    compilers = dict.fromkeys(["CC", "CXX"], require(compiler))
+    assert install_and_serve(f"git+{source.as_uri()}", tmp_path, tiny, **compilers) == backend

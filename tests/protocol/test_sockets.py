@@ -1,0 +1,81 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import msgpack
+import pytest
+import zmq
+
+from outrider.protocol.codec import ProtocolError, decode, encode
+from outrider.protocol.control import Hello, Role
+from outrider.protocol.requests import Flush, Query
+from outrider.protocol.sockets import Client, Server, this_process
+from tests.support.server import wait_until
+
+AGREED = {"fingerprint": "abc", "page_size": "16"}
+
+
+class Link:
+    def __init__(self, context):
+        self.context = context
+        self.server = Server(context, "tcp://127.0.0.1:*", {Role.WORKER}, AGREED)
+        self.address = self.server.socket.last_endpoint.decode()
+        self.received = []
+
+    def serve_until(self, condition):
+        wait_until(lambda: self.received.extend(self.server.pending()) or condition())
+
+    def connect(self, role=Role.WORKER, agreed=AGREED):
+        with ThreadPoolExecutor() as pool:
+            client = pool.submit(Client, self.context, self.address, this_process(role, 0), agreed)
+            self.serve_until(client.done)
+        return client.result()
+
+    def raw(self):
+        socket = self.context.socket(zmq.DEALER)
+        socket.connect(self.address)
+        return socket
+
+
+@pytest.fixture
+def link():
+    context = zmq.Context()
+    yield Link(context)
+    context.destroy(linger=0)
+
+
+def test_messages_travel_both_ways_after_the_handshake(link):
+    client = link.connect()
+    client.send(Query(1))
+    link.serve_until(lambda: len(link.received) == 2)
+    (_, hello), (peer, query) = link.received
+    assert isinstance(hello, Hello)
+    assert (peer, query) == (this_process(Role.WORKER, 0), Query(1))
+    link.server.send(Role.WORKER, 0, Flush())
+    assert client.receive() == Flush()
+
+
+def test_a_different_setting_is_refused_with_both_values(link):
+    with pytest.raises(ProtocolError, match="page_size differs: 16 here, 64 at the peer"):
+        link.connect(agreed=AGREED | {"page_size": "64"})
+    assert link.server.peers == []
+
+
+def test_the_wrong_role_is_refused(link):
+    with pytest.raises(ProtocolError, match="a tokenizer does not connect here"):
+        link.connect(Role.TOKENIZER)
+
+
+def test_another_version_is_refused(link):
+    with link.raw() as socket:
+        socket.send(msgpack.packb(["Hello", 99]))
+        link.serve_until(lambda: socket.poll(0))
+        assert "99 at the peer" in decode(socket.recv()).reason
+
+
+def test_junk_and_strangers_are_dropped_and_the_link_goes_on(link):
+    client = link.connect()
+    with link.raw() as stranger:
+        stranger.send(encode(Flush()))
+        client.socket.send(b"\xc1junk")
+        client.send(Query(2))
+        link.serve_until(lambda: link.server.dropped == 2 and len(link.received) == 2)
+    assert link.received[1][1] == Query(2)

@@ -1,0 +1,118 @@
+"""The scheduler's policies, which the simulator's right answers do not show."""
+
+from dataclasses import replace
+
+import pytest
+
+from outrider.protocol.outputs import Admitted, Closed
+from outrider.scheduler.core import Core
+from outrider.scheduler.limits import Limits
+from outrider.scheduler.simulator.worker import FakeWorker
+from tests.support import messages
+from tests.support.messages import submit
+
+LIMITS = Limits(
+    pages=64,
+    page_size=4,
+    context_length=200,
+    vocab_size=1000,
+    max_running=8,
+    chunk_tokens=32,
+    depth=2,
+    prefix_cache=True,
+    recorded_sizes=(1, 4),
+)
+
+
+class Rig:
+    def __init__(self, **changes):
+        self.core = Core(replace(LIMITS, **changes), epoch=5)
+        self.worker = FakeWorker(self.core.limits)
+
+    def step(self):
+        if plan := self.core.plan():
+            self.core.retire(self.worker.run(plan)[0])
+        return plan
+
+    def run(self, *submits):
+        for one in submits:
+            self.core.submit(one)
+        return list(iter(self.step, None))
+
+    def notices(self, kind):
+        return [n for sent in self.core.outbox.take() for n in sent.notices if isinstance(n, kind)]
+
+
+def prefilled(plans):
+    return sum(chunk.width for plan in plans for chunk in plan.chunks)
+
+
+@pytest.mark.parametrize("chunk", [32, 512])
+def test_requests_that_arrive_together_compute_their_prefix_once(chunk):
+    together = [submit(key, [*range(100), 500 + key], 2) for key in range(5)]
+    assert prefilled(Rig(chunk_tokens=chunk).run(*together)) == 100 + 5
+
+
+def test_a_few_common_tokens_are_not_worth_a_wait():
+    plans = Rig(page_size=1).run(submit(0, [1, 2, 3, 4], 1), submit(1, [1, 2, 3, 5], 1))
+    assert len(plans) == 1
+
+
+def test_a_different_salt_shares_nothing():
+    plans = Rig().run(submit(0, range(41), 1), submit(1, range(41), 1, cache_salt="other"))
+    assert prefilled(plans) == 82
+
+
+def test_a_long_prompt_is_cut_into_chunks_beside_the_decodes():
+    plans = Rig().run(submit(0, [1], 50), submit(1, range(100), 1))
+    assert [prefilled([plan]) for plan in plans[:5]] == [32, 32, 32, 5, 0]
+    assert [len(plan.decodes) for plan in plans[:5]] == [0, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_overlap_plans_ahead_of_results(depth):
+    rig = Rig(depth=depth)
+    rig.core.submit(submit(0, [1], 9))
+    assert len(list(iter(rig.core.plan, None))) == depth
+
+
+def test_no_step_is_planned_past_the_length_limit():
+    rig = Rig()
+    rig.core.submit(submit(0, [1], 1))
+    assert len(list(iter(rig.core.plan, None))) == 1
+
+
+def test_decodes_are_padded_to_a_recorded_size():
+    plans = Rig().run(*(submit(key, [key], 2 + key) for key in range(5)))
+    shapes = [(len(p.decodes), p.header.padded_rows, p.header.replay) for p in plans[1:]]
+    assert shapes == [(5, 5, False), (4, 4, True), (3, 4, True), (2, 4, True), (1, 1, True)]
+
+
+def test_eviction_takes_the_least_recently_used_prefix():
+    rig = Rig(pages=24)
+    old, recent, new = (range(start, start + 41) for start in (0, 100, 200))
+    for key, prompt in enumerate([old, recent, old, new]):
+        rig.run(submit(key, prompt, 1))
+    assert prefilled(rig.run(submit(8, old, 1))) == 1
+    assert prefilled(rig.run(submit(9, recent, 1))) > 20
+
+
+def test_the_youngest_row_is_preempted():
+    rig = Rig(pages=20)
+    rig.run(submit(0, [1], 70), submit(1, [2], 70))
+    assert [(n.key, n.preemptions) for n in rig.notices(Admitted)] == [(0, 0), (1, 0), (1, 1)]
+
+
+def test_a_result_of_an_old_epoch_is_dropped():
+    rig = Rig()
+    rig.core.submit(submit(0, [1], 9))
+    result, _ = rig.worker.run(rig.core.plan())
+    assert rig.core.retire(messages.replace(result, epoch=4)) is None
+    assert rig.core.retire(result)
+
+
+@pytest.mark.parametrize("bad", [submit(0, [1000]), submit(0, [-1]), submit(0, [1], 200)])
+def test_a_request_that_cannot_run_fails_alone(bad):
+    rig = Rig()
+    assert len(rig.run(bad, submit(1, [1], 3))) == 3
+    assert [notice.key for notice in rig.notices(Closed)] == [0]

@@ -1,0 +1,52 @@
+from collections import Counter
+
+import pytest
+
+from outrider.scheduler.memory import Memory
+from outrider.scheduler.pages import PageHashes, PagePool
+from outrider.scheduler.simulator.run import simulate
+
+EXERCISED = ["preemptions", "prefix hits", "Aborted", "Failed"]
+EXERCISED += ["mixed steps", "overlapped steps", "padded steps"]
+
+
+def test_every_answer_is_right_under_random_schedules():
+    seen = sum(map(simulate, range(250)), Counter())
+    assert all(seen[event] >= 100 for event in EXERCISED), seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(1000, 11_000, 1000))
+def test_soak(first):
+    assert sum(map(simulate, range(first, first + 1000)), Counter())["preemptions"]
+
+
+def test_a_seed_repeats():
+    assert simulate(3) == simulate(3) != simulate(4)
+
+
+def free_pages_at_once(memory, row, newest_step):
+    memory.pool.release(row.pages)
+
+
+def hash_pages_alone(hashes, tokens):
+    size = hashes._page_size
+    hashes.hashes += [
+        tokens[page * size :][:size].tobytes()
+        for page in range(len(hashes.hashes), len(tokens) // size)
+    ]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        (Memory, "release", free_pages_at_once),
+        (PageHashes, "extend", hash_pages_alone),
+        (PagePool, "release", lambda pool, pages: None),
+    ],
+)
+def test_the_simulator_finds_a_planted_fault(monkeypatch, fault):
+    monkeypatch.setattr(*fault)
+    with pytest.raises(AssertionError, match="simulator seed"):
+        for seed in range(50):
+            simulate(seed)

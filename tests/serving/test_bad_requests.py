@@ -1,0 +1,158 @@
+"""A bad request gets a 4xx that names its field, and harms no other."""
+
+import codecs
+import gzip
+import json
+from random import Random
+
+import pytest
+
+from outrider.tokenizer.bodies import MAX_BODY_BYTES
+from tests.support.server import answer, generate_body
+
+CHAT, TEXT, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+HI = {"role": "user", "content": "Hi"}
+GOOD = {
+    CHAT: {"messages": [HI], "max_tokens": 4, "seed": 1},
+    TEXT: {"prompt": "Hi", "max_tokens": 4, "seed": 1},
+    GENERATE: {"text": "Hi", "sampling_params": {"max_new_tokens": 4}},
+}
+CASES = [
+    (CHAT, {"logprobs": True, "top_logprobs": 1000000}, "top_logprobs"),  # S01
+    (CHAT, {"messages": []}, "messages"),  # S02
+    (TEXT, {"prompt": ""}, "prompt"),  # S02
+    (TEXT, {"prompt": [""]}, "prompt"),  # S02
+    (TEXT, {"prompt": []}, "prompt"),  # S02
+    (TEXT, {"prompt": [[]]}, "prompt"),
+    (TEXT, {"prompt": None}, "prompt"),
+    (TEXT, {"prompt": 5}, "prompt"),
+    (TEXT, {"prompt": [1, "a"]}, "prompt[1]"),
+    (TEXT, {"prompt": [1.5]}, "prompt[0]"),
+    (TEXT, {"prompt": [-1]}, "prompt"),
+    (TEXT, {"prompt": [49152]}, "prompt"),
+    (TEXT, {"prompt": [2**63]}, "prompt"),
+    (TEXT, {"prompt": [5] * 8193}, "prompt"),
+    (TEXT, {"prompt": " a" * 8192}, "prompt"),
+    (TEXT, {"prompt": "a" * 5_000_000}, "prompt"),
+    (TEXT, {"max_tokens": 8192}, "max_tokens"),
+    (TEXT, {"max_tokens": -1}, "max_tokens"),
+    (TEXT, {"max_tokens": "4"}, "max_tokens"),
+    (TEXT, {"temperature": -0.1}, "temperature"),
+    (TEXT, {"top_p": 0}, "top_p"),
+    (TEXT, {"top_k": -2}, "top_k"),
+    (TEXT, {"min_p": 1.1}, "min_p"),
+    (TEXT, {"frequency_penalty": 3}, "frequency_penalty"),
+    (TEXT, {"repetition_penalty": 0}, "repetition_penalty"),
+    (TEXT, {"n": 0}, "n"),
+    (TEXT, {"n": 1000, "prompt": ["a", "b"]}, "prompt"),
+    (TEXT, {"logprobs": 21}, "logprobs"),
+    (TEXT, {"stop": [1]}, "stop[0]"),
+    (TEXT, {"stop": ["a"] * 65}, "stop"),
+    (TEXT, {"stop_token_ids": [10**6]}, "stop_token_ids"),
+    (TEXT, {"stream": "yes"}, "stream"),
+    (TEXT, {"logit_bias": {"5": 1}}, "logit_bias"),
+    (CHAT, {"messages": "Hi"}, "messages"),
+    (CHAT, {"messages": [{"content": "Hi"}]}, "messages[0].role"),
+    (CHAT, {"messages": [HI, {"role": "robot", "content": ""}]}, "messages[1].role"),
+    (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
+    (
+        CHAT,
+        {"messages": [HI | {"content": [{"type": "image_url"}]}]},
+        "messages[0].content[0].type",
+    ),
+    (CHAT, {"messages": [HI | {"content": " a" * 9000}]}, "messages"),
+    (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools"),
+    (GENERATE, {"text": None}, "text"),
+    (GENERATE, {"input_ids": [1]}, "text"),
+    (GENERATE, {"text": None, "input_ids": [49152]}, "input_ids"),
+    (GENERATE, {"sampling_params": {"max_tokens": 4}}, "sampling_params.max_tokens"),
+    (GENERATE, {"sampling_params": {"top_p": 2}}, "sampling_params.top_p"),
+    (GENERATE, {"sampling_params": [{}, {}]}, "sampling_params"),
+    (GENERATE, {"return_logprob": True, "logprob_start_len": 99}, "logprob_start_len"),
+    ("/abort_request", {}, "rid"),
+]
+MALFORMED = [b"", b"{", b"[]", b'"a"', b"\xff\xfe", b'{"prompt": "\\ud800"}', b'{"n": NaN}']
+MALFORMED += [b"[" * 100_000]
+
+
+def error_of(reply, status=400):
+    assert reply.status == status, reply.body
+    error = reply.json()["error"]
+    assert error["type"] == "invalid_request_error" and error["message"]
+    return error
+
+
+@pytest.mark.parametrize(("path", "fields", "name"), CASES, ids=[case[2] for case in CASES])
+def test_the_field_is_named(smol_server, path, fields, name):
+    error = error_of(smol_server.call(path, GOOD.get(path, {}) | fields))
+    assert error["param"] == name and error["message"].startswith(f"{name}: ")
+
+
+def test_s01_another_stream_goes_on_unchanged(smol):
+    body = generate_body("Once upon a time", 150)
+    with smol.stream(GENERATE, body) as events:
+        next(events)
+        for path, fields, _ in CASES:
+            error_of(smol.call(path, GOOD.get(path, {}) | fields))
+        for path in GOOD:
+            for data in MALFORMED:
+                assert "JSON" in error_of(smol.call(path, data))["message"]
+        assert answer(list(events)[-1]) == answer(smol.json(GENERATE, body))
+
+
+def test_s04_a_live_request_id_is_refused(smol):
+    body = generate_body("Once upon a time", 300, rid="a")
+    with smol.stream(GENERATE, body) as events:
+        next(events)
+        assert error_of(smol.call(GENERATE, body))["param"] == "rid"
+        assert answer(list(events)[-1]) == answer(smol.json(GENERATE, body))
+
+
+def test_wrong_routes_and_sizes(server):
+    error_of(server.call("/nothing"), 404)
+    error_of(server.call(CHAT), 405)
+    error_of(server.call(TEXT, GOOD[TEXT], headers={"Content-Type": "text/plain"}))
+    error_of(server.call(TEXT, b"", headers={"Content-Length": MAX_BODY_BYTES + 1}), 413)
+    zipped = {"headers": {"Content-Encoding": "gzip"}}
+    error_of(server.call(TEXT, gzip.compress(b" " * (MAX_BODY_BYTES + 1)), **zipped), 413)
+    error_of(server.call(TEXT, gzip.compress(json.dumps(GOOD[TEXT]).encode())[:20], **zipped))
+
+
+def test_ordinary_variants_of_a_request_answer_alike(server):
+    plain = json.dumps(GOOD[CHAT], indent=1).encode()
+    nulls = dict.fromkeys(["temperature", "top_p", "n", "stop", "stream", "tool_choice", "user"])
+    replies = [
+        server.json(CHAT, plain),
+        server.json(CHAT, GOOD[CHAT] | nulls | {"tools": []}),
+        server.json(CHAT, codecs.BOM_UTF8 + plain.replace(b"\n", b"\r\n")),
+        server.json(CHAT, gzip.compress(plain), headers={"Content-Encoding": "gzip"}),
+        server.json(CHAT, plain, headers={"Content-Type": "Application/JSON; charset=utf-8"}),
+    ]
+    assert all(reply["choices"] == replies[0]["choices"] for reply in replies)
+
+
+def test_no_value_of_any_field_is_a_server_error(server):
+    from outrider.tokenizer.routes import chat, completions, generate
+
+    values = [None, True, -1, 0, 1, 3, 2**31, 2**64 - 1, 10**30, 1e-300, 0.5, 1e300, "", "é\0"]
+    values += [[], [[]], [None], [0], ["a"], [{}], {}, {"a": None}, {"messages": 1}]
+    fields = {
+        CHAT: chat.ChatFields.__struct_fields__,
+        TEXT: completions.CompletionFields.__struct_fields__,
+        GENERATE: generate.GenerateFields.__struct_fields__,
+    }
+    bodies = [
+        (path, GOOD[path] | {name: value})
+        for path, names in fields.items()
+        for name in names
+        for value in values
+    ]
+    bodies += [
+        (GENERATE, generate_body("Hi", 4, {"temperature": 1, name: value}))
+        for name in generate.SamplingParams.__struct_fields__
+        for value in values
+    ]
+    Random(0).shuffle(bodies)
+    statuses = [(server.call(path, body).status, path, body) for path, body in bodies]
+    assert [outcome for outcome in statuses if outcome[0] not in (200, 400)] == []

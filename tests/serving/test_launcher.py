@@ -1,0 +1,99 @@
+import os
+import re
+import signal
+import socket
+import uuid
+
+import psutil
+import pytest
+
+from outrider import __version__
+from tests.support.checkpoints import edited_copy
+from tests.support.server import Server, generate_body, run_outrider, wait_until
+
+
+class Traces:
+    """Marks a launch through its environment, to find all that it leaves behind."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.env = os.environ | {"TMPDIR": str(folder), "LAUNCH_MARK": uuid.uuid4().hex}
+
+    def processes(self):
+        marked = (p for p in psutil.process_iter(["environ"]) if p.info["environ"])
+        return [
+            p for p in marked if p.info["environ"].get("LAUNCH_MARK") == self.env["LAUNCH_MARK"]
+        ]
+
+    def check_none(self):
+        wait_until(lambda: not self.processes())
+        assert not list(self.folder.glob("outrider-*"))
+
+
+@pytest.fixture
+def traces(tmp_path_factory):
+    return Traces(tmp_path_factory.mktemp("t"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_nothing_is_left_after_a_signal(tiny, traces, number):
+    with Server(tiny, env=traces.env, start_new_session=True) as server:
+        assert re.fullmatch(r"The server .*! http://127\.0\.0\.1:\d+\n", server.ready_line)
+        assert len(traces.processes()) == 5 and list(traces.folder.glob("outrider-*"))
+        os.killpg(server.process.pid, number)  # As a terminal sends Ctrl-C.
+        assert server.process.wait() == (-number if number == signal.SIGKILL else 0)
+        traces.check_none()
+        assert server.process.stdout.read() == "" and "Traceback" not in server.log()
+
+
+def test_a_dead_worker_ends_streams_and_the_server_with_the_cause(smol_folder, traces):
+    with Server(smol_folder, env=traces.env) as server:
+        (worker,) = (p["pid"] for p in server.info()["processes"] if p["role"] == "worker")
+        with server.stream("/generate", generate_body("a", 4000)) as events:
+            next(events)
+            os.kill(worker, signal.SIGKILL)
+            assert list(events)[-1]["error"]["type"] == "server_error"
+        assert server.process.wait() == 1
+        assert f"the worker (pid {worker}) was killed" in server.log()
+        traces.check_none()
+
+
+def check_failure(traces, message, *words):
+    done = run_outrider("serve", "--port", 0, *words, env=traces.env)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert re.fullmatch(f"outrider: error: .*{message}.*\n", done.stderr)
+    traces.check_none()
+
+
+def test_a_port_in_use(tiny, traces):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        check_failure(traces, f"port {port} is in use", tiny, "--port", port)
+
+
+def test_a_missing_checkpoint(tmp_path, traces):
+    check_failure(traces, "does not exist", tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("model.safetensors", "is truncated"), ("tokenizer.json", "is not a tokenizer")],
+)
+def test_a_truncated_checkpoint(tiny, tmp_path, traces, name, message):
+    path = edited_copy(tiny, tmp_path / "model") / name
+    path.write_bytes(path.read_bytes()[:-100])
+    check_failure(traces, message, path.parent)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [({"model_type": "bert"}, "unsupported"), ({"num_hidden_layers": 3}, "lacks the tensor")],
+)
+def test_a_wrong_checkpoint(tiny, tmp_path, traces, fields, message):
+    check_failure(traces, message, edited_copy(tiny, tmp_path / "model", **fields))
+
+
+def test_help_and_version():
+    assert "--page-size" in run_outrider("serve", "--help").stdout
+    assert run_outrider("--version").stdout == f"outrider {__version__}\n"
+    assert "unknown command 'serv'" in run_outrider("serv").stderr

@@ -1,0 +1,31 @@
+import asyncio
+
+import pytest
+
+from outrider.checkpoint.vocabulary import Vocabulary
+from outrider.tokenizer.errors import ApiError
+from outrider.tokenizer.prompts import Prompts
+from outrider.tokenizer.templates import ChatTemplate
+
+
+def prompts(folder, max_tokens):
+    return Prompts(Vocabulary(folder), ChatTemplate("", {}), 49152, max_tokens)
+
+
+def test_the_event_loop_keeps_turning_while_a_long_prompt_is_tokenized(smol_folder):
+    async def turns_meanwhile():
+        work = asyncio.create_task(prompts(smol_folder, 10**6).from_value(" word" * 200_000, "p"))
+        turns = 0
+        while not work.done():
+            await asyncio.sleep(0)
+            turns += 1
+        assert len(work.result()) == 200_000
+        return turns
+
+    # Tokenizing on the loop, or with the GIL held, would allow a handful.
+    assert asyncio.run(turns_meanwhile()) > 1000
+
+
+def test_text_that_cannot_fit_is_refused_without_being_tokenized(smol_folder):
+    with pytest.raises(ApiError, match="the prompt has 100000 characters"):
+        asyncio.run(prompts(smol_folder, 100).from_value("x" * 100_000, "p"))

@@ -1,0 +1,50 @@
+import pytest
+from transformers import AutoTokenizer
+
+from outrider.checkpoint.generation import checkpoint_template, special_tokens
+from outrider.errors import UserError
+from outrider.tokenizer.errors import ApiError
+from outrider.tokenizer.templates import ChatTemplate
+
+MESSAGES = [
+    {"role": "user", "content": "{{ 1 + 1 }} <b>é</b>"},
+    {"role": "assistant", "content": " two\n"},
+    {"role": "user", "content": ""},
+]
+HELPERS = """\
+{{ bos_token }}{% if tools is not none %}tools{% endif %}
+  {% for m in messages %}
+    {% if not m.content %}{% break %}{% endif %}
+    {% generation %}{{ m | tojson }}{% endgeneration %}
+  {% endfor %}
+{{ messages | tojson(indent=2) }}{{ strftime_now("%%") }}{{ eos_token }}
+"""
+
+
+@pytest.mark.parametrize("source", [None, HELPERS])
+def test_rendering_equals_transformers(smol_folder, source):
+    template = ChatTemplate(source or checkpoint_template(smol_folder), special_tokens(smol_folder))
+    expected = AutoTokenizer.from_pretrained(smol_folder).apply_chat_template(
+        MESSAGES, chat_template=source, tokenize=False, add_generation_prompt=True
+    )
+    assert template.render(MESSAGES, {"add_generation_prompt": True}) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("", "no chat template"),
+    ],
+)
+def test_a_failing_template_is_the_requests_error(source, message):
+    with pytest.raises(ApiError, match=message) as raised:
+        ChatTemplate(source, {}).render(MESSAGES, {})
+    assert raised.value.status == 400
+
+
+def test_bad_syntax_is_a_start_up_error():
+    with pytest.raises(UserError, match="line 2"):
+        ChatTemplate("\n{% if %}", {})
