@@ -8,10 +8,15 @@ namespace outrider::avx2 {
 
 using Vec = float __attribute__((vector_size(32)));
 constexpr bool kPairProducts = false;
-constexpr int kTileRows = 5;  // A sixth row would leave no register for widening weights.
+constexpr int kTileRows = 6;
 constexpr int tile_panels(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
+constexpr int streamed_panels(int rows) { return tile_panels(rows); }
 
-INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+// A full tile takes all 16 registers. With the intrinsic, GCC moves sums between them, and spills.
+INLINE Vec fma(Vec a, Vec b, Vec c) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+  return c;
+}
 INLINE Vec load(const F16* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
 INLINE Vec load(const Bf16* p) {
   return (Vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p)), 16);

@@ -2,7 +2,8 @@
 //   Vec                 a register of floats
 //   fma, load           multiply-add, and widening loads of F16 and Bf16
 //   kTileRows           the most rows in a register tile
-//   tile_panels(rows)   its width in panels: 1, 2 or 4, never growing with the rows
+//   tile_panels(rows)   its width in panels, when arithmetic is the limit: 1, 2 or 4
+//   streamed_panels     the same for a matmul of one tile, when memory is the limit
 //   kPairProducts       whether add_pair_products exists
 //
 // The rule behind the same-answer promise: each output element is one chain of operations in one

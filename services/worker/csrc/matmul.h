@@ -104,7 +104,7 @@ void multiply_all(Pool& pool, const Linear& a, const X* x, Int x_stride, Int dep
   constexpr Int kBlockBytes = 300 << 10;
   const Int fitting = std::max<Int>(kTileRows, kBlockBytes / (depth * sizeof(X)));
   const Int block_rows = round_up(ceil_div(a.rows, ceil_div(a.rows, fitting)), kTileRows);
-  const Int strip_panels = tile_panels(std::min<Int>(a.rows, kTileRows));
+  const Int strip_panels = a.rows <= kTileRows ? streamed_panels(a.rows) : tile_panels(kTileRows);
   const Int strips = a.columns / (strip_panels * kPanel);
   const Int size = panel_size<W>(depth);
   // One tile is bound by memory, and fetches just ahead of itself. Several have time to spare, and
@@ -117,22 +117,19 @@ void multiply_all(Pool& pool, const Linear& a, const X* x, Int x_stride, Int dep
       constexpr int R = decltype(height)::value;
       const auto run = [&](auto width) {
         constexpr int P = decltype(width)::value;
-        for (Int panel = left; panel < left + strip_panels; panel += P) {
-          const W* panels[P];
-          for (int p = 0; p < P; ++p) panels[p] = (const W*)a.weights + (panel + p) * size;
-          Int fetched = ahead + size * sizeof(W) * first / rows;
-          const Int pace = ceil_div(kInterleave<W> * kPanel * sizeof(W) * R, rows);
-          Tile<R, P> tile;
-          tile.load_from(a.bias + panel * kPanel, 0);
-          tile.multiply(x + (top + first) * x_stride, x_stride, 1, panels, depth, [&](Int) {
-            UNROLL for (int p = 0; p < P; ++p) prefetch(panels[p], fetched);
-            fetched += pace;
-          });
-          tile.store_to(a.out + (top + first) * a.columns + panel * kPanel, a.columns);
-        }
+        const W* panels[P];
+        for (int p = 0; p < P; ++p) panels[p] = (const W*)a.weights + (left + p) * size;
+        Int fetched = ahead + size * sizeof(W) * first / rows;
+        const Int pace = ceil_div(kInterleave<W> * kPanel * sizeof(W) * R, rows);
+        Tile<R, P> tile;
+        tile.load_from(a.bias + left * kPanel, 0);
+        tile.multiply(x + (top + first) * x_stride, x_stride, 1, panels, depth, [&](Int) {
+          UNROLL for (int p = 0; p < P; ++p) prefetch(panels[p], fetched);
+          fetched += pace;
+        });
+        tile.store_to(a.out + (top + first) * a.columns + left * kPanel, a.columns);
       };
-      // Among several tiles, a short one may prefer more panels than the strip has.
-      if (tile_panels(R) <= strip_panels) run(std::integral_constant<int, tile_panels(R)>{});
+      if (a.rows <= kTileRows) run(std::integral_constant<int, streamed_panels(R)>{});
       else run(std::integral_constant<int, tile_panels(kTileRows)>{});
     });
   });
