@@ -7,6 +7,7 @@ import numpy as np
 from outrider.protocol.base import Float32, Int32, Mask, Record, check_columns, total
 
 MAX_TOP_LOGPROBS = 20
+SCORE_ROWS = 120  # Prompt logits are made this many positions at a time, however long the chunk.
 
 
 class Scores(Record, frozen=True):

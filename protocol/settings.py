@@ -6,7 +6,7 @@ from msgspec import Struct
 
 DType = Literal["float32", "bfloat16", "float16"]
 Device = Literal["cpu", "cuda"]
-KernelBackend = Literal["torch", "native"]
+KernelBackend = Literal["torch", "native", "triton"]
 LogLevel = Literal["debug", "info", "warning", "error"]
 
 
@@ -112,7 +112,9 @@ class Settings(Struct, frozen=True):
     max_queued_requests: int
 
     device: Device
+    base_gpu_id: int
     kernel_backend: KernelBackend
+    enable_deterministic_inference: bool
     cpu_threads: int
     cuda_graph_bs: tuple[int, ...]  # Padded sizes of recorded decode steps, ascending.
     tp_size: int

@@ -1,7 +1,11 @@
 """Fixtures that the whole run shares. Servers take seconds to start, so tests reuse them."""
 
+import os
+
 import pytest
 
+# Triton reads it when first imported. Tests that compile do so in another process.
+os.environ["TRITON_INTERPRET"] = "1"
 pytest.register_assert_rewrite("tests.support")
 
 from outrider.checkpoint import hub  # noqa: E402

@@ -92,12 +92,24 @@ MAX_QUEUED_REQUESTS = Flag(
     "Requests that may wait beyond the running limit; more get 503.",
 )
 
-DEVICE = Flag("--device", one_of("auto", "cpu", "cuda"), "detected", "`cpu` or `cuda`.")
+DEVICE = Flag(
+    "--device",
+    one_of("auto", "cpu", "cuda"),
+    "detected",
+    "`cpu`, or `cuda` for NVIDIA and AMD GPUs.",
+)
+BASE_GPU_ID = Flag(
+    "--base-gpu-id", integer(0, 1023), "0", "Rank r uses this GPU plus r, among the visible ones."
+)
 KERNEL_BACKEND = Flag(
     "--kernel-backend",
-    one_of("auto", "native", "torch"),
+    one_of("auto", "native", "triton", "torch"),
     "the device's fastest",
-    "`native` (C++, for CPUs) or `torch` (the reference).",
+    "`native` (C++, for CPUs), `triton` (for GPUs) or `torch` (the reference).",
+)
+DETERMINISTIC = switch(
+    "--enable-deterministic-inference",
+    "Batch-invariant, slower `triton` kernels. The `native` kernels always are.",
 )
 CPU_THREADS = Flag(
     "--cpu-threads", integer(1, 1024), "every allowed core", "Threads that run CPU kernels."
@@ -123,8 +135,8 @@ GRAPH_SIZES = Flag(
 MEM_FRACTION = Flag(
     "--mem-fraction-static --gpu-memory-utilization",
     values.fraction,
-    "CPU: the weights and half of the rest; GPU: 0.85",
-    "Share of the available memory for weights and KV.",
+    "CPU: the weights and half of the rest; GPU: what steps and graphs leave, up to 0.9",
+    "Share of the free memory for weights and KV.",
 )
 MAX_TOTAL_TOKENS = Flag(
     "--max-total-tokens", integer(2), "what fits", "Ceiling on the KV pool, in tokens."
@@ -185,7 +197,10 @@ SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
         CONTEXT_LENGTH, MODEL_OVERRIDES, CHAT_TEMPLATE, SAMPLING_DEFAULTS, RANDOM_SEED,
     ),
     "HTTP": (HOST, PORT, STREAM_INTERVAL, INCREMENTAL_STREAMING, MAX_QUEUED_REQUESTS),
-    "Kernels": (DEVICE, KERNEL_BACKEND, CPU_THREADS, DISABLE_GRAPHS, GRAPH_MAX_SIZE, GRAPH_SIZES),
+    "Kernels": (
+        DEVICE, BASE_GPU_ID, KERNEL_BACKEND, DETERMINISTIC, CPU_THREADS, DISABLE_GRAPHS,
+        GRAPH_MAX_SIZE, GRAPH_SIZES,
+    ),
     "Memory and scheduling": (
         MEM_FRACTION, MAX_TOTAL_TOKENS, MAX_TOTAL_PAGES, KV_CACHE_DTYPE, PAGE_SIZE,
         MAX_RUNNING_REQUESTS, CHUNKED_PREFILL_SIZE, MAX_PREFILL_TOKENS, DISABLE_RADIX_CACHE,
@@ -193,10 +208,6 @@ SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
     ),
     "Files and logs": (CONFIG, LOG_LEVEL, LOG_REQUESTS, DECODE_LOG_INTERVAL, CHECK_INVARIANTS),
 }  # fmt: skip
-
-DETERMINISTIC = switch(
-    "--enable-deterministic-inference", "The native kernels are always deterministic."
-)
 
 
 def _only(name: str, reason: str) -> Callable[[str], str]:
@@ -220,7 +231,6 @@ EQUIVALENT: tuple[Flag[Any], ...] = (
     switch("--skip-server-warmup", "The server sends itself no warm-up request."),
     switch("--disable-prefill-cuda-graph", "Prefill steps are never recorded."),
     switch("--enable-chunked-prefill --enable-mixed-chunk", "Prefill chunks mix with decodes."),
-    DETERMINISTIC,
     Flag("--attention-backend", text, "", "Attention uses the kernels of `--kernel-backend`."),
     Flag(
         "--schedule-policy --scheduling-policy",
@@ -267,7 +277,7 @@ REFUSED: Mapping[str, str] = {
         --enable-metrics --enable-trace --otlp-traces-endpoint --otlp-service-name --trace-modules
         --collect-detailed-traces""",
     "a stalled step is reported by /health, not restarted": "--watchdog-timeout",
-    "choose the GPU with CUDA_VISIBLE_DEVICES": "--base-gpu-id --device-ids",
+    "choose the GPU with --base-gpu-id or CUDA_VISIBLE_DEVICES": "--device-ids",
     "a prompt that is too long is refused, never cut": "--allow-auto-truncate",
     "the tokenizer is always loaded; token ids are accepted as prompts": "--skip-tokenizer-init",
 }

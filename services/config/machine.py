@@ -8,13 +8,21 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
 from outrider.errors import UserError
 from outrider.protocol.settings import Device
 
-_GPU_PROBE = "import torch; print(torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else 0)"
+# Measured in a process that has opened the GPU, as the worker will have.
+_GPU_PROBE = """
+import sys, torch
+index, count = int(sys.argv[1]), torch.cuda.device_count() if torch.cuda.is_available() else 0
+if 0 < count <= index:
+    sys.exit(f"--base-gpu-id is {index}, but the visible GPUs are 0 to {count - 1}")
+print(torch.cuda.mem_get_info(index)[0] if count else 0)
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,10 +31,11 @@ class Machine:
     memory_bytes: int  # Available on that device now.
     cores: int
     native_kernels: bool
+    triton: Literal["missing", "compiler", "interpreter"]
 
 
-def inspect(device: str) -> Machine:
-    gpu_bytes = 0 if device == "cpu" else _free_gpu_bytes()
+def inspect(device: str, gpu_index: int) -> Machine:
+    gpu_bytes = 0 if device == "cpu" else _free_gpu_bytes(gpu_index)
     if device == "cuda" and not gpu_bytes:
         raise UserError("--device cuda: torch finds no GPU; is it a CUDA or ROCm build?")
     cgroup = Path("/sys/fs/cgroup")
@@ -35,7 +44,15 @@ def inspect(device: str) -> Machine:
         memory_bytes=gpu_bytes or available_memory(cgroup),
         cores=allowed_cores(cgroup),
         native_kernels=importlib.util.find_spec("outrider.worker._native") is not None,
+        triton=_triton_mode(),
     )
+
+
+def _triton_mode() -> Literal["missing", "compiler", "interpreter"]:
+    if importlib.util.find_spec("triton") is None:
+        return "missing"
+    interprets = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+    return "interpreter" if interprets else "compiler"
 
 
 def allowed_cores(cgroup: Path) -> int:
@@ -62,7 +79,7 @@ def _numbers(path: Path) -> list[int]:
         return []
 
 
-def _free_gpu_bytes() -> int:
+def _free_gpu_bytes(index: int) -> int:
     torch = importlib.util.find_spec("torch")
     if torch is None or torch.origin is None:
         raise UserError("torch is not installed")
@@ -71,7 +88,9 @@ def _free_gpu_bytes() -> int:
     driver = any(Path("/dev", node).exists() for node in ("nvidiactl", "kfd", "dxg"))
     if not (gpu_build and driver):  # Importing torch takes seconds, so rule it out first.
         return 0
-    probe = subprocess.run([sys.executable, "-P", "-c", _GPU_PROBE], capture_output=True, text=True)
+    probe = subprocess.run(
+        [sys.executable, "-P", "-c", _GPU_PROBE, str(index)], capture_output=True, text=True
+    )
     if probe.returncode:
         reason = probe.stderr.strip().rpartition("\n")[2]
         raise UserError(f"cannot open the GPU (--device cpu does without): {reason}")

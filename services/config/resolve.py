@@ -15,7 +15,7 @@ from outrider.checkpoint.spec import read_spec
 from outrider.config import flags
 from outrider.config.arguments import Arguments
 from outrider.config.flags import Flag
-from outrider.config.machine import Machine
+from outrider.config.machine import Machine, inspect
 from outrider.config.sizing import derive_sizes, recorded_sizes
 from outrider.errors import UserError
 from outrider.protocol.settings import DType, KernelBackend, LogLevel, ModelSpec, Settings
@@ -29,13 +29,17 @@ def listen_address(args: Arguments) -> tuple[str, int]:
     return args.get(flags.HOST, "127.0.0.1"), args.get(flags.PORT, 30000)
 
 
+def inspect_machine(args: Arguments) -> Machine:
+    return inspect(args.get(flags.DEVICE, "auto"), args.get(flags.BASE_GPU_ID, 0))
+
+
 def resolve(args: Arguments, machine: Machine) -> Settings:
     """Checks everything that the small files can show before it downloads the weights."""
     if flags.MODEL_PATH not in args:
         raise UserError("no model: give a folder or hub id, as in outrider serve --model-path M")
     source = args.get(flags.MODEL_PATH, "")
     revision = args.get(flags.REVISION, "main")
-    backend = _kernel_backend(args, machine)
+    backend = kernel_backend(args, machine)
 
     folder = hub.fetch_description(source, revision)
     config = without_nulls(read_json(folder / "config.json") | args.get(flags.MODEL_OVERRIDES, {}))
@@ -81,7 +85,9 @@ def resolve(args: Arguments, machine: Machine) -> Settings:
         incremental_streaming_output=args.get(flags.INCREMENTAL_STREAMING, False),
         max_queued_requests=args.get(flags.MAX_QUEUED_REQUESTS, 4096),
         device=machine.device,
+        base_gpu_id=args.get(flags.BASE_GPU_ID, 0),
         kernel_backend=backend,
+        enable_deterministic_inference=backend == "native" or args.get(flags.DETERMINISTIC, False),
         cpu_threads=args.get(flags.CPU_THREADS, machine.cores),
         cuda_graph_bs=(
             recorded_sizes(args, machine.device, sizes.max_running_requests) if recorded else ()
@@ -110,6 +116,10 @@ def notices(args: Arguments, settings: Settings) -> Iterator[str]:
     for flag in (flags.GRAPH_SIZES, flags.GRAPH_MAX_SIZE):
         if flag in args and not settings.cuda_graph_bs:
             yield f"{flag.name} changes nothing: no steps are recorded with these flags."
+    if flags.DETERMINISTIC in args and settings.kernel_backend == "native":
+        yield f"{flags.DETERMINISTIC.name} changes nothing: the native kernels always are."
+    if flags.BASE_GPU_ID in args and settings.device == "cpu":
+        yield "--base-gpu-id changes nothing: the device is the CPU."
     if flags.REVISION in args and Path(settings.model_path).expanduser().is_dir():
         yield "--revision changes nothing: the model is a local folder."
     if args.get(flags.MAX_TOTAL_TOKENS, settings.max_total_tokens) > settings.max_total_tokens:
@@ -118,20 +128,32 @@ def notices(args: Arguments, settings: Settings) -> Iterator[str]:
         yield f"The KV pool limits a request to {settings.max_total_tokens} tokens."
 
 
-def _kernel_backend(args: Arguments, machine: Machine) -> KernelBackend:
-    usable = machine.device == "cpu" and machine.native_kernels
+def kernel_backend(args: Arguments, machine: Machine) -> KernelBackend:
+    on_cpu, interprets = machine.device == "cpu", machine.triton == "interpreter"
+    needs = {
+        "native": {
+            "needs --device cpu": on_cpu,
+            "was not built: install again with a C++ compiler": machine.native_kernels,
+        },
+        "triton": {
+            "needs the triton package": machine.triton != "missing",
+            "needs a GPU, or TRITON_INTERPRET=1 to test it slowly": interprets or not on_cpu,
+            "needs --device cpu while TRITON_INTERPRET is set": on_cpu or not interprets,
+        },
+        "torch": {
+            "is not batch-invariant, so --enable-deterministic-inference is refused": (
+                not args.get(flags.DETERMINISTIC, False)
+            )
+        },
+    }
     chosen = args.get(flags.KERNEL_BACKEND, "auto")
-    if chosen == "native" and not usable:
-        raise UserError(
-            "--kernel-backend native needs --device cpu"
-            if machine.native_kernels
-            else "--kernel-backend native was not built: install again with a C++ compiler"
-        )
-    if chosen != "torch" and usable:
-        return "native"
-    if args.get(flags.DETERMINISTIC, False):
-        raise UserError("--enable-deterministic-inference is refused: the torch kernels are not")
-    return "torch"
+    if chosen == "auto":
+        fastest = "native" if on_cpu else "triton"
+        chosen = fastest if all(needs[fastest].values()) else "torch"
+    for need, met in needs[chosen].items():
+        if not met:
+            raise UserError(f"--kernel-backend {chosen} {need}")
+    return cast(KernelBackend, chosen)
 
 
 def _dtype(args: Arguments, flag: Flag[str], automatic: DType) -> DType:

@@ -1,15 +1,19 @@
 """Deriving memory, pages and limits from the model, the machine and the flags."""
 
+import math
 from dataclasses import dataclass
 
 from outrider.config import flags
 from outrider.config.arguments import Arguments
 from outrider.config.machine import Machine
 from outrider.errors import UserError
+from outrider.protocol.scores import SCORE_ROWS
 from outrider.protocol.settings import Device, DType, ModelSpec, dtype_bytes
 
 # A pool of this many tokens for each running request lets typical ones finish unpreempted.
 TYPICAL_REQUEST_TOKENS = 256
+# BLAS work spaces, loaded kernels and the graphs themselves.
+LIBRARY_BYTES = 1 << 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,15 +38,22 @@ def derive_sizes(
     page_size = args.get(flags.PAGE_SIZE, 16)
     weight_bytes = model.matrix_parameters * dtype_bytes(dtype)
     token_bytes = model.kv_values_per_token * dtype_bytes(kv_dtype)
-    shared_host = min(0.95, (1 + weight_bytes / machine.memory_bytes) / 2)
-    fraction = args.get(flags.MEM_FRACTION, round(shared_host, 3) if on_cpu else 0.85)
+    chunk = _chunk_tokens(args, context, 512 if on_cpu else 8192)
+    most_running = args.get(flags.MAX_RUNNING_REQUESTS, 64 if on_cpu else 512)
+    if on_cpu:  # The host is shared, so KV gets half of what the weights leave.
+        usual = min(0.95, (1 + weight_bytes / machine.memory_bytes) / 2)
+    else:
+        working = working_bytes(model, dtype, chunk, most_running, context, page_size)
+        usual = min(0.9, max(0, 1 - working / machine.memory_bytes))
+    fraction = args.get(flags.MEM_FRACTION, math.floor(1000 * usual) / 1000)
     kv_bytes = int(fraction * machine.memory_bytes) - weight_bytes
     fitting_pages = min(kv_bytes // token_bytes, 2**31 - 1) // page_size - 1  # Page 0 is reserved.
     if fitting_pages < 1:
         raise UserError(
             f"the model does not fit: its {dtype} weights take {_gib(weight_bytes)}, and "
             f"--mem-fraction-static {fraction} of the {_gib(machine.memory_bytes)} available "
-            f"({machine.device}) leaves no room for KV; raise it, or use a smaller model or --dtype"
+            f"({machine.device}) leaves no room for KV; raise it, lower --chunked-prefill-size "
+            "and --max-running-requests, or use a smaller model or --dtype"
         )
     ceiling = args.get(flags.MAX_TOTAL_TOKENS, fitting_pages * page_size)
     if ceiling < page_size:
@@ -50,13 +61,31 @@ def derive_sizes(
     pages = min(fitting_pages, ceiling // page_size, args.get(flags.MAX_TOTAL_PAGES, fitting_pages))
     tokens = pages * page_size
     affordable = max(16, tokens // min(context, TYPICAL_REQUEST_TOKENS))
-    running = args.get(flags.MAX_RUNNING_REQUESTS, min(affordable, pages, 64 if on_cpu else 512))
-    chunk = args.get(flags.CHUNKED_PREFILL_SIZE, 512 if on_cpu else 8192)
+    running = args.get(flags.MAX_RUNNING_REQUESTS, min(affordable, pages, most_running))
+    return Sizes(context, page_size, fraction, tokens, running, chunk)
+
+
+def working_bytes(
+    model: ModelSpec, dtype: DType, chunk: int, running: int, context: int, page_size: int
+) -> int:
+    """An estimate of what a GPU holds beside weights and KV. Start-up tries the largest step."""
+    attention = (3 * model.heads + 2 * model.kv_heads) * model.head_dim
+    per_token = (4 * model.hidden_size + 3 * model.intermediate_size + attention) * dtype_bytes(
+        dtype
+    )
+    per_sample = model.vocab_size * (dtype_bytes(dtype) + 4)  # Logits, and tallies for penalties.
+    mixed_step = (chunk + running) * per_token + max(running, SCORE_ROWS) * per_sample
+    graphs = running * (per_token + per_sample)
+    tables = 4 * ((running + 1) * (context + context // page_size) + context * model.head_dim)
+    return 2 * (mixed_step + graphs) + tables + LIBRARY_BYTES  # Doubled for fragmentation.
+
+
+def _chunk_tokens(args: Arguments, context: int, usual: int) -> int:
+    chunk = args.get(flags.CHUNKED_PREFILL_SIZE, usual)
     if chunk == 0:
         raise UserError("--chunked-prefill-size 0: expected a positive number, or -1")
     chunk = context if chunk < 0 else chunk
-    chunk = min(chunk, args.get(flags.MAX_PREFILL_TOKENS, chunk))
-    return Sizes(context, page_size, fraction, tokens, running, chunk)
+    return min(chunk, args.get(flags.MAX_PREFILL_TOKENS, chunk))
 
 
 def recorded_sizes(args: Arguments, device: Device, max_running: int) -> tuple[int, ...]:

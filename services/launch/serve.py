@@ -12,9 +12,8 @@ import msgspec
 import structlog
 
 from outrider import logs
-from outrider.config import flags, machine
 from outrider.config.arguments import parse
-from outrider.config.resolve import listen_address, log_level, notices, resolve
+from outrider.config.resolve import inspect_machine, listen_address, log_level, notices, resolve
 from outrider.errors import UserError
 from outrider.launch.contract import Assignment
 from outrider.launch.supervisor import Supervisor
@@ -32,7 +31,7 @@ def serve(words: Sequence[str]) -> None:
     args = parse(words)
     logs.configure(log_level(args), "launcher")
     with _listen(*listen_address(args)) as listener:
-        settings = resolve(args, machine.inspect(args.get(flags.DEVICE, "auto")))
+        settings = resolve(args, inspect_machine(args))
         settings = msgspec.structs.replace(settings, port=listener.getsockname()[1])
         for notice in notices(args, settings):
             log.warning(notice)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from outrider.protocol.settings import RopeScaling
-from outrider.worker.kernels.interface import Batch, Kernels
+from outrider.worker.kernels.interface import Batch, HeadNorms, Kernels
 from outrider.worker.rope import rotations
 from outrider.worker.weights import Weights
 
@@ -94,17 +94,25 @@ class GatedMLP:
 class PagedAttention:
     """Rotary, causal, grouped-query attention over this layer's own cache."""
 
-    def __init__(self, scope: Scope, kv_heads: int, dim: int, rotations: Tensor) -> None:
+    def __init__(
+        self, scope: Scope, kv_heads: int, dim: int, rotations: Tensor, norms: HeadNorms | None
+    ) -> None:
         self.kernels = scope.kernels
         self.cache = self.kernels.allocate_cache(
             scope.cache_slots, kv_heads, dim, scope.cache_dtype
         )
         self.rotations = rotations
+        self.norms = norms
         self.scale: float = dim**-0.5
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        q = self.kernels.rotate_and_store(q, k, v, self.rotations, self.cache, batch)
+        q = self.kernels.rotate_and_store(q, k, v, self.norms, self.rotations, self.cache, batch)
         return self.kernels.attend(q, self.cache, batch, self.scale)
+
+
+def head_norms(scope: Scope, dim: int, eps: float) -> HeadNorms:
+    q, k = (RMSNorm(scope / name, dim, eps).weight for name in ("q_norm", "k_norm"))
+    return HeadNorms(q, k, eps)
 
 
 def rotary_table(scope: Scope, dim: int, theta: float, scaling: RopeScaling) -> Tensor:

@@ -24,10 +24,11 @@ class Shape:
     rows: int
     tokens: int
     samples: int
+    widest: int  # Tokens in one row.
 
     @staticmethod
     def decode(rows: int) -> "Shape":
-        return Shape(rows, rows, rows)
+        return Shape(rows, rows, rows, 1)
 
     @property
     def sections(self) -> list[int]:
@@ -57,7 +58,8 @@ def lay_out(plan: Plan, dp_group: int) -> Layout:
     widths[len(chunks) : real] = header.verify_k + 1
     ends = widths.cumsum(dtype=np.int32)
     sample_slots, last_tokens = slots[samples], np.maximum(ends[samples] - 1, 0)
-    shape = Shape(rows, header.passes[0].group_tokens[dp_group], len(sample_slots))
+    widest = int(widths.max(initial=header.verify_k + 1))
+    shape = Shape(rows, header.passes[0].group_tokens[dp_group], len(sample_slots), widest)
     assert not rows or ends[-1] <= shape.tokens, "the header counts fewer tokens than the rows hold"
     packed = np.concatenate([slots, int32([0]), ends, sample_slots, last_tokens])
     return Layout(shape, packed, sample_slots[: len(sample_slots) - (rows - real)])

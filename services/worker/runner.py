@@ -1,6 +1,6 @@
 """Running a plan: forward, sample and score, eagerly or as a recorded step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outrider.protocol.base import Int32
 from outrider.protocol.codec import ProtocolError
+from outrider.protocol.scores import SCORE_ROWS
 from outrider.protocol.steps import Chunk, Plan
 from outrider.worker.kernels.interface import Kernels, NotRecordable, Recording, RowState
 from outrider.worker.layout import Layout, Shape, StepInputs, lay_out
@@ -17,9 +18,6 @@ from outrider.worker.models import Model
 from outrider.worker.results import Labels, Launched
 from outrider.worker.state import Slots
 from outrider.worker.transfers import Transfers
-
-# Prompt logits are made this many positions at a time, however long the chunk.
-SCORE_ROWS = 120
 
 log = structlog.get_logger()
 
@@ -58,19 +56,22 @@ class Runner:
     def record(self, shape: Shape) -> bool:
         """Records steps of this shape, once. False if this model can only run eagerly."""
         if self._recordable and shape not in self._replays:
-            packed = torch.zeros(
-                sum(shape.sections), dtype=torch.int32, device=self._kernels.device
-            )
-            inputs = shape.unpack(packed)
+            packed, step = self._padding_step(shape)
             try:
-                recording = self._kernels.record(
-                    lambda: self._sample(self._forward(inputs, shape), inputs)
-                )
-                self._replays[shape] = _Replay(packed, recording)
+                self._replays[shape] = _Replay(packed, self._kernels.record(step))
             except NotRecordable as error:
                 log.warning("Decode steps run unrecorded, which is slower", reason=str(error))
                 self._recordable = False
         return self._recordable
+
+    def rehearse(self, shape: Shape) -> None:
+        """Runs a step of nothing but padding, which compiles its kernels and takes its memory."""
+        self._padding_step(shape)[1]()
+
+    def _padding_step(self, shape: Shape) -> tuple[Tensor, Callable[[], list[Tensor]]]:
+        packed = torch.zeros(sum(shape.sections), dtype=torch.int32, device=self._kernels.device)
+        inputs = shape.unpack(packed)
+        return packed, lambda: self._sample(self._forward(inputs, shape), inputs)
 
     def _replay(self, layout: Layout) -> list[Tensor]:
         replay = self._replays[layout.shape]
@@ -91,7 +92,9 @@ class Runner:
         return outputs, scored
 
     def _forward(self, inputs: StepInputs, shape: Shape) -> Tensor:
-        batch = self._kernels.advance(self._state, inputs.slots, inputs.offsets, shape.tokens)
+        batch = self._kernels.advance(
+            self._state, inputs.slots, inputs.offsets, shape.tokens, shape.widest
+        )
         return self._model.hidden_states(batch)
 
     def _sample(self, hidden: Tensor, inputs: StepInputs) -> list[Tensor]:

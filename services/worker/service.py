@@ -13,7 +13,7 @@ from outrider.protocol.codec import ProtocolError
 from outrider.protocol.control import Capacity, FullCache, Ready
 from outrider.protocol.sockets import Client
 from outrider.protocol.steps import Plan
-from outrider.worker.kernels.select import open_kernels
+from outrider.worker.kernels.select import KernelChoice, open_kernels
 from outrider.worker.loading import load_runner
 from outrider.worker.results import Launched
 from outrider.worker.runner import Runner
@@ -30,7 +30,7 @@ def run(context: ServiceContext) -> None:
     torch.set_grad_enabled(False)
     # Beside the native kernels, torch's own threads would only spin on the same cores.
     torch.set_num_threads(1 if settings.kernel_backend == "native" else settings.cpu_threads)
-    kernels = open_kernels(settings)
+    kernels = open_kernels(KernelChoice.of(settings, context.process.rank))
     runner = load_runner(settings, kernels)
     log.info(
         "Loaded the model",

@@ -88,4 +88,4 @@ def _pinned(array: Array) -> Tensor:
 
 
 def transfers_for(device: torch.device) -> Transfers:
-    return CudaTransfers(device) if device.type == "cuda" else HostTransfers()
+    return HostTransfers() if device.type == "cpu" else CudaTransfers(device)

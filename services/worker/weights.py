@@ -22,7 +22,7 @@ log = structlog.get_logger()
 
 class Weights(Protocol):
     def take(self, name: str, *shape: int) -> Tensor:
-        """A host tensor in the model's type. It may map the file, so keep only a copy."""
+        """A tensor in the model's type. It may map the file, so keep only a copy."""
 
     def finish(self, unused: Collection[str]) -> None:
         """Fails if a tensor was never taken, unless its name ends in one of `unused`."""
@@ -72,8 +72,9 @@ class DummyWeights:
 
     SAMPLE = 1_000_003  # Drawing every value would take minutes for a large model.
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype = dtype
+        self._device = device
 
     def take(self, name: str, *shape: int) -> Tensor:
         count = math.prod(shape)
@@ -81,7 +82,8 @@ class DummyWeights:
         drawn = torch.randn(min(count, self.SAMPLE), generator=generator) / math.sqrt(shape[-1])
         if name.endswith("norm.weight"):
             drawn += 1
-        return drawn.to(self._dtype).repeat(-(-count // self.SAMPLE))[:count].view(shape)
+        drawn = drawn.to(self._device, self._dtype)
+        return drawn.repeat(-(-count // self.SAMPLE))[:count].view(shape)
 
     def finish(self, unused: Collection[str]) -> None:
         pass

@@ -4,14 +4,10 @@ import json
 import shutil
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from outrider.selftest.checkpoints import write_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-CHAT_TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 # No size is a multiple of a kernel's tile.
 SIZES = {
     "vocab_size": 301,
@@ -39,18 +35,6 @@ def write_checkpoint(folder, model_type, dtype=torch.bfloat16, shard_size="1GB",
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)
     return folder
-
-
-def write_tokenizer(folder):
-    """One token for each byte, after the special ones."""
-    pieces = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL_TOKENS)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    config = {"chat_template": CHAT_TEMPLATE, "eos_token": SPECIAL_TOKENS[2]}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
 def edited_copy(source, target, **fields):

@@ -11,14 +11,18 @@ from outrider.protocol.control import Capacity, FullCache
 from outrider.protocol.outputs import Admitted, Closed, PromptScored
 from outrider.scheduler.core import Core
 from outrider.scheduler.limits import Limits
-from outrider.worker.kernels.select import open_kernels
+from outrider.worker.kernels.select import KernelChoice, open_kernels
 from outrider.worker.loading import load_runner
 
-CPU = Machine("cpu", memory_bytes=4 << 30, cores=2, native_kernels=True)
+CPU = Machine("cpu", memory_bytes=4 << 30, cores=2, native_kernels=True, triton="interpreter")
 
 
 def settings_for(*flags, machine=CPU):
     return resolve(parse([str(flag) for flag in flags]), machine)
+
+
+def kernels_for(*flags):
+    return open_kernels(KernelChoice.of(settings_for(*flags), 0))
 
 
 @dataclass
@@ -33,7 +37,7 @@ class Answer:
 class Engine:
     def __init__(self, folder, *flags, machine=CPU):
         settings = settings_for(folder, "--max-total-tokens", 4096, *flags, machine=machine)
-        self.runner = load_runner(settings, open_kernels(settings))
+        self.runner = load_runner(settings, open_kernels(KernelChoice.of(settings, 0)))
         pages = FullCache(settings.max_total_tokens // settings.page_size)
         self.core = Core(Limits.of(settings, Capacity((pages,), "")), epoch=1)
         self.plans = []

@@ -2,14 +2,21 @@
 
 from itertools import accumulate
 
+import pytest
 import torch
 
 from outrider.worker.kernels.reference import ReferenceKernels
+from outrider.worker.kernels.select import KernelChoice, open_kernels
 from outrider.worker.state import new_state
 
 HOST = torch.device("cpu")
 REFERENCE = ReferenceKernels(HOST, torch.float32)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def interpreted(dtype=torch.float32, deterministic=False):
+    pytest.importorskip("triton")
+    return open_kernels(KernelChoice("triton", HOST, dtype, 1, deterministic, 16))
 
 
 def ints(values):
@@ -34,4 +41,5 @@ def next_batch(kernels, state, widths, padding=0):
     """`widths` maps slots to token counts. `padding` adds that many empty rows and tokens."""
     slots = ints([*widths, *[0] * padding])
     offsets = ints(accumulate([*widths.values(), *[0] * padding], initial=0))
-    return kernels.advance(state, slots, offsets, sum(widths.values()) + padding)
+    tokens, widest = sum(widths.values()) + padding, max([1, *widths.values()])
+    return kernels.advance(state, slots, offsets, tokens, widest)

@@ -5,6 +5,7 @@ import pytest
 from outrider.worker.kernels.native import library
 from outrider.worker.kernels.native.backend import NativeKernels
 from tests.support.programs import require
+from tests.worker.cases import interpreted
 from tests.worker.remote import RemoteExecutor, build
 
 INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512bf16", "neon"]
@@ -17,9 +18,28 @@ def sanitized_runner(tmp_path_factory):
     return build(require("g++"), tmp_path_factory.mktemp("sanitized") / "runner", *flags)
 
 
-@pytest.fixture(scope="session", params=[*INSTRUCTION_SETS, *SANITIZED])
-def native(request, tmp_path_factory):
+@pytest.fixture(scope="session")
+def arm_runner(tmp_path_factory):
+    compiler, emulator = require("aarch64-linux-gnu-g++"), require("qemu-aarch64")
+    return [emulator, build(compiler, tmp_path_factory.mktemp("arm") / "runner", "-static")]
+
+
+@pytest.fixture(params=[*INSTRUCTION_SETS, *SANITIZED])
+def native(request):
     """The native kernels of each instruction set that can run here, NEON by emulation."""
+    yield from open_native(request)
+
+
+@pytest.fixture(params=[*INSTRUCTION_SETS, *SANITIZED, "triton", "triton-deterministic"])
+def kernels(request):
+    """Those, and the Triton kernels in the interpreter, with float32 activations."""
+    if request.param.startswith("triton"):
+        yield interpreted(deterministic=request.param != "triton")
+    else:
+        yield from open_native(request)
+
+
+def open_native(request):
     name, _, sanitized = request.param.partition("-")
     installed = library.load_installed()
     if name in library.instruction_sets(installed):
@@ -28,8 +48,7 @@ def native(request, tmp_path_factory):
             return
         command = [request.getfixturevalue("sanitized_runner")]
     elif request.param == "neon":
-        compiler, emulator = require("aarch64-linux-gnu-g++"), require("qemu-aarch64")
-        command = [emulator, build(compiler, tmp_path_factory.mktemp("arm") / "runner", "-static")]
+        command = request.getfixturevalue("arm_runner")
     else:
         pytest.skip(f"this {platform.machine()} CPU lacks {name}")
     executor = RemoteExecutor(command, name)

@@ -12,8 +12,8 @@ from outrider.errors import UserError
 from outrider.worker.kernels.interface import NotRecordable
 from outrider.worker.kernels.native import library
 from outrider.worker.kernels.native.backend import NativeKernels
-from outrider.worker.kernels.select import ISA_VARIABLE, open_kernels
-from tests.support.engine import settings_for
+from outrider.worker.kernels.select import ISA_VARIABLE
+from tests.support.engine import kernels_for
 from tests.support.programs import require
 from tests.worker.cases import noise
 from tests.worker.remote import RemoteExecutor, build
@@ -40,7 +40,7 @@ def test_a_torch_operation_fails_the_recording(native):
 
 
 def test_the_cache_takes_no_memory_until_it_is_written(tiny):
-    kernels, before = open_kernels(settings_for(tiny)), psutil.Process().memory_info().rss
+    kernels, before = kernels_for(tiny), psutil.Process().memory_info().rss
     cache = kernels.allocate_cache(1 << 20, 4, 128, torch.bfloat16)
     assert cache.keys.nbytes == 1 << 30
     assert psutil.Process().memory_info().rss - before < 100 << 20
@@ -49,16 +49,16 @@ def test_the_cache_takes_no_memory_until_it_is_written(tiny):
 def test_the_fastest_instruction_set_is_chosen_and_a_slower_one_is_announced(tiny, monkeypatch):
     monkeypatch.delenv(ISA_VARIABLE, raising=False)
     fastest = library.instruction_sets(library.load_installed())[0]
-    assert open_kernels(settings_for(tiny)).variant == fastest
+    assert kernels_for(tiny).variant == fastest
     monkeypatch.setenv(ISA_VARIABLE, "Portable")
     with capture_logs() as logs:
-        assert open_kernels(settings_for(tiny)).variant == "portable"
-        open_kernels(settings_for(tiny, "--kernel-backend", "torch"))
+        assert kernels_for(tiny).variant == "portable"
+        kernels_for(tiny, "--kernel-backend", "torch")
     assert "portable" in logs[0]["event"]
     assert "native is faster" in logs[1]["event"]
     monkeypatch.setenv(ISA_VARIABLE, "mmx")
     with pytest.raises(UserError, match=f"mmx: this CPU runs only {fastest}"):
-        open_kernels(settings_for(tiny))
+        kernels_for(tiny)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates older x86-64 CPUs")

@@ -1,4 +1,4 @@
-"""Sampling and logprobs: each instruction set against the reference, and that against the maths."""
+"""Sampling and logprobs: each back end against the reference, and that against the maths."""
 
 import pytest
 import torch
@@ -37,34 +37,34 @@ def sampling_state(rows, vocab=VOCAB, **rules):
 
 
 @pytest.mark.parametrize("rules", RULES, ids=str)
-def test_sampled_tokens_equal_the_references(native, rules):
+def test_sampled_tokens_equal_the_references(kernels, rules):
     logits, (state, slots) = noise(48, VOCAB + 3)[:, :VOCAB] * 2, sampling_state(48, **rules)
-    assert torch.equal(native.sample(logits, state, slots), REFERENCE.sample(logits, state, slots))
+    assert torch.equal(kernels.sample(logits, state, slots), REFERENCE.sample(logits, state, slots))
 
 
-def test_equal_logits_go_to_the_lowest_id(native):
+def test_equal_logits_go_to_the_lowest_id(kernels):
     logits, (state, slots) = torch.zeros(2, VOCAB), sampling_state(2, top_logprobs=3)
     logits[0, [290, 37, 21]] = 1
-    assert native.sample(logits, state, slots).tolist() == [21, 0]
-    top = native.score(logits, slots, state, slots).top_ids
+    assert kernels.sample(logits, state, slots).tolist() == [21, 0]
+    top = kernels.score(logits, slots, state, slots).top_ids
     assert top[:, :3].tolist() == [[21, 37, 290], [0, 1, 2]]
 
 
 @pytest.mark.parametrize("rules", [RULES[0], RULES[-1]], ids=str)
-def test_logits_that_are_not_finite_give_a_valid_id_and_say_so(native, rules):
+def test_logits_that_are_not_finite_give_a_valid_id_and_say_so(kernels, rules):
     logits, (state, slots) = noise(4, VOCAB), sampling_state(4, top_logprobs=2, **rules)
     logits[0], logits[1, 7], logits[2, 300] = float("nan"), float("inf"), float("nan")
-    tokens = native.sample(logits, state, slots)
+    tokens = kernels.sample(logits, state, slots)
     assert ((tokens >= 0) & (tokens < VOCAB)).all()
-    finite = native.score(logits, tokens, state, slots).chosen.isfinite()
+    finite = kernels.score(logits, tokens, state, slots).chosen.isfinite()
     assert finite.tolist() == [False, False, False, True]
 
 
-def test_logprobs(native):
+def test_logprobs(kernels):
     logits, (state, slots) = noise(4, VOCAB) * 9, sampling_state(4)
     state.top_logprobs[:] = ints([0, 1, 7, 20])
     tokens = ints([0, 300, 5, 17])
-    ours, theirs = (k.score(logits, tokens, state, slots) for k in (native, REFERENCE))
+    ours, theirs = (k.score(logits, tokens, state, slots) for k in (kernels, REFERENCE))
     assert_close(ours.chosen, theirs.chosen)
     for row, count in enumerate(state.top_logprobs.tolist()):
         assert_close([t[row, :count] for t in ours[1:]], [t[row, :count] for t in theirs[1:]])

@@ -60,11 +60,20 @@ class Batch:
     """The tokens of one forward pass. Those from `offsets[-1]` on are padding, and all zero."""
 
     state: RowState
+    widest: int  # No row has more tokens than this, which is at least 1.
     slots: Tensor  # [rows]
     offsets: Tensor  # [rows + 1]: row r has the tokens from offsets[r] to offsets[r + 1].
     token_ids: Tensor  # [tokens], as are the next two.
     positions: Tensor
     cache_slots: Tensor  # page * page_size + the offset in that page.
+
+
+class HeadNorms(NamedTuple):
+    """The weights of an RMS norm on each query head, and on each key head."""
+
+    q: Tensor
+    k: Tensor
+    eps: float
 
 
 class Logprobs(NamedTuple):
@@ -93,22 +102,23 @@ class Kernels(Protocol):
     variant: str  # The instruction set or device that the kernels run on.
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        """`weight` is [outputs, inputs], on the host, in the type that it is to keep."""
+        """`weight` is [outputs, inputs], in the type that it is to keep."""
 
     def allocate_cache(self, slots: int, heads: int, dim: int, dtype: torch.dtype) -> KvCache: ...
 
     def record(self, step: Callable[[], T]) -> Recording[T]:
-        """Captures the kernels that `step` calls, without running them."""
+        """Captures the kernels that `step` calls. It may run them, so give it padding rows."""
 
-    def advance(self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int) -> Batch:
+    def advance(
+        self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int
+    ) -> Batch:
         """Takes each row's next positions, and adds them to its `computed`."""
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor: ...
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Over the last axis of [tokens, width] or [tokens, heads, width]."""
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 
     def add_rms_norm(self, update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `update` to `residual` in place, and returns the sum's norm."""
@@ -117,11 +127,19 @@ class Kernels(Protocol):
         """silu(first half of the columns) * the second half."""
 
     def rotate_and_store(
-        self, q: Tensor, k: Tensor, v: Tensor, rotations: Tensor, cache: KvCache, batch: Batch
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        norms: HeadNorms | None,
+        rotations: Tensor,
+        cache: KvCache,
+        batch: Batch,
     ) -> Tensor:
-        """Applies RoPE to q and k, [tokens, heads, dim], caches k and v, and returns q.
+        """Applies any norms, then RoPE, to q and k, caches k and v, and returns q.
 
-        `rotations` is float32 [positions, dim]: cosines, then sines, for pairs (i, i + dim / 2).
+        Each is [tokens, heads, dim]. `rotations` is float32 [positions, dim]: cosines, then
+        sines, for the pairs (i, i + dim / 2).
         """
 
     def attend(self, q: Tensor, cache: KvCache, batch: Batch, scale: float) -> Tensor:

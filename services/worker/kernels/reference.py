@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from outrider.protocol.scores import MAX_TOP_LOGPROBS
 from outrider.worker.kernels.interface import (
     Batch,
+    HeadNorms,
     KvCache,
     Logprobs,
     Matrix,
@@ -22,31 +23,23 @@ from outrider.worker.kernels.interface import (
     Recording,
     RowState,
 )
+from outrider.worker.kernels.plain import PlainStorage
 
 T = TypeVar("T")
 _WORD = 0xFFFFFFFF
 
 
-class ReferenceKernels:
+class ReferenceKernels(PlainStorage):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self.activation_dtype = dtype
+        super().__init__(device, dtype)
         self.variant: str = device.type
-
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        def keep(tensor: Tensor) -> Tensor:
-            return tensor.to(self.device, self.activation_dtype, copy=True)
-
-        return Matrix(keep(weight), None if bias is None else keep(bias), *weight.shape)
-
-    def allocate_cache(self, slots: int, heads: int, dim: int, dtype: torch.dtype) -> KvCache:
-        keys, values = torch.empty(2, slots, heads, dim, dtype=dtype, device=self.device)
-        return KvCache(keys, values, heads, dim)
 
     def record(self, step: Callable[[], T]) -> Recording[T]:
         raise NotRecordable("the torch kernels read lengths on the host")
 
-    def advance(self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int) -> Batch:
+    def advance(
+        self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int
+    ) -> Batch:
         token_ids, positions, cache_slots = offsets.new_zeros(3, tokens)
         for slot, (start, end) in zip(slots.tolist(), pairwise(offsets.tolist()), strict=True):
             span = state.computed[slot] + torch.arange(end - start, device=self.device)
@@ -54,7 +47,7 @@ class ReferenceKernels:
             positions[start:end] = span
             cache_slots[start:end] = _cache_slots(state, slot, span)
             state.computed[slot] += end - start
-        return Batch(state, slots, offsets, token_ids, positions, cache_slots)
+        return Batch(state, widest, slots, offsets, token_ids, positions, cache_slots)
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
         return table.weight[token_ids]
@@ -74,8 +67,17 @@ class ReferenceKernels:
         return (F.silu(gate) * up).to(x.dtype)
 
     def rotate_and_store(
-        self, q: Tensor, k: Tensor, v: Tensor, rotations: Tensor, cache: KvCache, batch: Batch
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        norms: HeadNorms | None,
+        rotations: Tensor,
+        cache: KvCache,
+        batch: Batch,
     ) -> Tensor:
+        if norms:
+            q, k = self.rms_norm(q, norms.q, norms.eps), self.rms_norm(k, norms.k, norms.eps)
         cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
 
         def rotate(x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from outrider.worker.layers import (
     Residual,
     RMSNorm,
     Scope,
+    head_norms,
     rotary_table,
 )
 
@@ -21,11 +22,8 @@ class Attention:
         self.heads = [spec.heads, spec.kv_heads, spec.kv_heads]
         sizes = {f"{part}_proj": heads * dim for part, heads in zip("qkv", self.heads, strict=True)}
         self.qkv = Linear(scope, spec.hidden_size, sizes, spec.qkv_bias)
-        self.q_norm, self.k_norm = (
-            RMSNorm(scope / name, dim, spec.norm_eps) if spec.qk_norm else lambda x: x
-            for name in ("q_norm", "k_norm")
-        )
-        self.attend = PagedAttention(scope, spec.kv_heads, dim, rotations)
+        norms = head_norms(scope, dim, spec.norm_eps) if spec.qk_norm else None
+        self.attend = PagedAttention(scope, spec.kv_heads, dim, rotations, norms)
         self.output = Linear(
             scope, spec.heads * dim, {"o_proj": spec.hidden_size}, spec.output_bias
         )
@@ -34,7 +32,7 @@ class Attention:
         q, k, v = (
             self.qkv(x).view(len(x), sum(self.heads), self.dim).split_with_sizes(self.heads, 1)
         )
-        return self.output(self.attend(self.q_norm(q), self.k_norm(k), v, batch).flatten(1))
+        return self.output(self.attend(q, k, v, batch).flatten(1))
 
 
 class Block:

@@ -11,10 +11,19 @@ import torch
 from torch import Tensor
 
 from outrider.protocol.scores import MAX_TOP_LOGPROBS
-from outrider.worker.kernels.interface import Batch, KvCache, Logprobs, Matrix, Recording, RowState
+from outrider.worker.kernels.guards import ViewsOnly
+from outrider.worker.kernels.interface import (
+    Batch,
+    HeadNorms,
+    KvCache,
+    Logprobs,
+    Matrix,
+    Recording,
+    RowState,
+)
 from outrider.worker.kernels.native.library import Argument, Executor
 from outrider.worker.kernels.native.memory import BufferPool, WeightArena, untouched
-from outrider.worker.kernels.native.streams import Stream, Tape, ViewsOnly
+from outrider.worker.kernels.native.streams import Stream, Tape
 
 T = TypeVar("T")
 
@@ -59,13 +68,15 @@ class NativeKernels:
         tape = Tape(self._executor)
         self._stream, self._buffers = tape, self._recorded_buffers
         try:
-            with ViewsOnly():  # type: ignore[no-untyped-call]
+            with ViewsOnly():
                 outputs = step()
         finally:
             self._stream, self._buffers = eager
         return Recording(partial(self._executor.run, tape.program()), outputs)
 
-    def advance(self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int) -> Batch:
+    def advance(
+        self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int
+    ) -> Batch:
         columns = [self._ints(tokens) for _ in range(3)]
         self._call(
             "advance",
@@ -77,7 +88,7 @@ class NativeKernels:
             len(slots),
             tokens,
         )
-        return Batch(state, slots, offsets, *columns)
+        return Batch(state, widest, slots, offsets, *columns)
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
         out = self._floats(len(token_ids), table.inputs)
@@ -110,8 +121,17 @@ class NativeKernels:
         return out
 
     def rotate_and_store(
-        self, q: Tensor, k: Tensor, v: Tensor, rotations: Tensor, cache: KvCache, batch: Batch
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        norms: HeadNorms | None,
+        rotations: Tensor,
+        cache: KvCache,
+        batch: Batch,
     ) -> Tensor:
+        if norms:
+            q, k = self.rms_norm(q, norms.q, norms.eps), self.rms_norm(k, norms.k, norms.eps)
         out = self._floats(*q.shape)
         inputs = *_rows(q), *_rows(k), *_rows(v), rotations, batch.positions, batch.cache_slots
         self._call("rotate_and_store", *inputs, *_cache(cache), out, *q.shape[:2])

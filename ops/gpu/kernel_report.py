@@ -1,0 +1,85 @@
+"""Compiles all that a server compiles at start-up, for one GPU and model, and lists what each uses.
+
+The exit status is 1 if a kernel needs more shared memory or threads than that GPU has.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from ops.gpu.offline import MACHINE, TARGETS, Offline
+from outrider import logs
+from outrider.config.arguments import parse
+from outrider.config.resolve import resolve
+from outrider.selftest.checkpoints import REAL, write_description
+from outrider.worker.kernels.triton.backend import DeterministicTritonKernels, TritonKernels
+from outrider.worker.loading import load_runner
+
+MAX_THREADS = 1024
+_COLUMNS = "{:<18}{:>9}{:>11}{:>13}{:>14}  {}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags are the server's.")
+    parser.add_argument("target", choices=TARGETS)
+    parser.add_argument("--shapes", choices=REAL, default="Qwen3-8B")
+    parser.add_argument("--json", action="store_true")
+    args, flags = parser.parse_known_args()
+    if triton.knobs.runtime.interpret:
+        parser.error("unset TRITON_INTERPRET")
+    logs.configure("warning", "report")
+    platform = Offline(args.target)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write_description(Path(scratch), REAL[args.shapes] | {"num_hidden_layers": 1})
+        settings = resolve(parse([str(folder), "--load-format", "dummy", *flags]), MACHINE)
+    for kind in (TritonKernels, DeterministicTritonKernels):
+        load_runner(settings, kind(platform, getattr(torch, settings.dtype)))
+
+    rows = [_describe(binary) for binary in platform.compiled.values()]
+    limit = platform.hardware.shared_bytes
+    if args.json:
+        print(json.dumps({"shared_limit": limit, "kernels": rows}))
+    else:
+        print(f"{args.shapes} in {settings.dtype} on {args.target}, Triton {triton.__version__}")
+        titles = "kernel", "threads", "registers", "spill bytes", "shared bytes", "tensor cores"
+        print(_COLUMNS.format(*titles), *(_COLUMNS.format(*row.values()) for row in rows), sep="\n")
+    if over := [r["name"] for r in rows if r["shared_bytes"] > limit or r["threads"] > MAX_THREADS]:
+        sys.exit(f"too large for {args.target}: {', '.join(over)}")
+
+
+def _describe(binary: Any) -> dict[str, Any]:
+    metadata = binary.metadata
+    if metadata.target.backend == "hip":
+        assembly = usage = binary.asm["amdgcn"]
+        registers, spills = r"\.vgpr_count: +(\d+)", r"\.private_segment_fixed_size: +(\d+)"
+    else:
+        assembly, usage = binary.asm["ptx"], _nvidia_usage(binary.asm["cubin"])
+        registers, spills = r"REG:(\d+)", r"STACK:(\d+)"
+    instructions = re.findall(r"\b(tcgen05\.mma|wgmma\.mma_async|mma\.sync|v_mfma)", assembly)
+    return {
+        "name": metadata.name,
+        "threads": metadata.num_warps * metadata.target.warp_size,
+        "registers": int(re.findall(registers, usage)[0]),
+        "spill_bytes": int(re.findall(spills, usage)[0]),  # Of each thread.
+        "shared_bytes": metadata.shared,
+        "tensor_cores": " ".join(sorted(set(instructions))),
+    }
+
+
+def _nvidia_usage(cubin: bytes) -> str:
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(cubin)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        return subprocess.check_output(command, text=True)
+
+
+if __name__ == "__main__":
+    main()

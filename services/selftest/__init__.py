@@ -1,0 +1,1 @@
+"""`outrider selftest`: checks and times this machine's kernels, with no network."""

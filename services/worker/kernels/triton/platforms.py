@@ -1,0 +1,101 @@
+"""Where Triton kernels run: on a GPU, or in the interpreter."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+import triton
+
+from outrider.errors import UserError
+from outrider.worker.kernels.guards import ViewsOnly
+from outrider.worker.kernels.interface import Recording
+from outrider.worker.kernels.triton.tiles import Hardware
+
+T = TypeVar("T")
+Grid = tuple[int, ...]
+
+
+class Platform(Protocol):
+    device: torch.device
+    hardware: Hardware
+    name: str
+
+    def launch(self, kernel: Any, grid: Grid, *arguments: object, **options: object) -> None: ...
+
+    def call(self, operation: Callable[[], object]) -> None:
+        """Queues a torch operation that writes to tensors which already exist."""
+
+    def record(self, step: Callable[[], T]) -> Recording[T]: ...
+
+
+class Gpu:
+    """`torch.cuda` drives ROCm too, where the graphs are HIP graphs."""
+
+    def __init__(self, device: torch.device) -> None:
+        driver = triton.runtime.driver.active
+        target = driver.get_current_target()
+        if target.backend == "cuda" and target.arch < 80:
+            raise UserError(
+                "the triton kernels need an Ampere GPU or later; try --kernel-backend torch"
+            )
+        properties = driver.utils.get_device_properties(device.index)
+        self.device = device
+        self.hardware = Hardware(
+            properties["multiprocessor_count"],
+            properties["max_shared_mem"],
+            target.warp_size,
+        )
+        self.name = torch.cuda.get_device_name(device)
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._pool = torch.cuda.graph_pool_handle()  # Graphs never overlap, so they share memory.
+
+    def launch(self, kernel: Any, grid: Grid, *arguments: object, **options: object) -> None:
+        kernel[grid](*arguments, **options)
+
+    def call(self, operation: Callable[[], object]) -> None:
+        operation()
+
+    def record(self, step: Callable[[], T]) -> Recording[T]:
+        # Loading kernels and making BLAS's work space for a stream cannot be captured.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, self._stream):
+            outputs = step()
+        return Recording(graph.replay, outputs)
+
+
+class Interpreter:
+    """On the CPU, for tests. Like a graph, a replay repeats launches with the same arguments."""
+
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        # Few processors keep the number of programs, each a Python call, small.
+        self.hardware = Hardware(processors=4, shared_bytes=227 << 10, warp_size=32)
+        self.name = "interpreter"
+        self._submit: Callable[[Callable[[], object]], None] = _interpret
+
+    def launch(self, kernel: Any, grid: Grid, *arguments: object, **options: object) -> None:
+        self.call(partial(kernel[grid], *arguments, **options))
+
+    def call(self, operation: Callable[[], object]) -> None:
+        self._submit(operation)
+
+    def record(self, step: Callable[[], T]) -> Recording[T]:
+        tape: list[Callable[[], object]] = []
+        self._submit = tape.append
+        try:
+            with ViewsOnly(torch.ops.aten.empty):
+                outputs = step()
+        finally:
+            self._submit = _interpret
+        return Recording(partial(_interpret, *tape), outputs)
+
+
+def _interpret(*operations: Callable[[], object]) -> None:
+    with np.errstate(all="ignore"):  # Masked lanes hold infinities on purpose.
+        for operation in operations:
+            operation()

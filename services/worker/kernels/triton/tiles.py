@@ -1,0 +1,64 @@
+"""Tile shapes. They follow from the model and the GPU, and never from the batch.
+
+They are chosen to fit shared memory without spilling registers, which `make kernel-report` shows.
+They have not been tuned by timing.
+"""
+
+from dataclasses import dataclass
+
+from triton import next_power_of_2
+
+Options = dict[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    processors: int  # SMs, or compute units.
+    shared_bytes: int  # The most that one program may use.
+    warp_size: int
+
+    @property
+    def stages(self) -> int:
+        """How deeply loads are pipelined: AMD's 64 KB holds fewer tiles."""
+        return 3 if self.shared_bytes > 96 << 10 else 2
+
+    def warps(self, threads: int) -> int:
+        return max(1, threads // self.warp_size)
+
+
+def padded(size: int, least: int = 16) -> int:
+    """Blocks are powers of two, and a matrix product needs 16 on each side."""
+    return max(least, int(next_power_of_2(size)))
+
+
+def row_tile(hardware: Hardware, width: int, most: int) -> Options:
+    """A stretch of one row. No two warps hold the same element, so it may change in place."""
+    block = min(padded(width), most)
+    return {"BLOCK": block, "num_warps": hardware.warps(min(512, block // 8))}
+
+
+def attention_tile(hardware: Hardware, queries: int, group: int, dim: int, size: int) -> Options:
+    """`queries` is the height wanted for 16-bit heads of 128, and `size` an element's bytes."""
+    heavier = max(1, padded(dim) * size // 256)
+    roomy = hardware.shared_bytes > 128 << 10
+    # float32 has no tensor-core path, and its operands crowd the registers.
+    queries = padded(max(group, queries // heavier // (size // 2)))
+    return {
+        "BLOCK_QUERIES": queries,
+        "BLOCK_KEYS": max(16, (64 if roomy or queries <= 64 else 32) // heavier),
+        "BLOCK_DIM": padded(dim),
+        "num_warps": hardware.warps(256) if queries >= 128 else 4,
+        # Looking up the pages takes half of the stages, so five give the keys two buffers.
+        "num_stages": 5 if roomy else hardware.stages,
+    }
+
+
+def matmul_tile(hardware: Hardware, size: int) -> Options:
+    """One for every batch: small enough that a single row still keeps many processors reading."""
+    blocks = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 128 if size == 2 else 32}
+    return blocks | {"num_warps": 4, "num_stages": hardware.stages}
+
+
+def key_splits(hardware: Hardware, programs: int, most: int) -> int:
+    """Into how many parts to cut the keys of so many programs, to give each processor a few."""
+    return max(1, min(most, -(-4 * hardware.processors // programs)))
