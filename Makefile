@@ -3,10 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 PEER_VENV ?= .venv-peer
 
+NATIVE := services/worker/_native*.so
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c ops/constraints.txt
 
-.PHONY: serve test test-slow lint docs bench
+.PHONY: serve test test-slow lint docs bench kernel-report venv
 
 serve: $(VENV)/.serves
 	@exec $(BIN)/outrider serve --model-path $(MODEL) $(ARGS)
@@ -28,12 +29,24 @@ docs: $(VENV)/.serves
 bench: $(VENV)/.tests $(PEER_VENV)/.installed
 	$(BIN)/python -m ops.benchmarks.compare $(MODEL) --peer-python $(PEER_VENV)/bin/python $(ARGS)
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+venv: $(VENV)/.made
 
-$(VENV)/.serves: pyproject.toml ops/constraints.txt $(wildcard services/worker/csrc/*) | $(BIN)/python
-	$(INSTALL) -e .
+kernel-report: $(VENV)/.serves
+	for target in sm_90 sm_100 gfx942; do \
+	  $(BIN)/python -m ops.gpu.kernel_report $$target $(ARGS) || exit; done
+
+$(VENV)/.made:
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and \
+	  'Outrider needs Python 3.11 or later. Name one: make PYTHON=python3.12 ...')"
+	$(PYTHON) -m venv $(VENV)
 	touch $@
+
+# The install succeeds without the kernels, so an old library must not stand in for a failed build.
+$(VENV)/.serves: pyproject.toml ops/constraints.txt $(wildcard services/worker/csrc/*) | $(VENV)/.made
+	rm -f $(NATIVE)
+	$(INSTALL) -e .
+	@if [ -f $(NATIVE) ]; then touch $@; else \
+	  echo "The native kernels did not compile. To see why: $(BIN)/pip install -v -e ." >&2; fi
 
 # The extra's packages are installed by name, so that the kernels are not compiled a second time.
 $(VENV)/.tests: $(VENV)/.serves

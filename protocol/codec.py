@@ -9,12 +9,12 @@ from outrider.protocol import VERSION
 from outrider.protocol.control import Hello, Ready, Refused, Status, Welcome
 from outrider.protocol.outputs import Text, Tokens
 from outrider.protocol.requests import Abort, Flush, Query, Stop, Submit
-from outrider.protocol.steps import Plan, Result
+from outrider.protocol.steps import Plan, Result, Trim
 
 Message = (
     Hello | Welcome | Refused | Ready | Status
     | Submit | Abort | Stop | Flush | Query
-    | Plan | Result | Tokens | Text
+    | Plan | Result | Trim | Tokens | Text
 )  # fmt: skip
 
 

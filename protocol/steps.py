@@ -98,6 +98,16 @@ class Plan(Tagged, frozen=True):
             raise ValueError("padded_rows is less than the rows")
 
 
+class Trim(Tagged, frozen=True):
+    """Nothing is running, so the worker may give memory back, that of these free pages too."""
+
+    pages: tuple[Int32, ...]  # For each cache group, ascending.
+
+    def __post_init__(self) -> None:
+        for pages in self.pages:
+            check_columns(len(pages), np.int32, pages=pages)
+
+
 class PromptScores(Record, frozen=True):
     slot: Positive
     admission: Count

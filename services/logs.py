@@ -1,11 +1,30 @@
 """Log set-up: readable lines on a terminal, JSON lines elsewhere, always on stderr."""
 
 import logging
+import os
 import sys
+from contextlib import suppress
+from typing import TextIO, cast
 
 import structlog
 
 from outrider.protocol.settings import LogLevel
+
+
+class Lines:
+    """Unbuffered. A reader that has left, or a full disk, loses lines and stops nothing."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._descriptor = stream.fileno()
+
+    def write(self, text: str) -> None:
+        data = text.encode(errors="backslashreplace")
+        with suppress(OSError):
+            while data:
+                data = data[os.write(self._descriptor, data) :]
+
+    def flush(self) -> None:
+        pass
 
 
 def configure(level: LogLevel, service: str) -> None:
@@ -24,9 +43,9 @@ def configure(level: LogLevel, service: str) -> None:
     structlog.configure(
         processors=[*shared, renderer],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=structlog.WriteLoggerFactory(cast(TextIO, Lines(sys.stderr))),
     )
-    libraries = logging.StreamHandler(sys.stderr)
+    libraries = logging.StreamHandler(Lines(sys.stderr))
     libraries.setFormatter(
         structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=shared)
     )

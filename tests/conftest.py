@@ -15,7 +15,7 @@ from tests.support.server import Server  # noqa: E402
 
 @pytest.fixture(scope="session")
 def smol_folder():
-    return hub.fetch_weights(SMOL, "main")
+    return hub.fetch_model(SMOL)
 
 
 @pytest.fixture(scope="session")

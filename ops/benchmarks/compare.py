@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("--without-transformers", action="store_true")
     args, flags = parser.parse_known_args()
-    folder = hub.fetch_weights(args.model, "main")
+    folder = hub.fetch_model(args.model)
     pythons = {"llama": args.peer_python}
     if not args.without_transformers:
         pythons["transformers"] = sys.executable

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -119,7 +120,7 @@ class LoadClient:
 @asynccontextmanager
 async def connect(url: str, model: str, vocab_size: int, api_key: str) -> AsyncIterator[LoadClient]:
     """`url` is the server's root, its /v1 or the endpoint. With no `model`, its first is used."""
-    api = url.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1"
+    api = re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", url, count=1) + "/v1"
     api = api if "://" in api else f"http://{api}"
     try:
         async with aiohttp.ClientSession(

@@ -14,7 +14,8 @@ class Workload:
     @property
     def counted_tokens(self) -> int:
         """Output tokens; but prompt tokens where the output is a single token."""
-        return self.requests * (self.own_tokens if self.output_tokens == 1 else self.output_tokens)
+        prompt = self.shared_tokens + self.own_tokens
+        return self.requests * (prompt if self.output_tokens == 1 else self.output_tokens)
 
     def draw(self, vocab_size: int) -> tuple[list[int], list[list[int]]]:
         """The shared prefix and each request's own tokens, new each time so no cache helps."""

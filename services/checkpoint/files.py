@@ -2,10 +2,15 @@
 
 import codecs
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from outrider.errors import UserError
+
+
+def user_path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # Unlike pathlib's, it leaves an unknown user alone.
 
 
 def read_text(path: Path) -> str:

@@ -1,15 +1,16 @@
 """From a folder or a hub id to a local folder."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import structlog
 
+from outrider.checkpoint.files import user_path
 from outrider.checkpoint.shards import shard_paths
 from outrider.errors import UserError
 
-CONFIG_FILES = ("config.json", "generation_config.json")
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -17,41 +18,54 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+ANSWER_TIMEOUT_S = 5
 
 log = structlog.get_logger()
 
 
+def is_folder(source: str) -> bool:
+    return os.path.isdir(user_path(source))
+
+
 def fetch_description(source: str, revision: str) -> Path:
     """The small files, which show whether the weights are worth downloading."""
-    return _fetch(source, revision, CONFIG_FILES + TOKENIZER_FILES, _holds("config.json"))
+    return _fetch(source, revision, SMALL_FILES, _is_whole)
 
 
-def fetch_tokenizer(source: str, revision: str) -> Path:
-    return _fetch(source, revision, TOKENIZER_FILES, _holds("tokenizer.json"))
+def fetch_weights(source: str, description: Path) -> Path:
+    """Of the same commit, which a folder in the hub's cache is named after."""
+    return _fetch(source, description.name, WEIGHT_FILES, _has_weights)
 
 
-def fetch_weights(source: str, revision: str) -> Path:
-    def complete(folder: Path) -> bool:
-        shards = shard_paths(folder)
-        return bool(shards) and all(shard.exists() for shard in shards)
-
-    return _fetch(source, revision, CONFIG_FILES + TOKENIZER_FILES + WEIGHT_FILES, complete)
+def fetch_model(source: str) -> Path:
+    return fetch_weights(source, fetch_description(source, "main"))
 
 
-def _holds(name: str) -> Callable[[Path], bool]:
-    return lambda folder: (folder / name).exists()
+def fetch_tokenizer(source: str) -> Path:
+    return _fetch(source, "main", TOKENIZER_FILES, _is_whole)
+
+
+def _has_weights(folder: Path) -> bool:
+    shards = shard_paths(folder)
+    return bool(shards) and all(shard.exists() for shard in shards)
+
+
+def _is_whole(folder: Path) -> bool:
+    """Most small files are optional, but they are downloaded before the weights."""
+    needed = "config.json", "tokenizer.json", "tokenizer_config.json"
+    return all((folder / name).exists() for name in needed) and _has_weights(folder)
 
 
 def _fetch(
     source: str, revision: str, patterns: Sequence[str], complete: Callable[[Path], bool]
 ) -> Path:
-    local = Path(source).expanduser()
-    if local.is_dir():
-        return local.resolve()
-    if local.exists():
+    if is_folder(source):
+        return user_path(source).resolve()
+    if os.path.exists(user_path(source)):
         raise UserError(f"{source} is a file; give the folder that holds config.json")
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+    if not re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", source):
         raise UserError(f"the folder {source} does not exist")
 
     # A complete copy is used without asking the hub: that keeps starts quick, and possible offline.
@@ -59,17 +73,24 @@ def _fetch(
 
     repository = Path(constants.HF_HUB_CACHE) / f"models--{source.replace('/', '--')}"
     reference = repository / "refs" / revision
-    commit = reference.read_text().strip() if reference.is_file() else revision
-    if complete(cached := repository / "snapshots" / commit):
+    commit = reference.read_text().strip() if os.path.isfile(reference) else revision
+    cached = repository / "snapshots" / commit
+    if os.path.isdir(cached) and complete(cached):
         return cached
 
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import model_info, snapshot_download
 
-    log.info("Downloading", model=source, files=" ".join(patterns))
     try:
+        model_info(
+            source, revision=revision, timeout=ANSWER_TIMEOUT_S
+        )  # A download waits for ever.
+        log.info("Downloading", model=source, files=" ".join(patterns))
         return Path(snapshot_download(source, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # The hub client raises its own, OS and HTTP library errors.
-        reason = " ".join(str(error).split())[:300]
+        reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        if os.path.exists(cached / patterns[0]):
+            log.warning("The model hub failed, so an incomplete copy is used", reason=reason)
+            return cached
         raise UserError(
             f"{source} is not a folder, and downloading it from the model hub failed: {reason}"
         ) from None

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 import yaml
 
-from outrider.checkpoint.files import read_text
+from outrider.checkpoint.files import read_text, user_path
 from outrider.config import flags
 from outrider.config.flags import Flag
 from outrider.errors import UserError
@@ -50,7 +50,7 @@ class _Spelling:
 def parse(words: Sequence[str]) -> Arguments:
     given = dict(_read_words(words))
     if path := given.get(flags.CONFIG.name):
-        given = _read_config(Path(str(path)).expanduser()) | given
+        given = _read_config(user_path(str(path))) | given
     return Arguments(given)
 
 
@@ -91,6 +91,10 @@ def _take_value(flag: Flag[Any], queue: deque[str]) -> str:
     return " ".join(parts)
 
 
+def _plain(typed: str) -> str:
+    return typed.lower().replace("_", "-")
+
+
 def _look_up(typed: str) -> _Spelling:
     """Underscores may stand for dashes, and any prefix that fits only one flag will do."""
     known: dict[str, _Spelling | str] = {
@@ -99,7 +103,7 @@ def _look_up(typed: str) -> _Spelling:
     for flag in flags.accepted():
         known |= dict.fromkeys(flag.names.split(), _Spelling(flag, False))
         known |= dict.fromkeys(flag.opposites.split(), _Spelling(flag, True))
-    name = typed.lower().replace("_", "-")
+    name = _plain(typed)
     fitting = [name] if name in known else [full for full in known if full.startswith(name)]
     if not fitting:
         nearest = difflib.get_close_matches(name, known, n=1)
@@ -144,6 +148,9 @@ def _read_entry(name: str, node: yaml.Node, given: dict[str, object]) -> None:
                 f"version {value} is not one that this release reads ({CONFIG_VERSION})"
             )
         return
+    refused = " ".join(flags.REFUSED.values()).split()
+    if _plain(f"--{name}") in refused and value.lower() in ("false", "no", "off"):
+        return  # It turns off something that is off.
     spelling = _look_up(f"--{name}")
     if spelling.flag is flags.CONFIG:
         raise UserError("a config file cannot name another")

@@ -1,6 +1,7 @@
 """Where "auto" and "not given" end: arguments, checkpoint and machine become `Settings`."""
 
 import hashlib
+import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Literal, cast
 import msgspec
 
 from outrider.checkpoint import generation, hub
-from outrider.checkpoint.files import read_json, read_optional_json, without_nulls
+from outrider.checkpoint.files import read_json, read_optional_json, user_path, without_nulls
 from outrider.checkpoint.shards import list_tensors
 from outrider.checkpoint.spec import read_spec
 from outrider.config import flags
@@ -51,7 +52,7 @@ def resolve(args: Arguments, machine: Machine) -> Settings:
     sizes = derive_sizes(args, model, machine, dtype, kv_dtype)
 
     tokenizer = args.get(flags.TOKENIZER_PATH, source)
-    tokenizer_folder = hub.fetch_tokenizer(tokenizer, revision if tokenizer == source else "main")
+    tokenizer_folder = folder if tokenizer == source else hub.fetch_tokenizer(tokenizer)
     if not (tokenizer_folder / "tokenizer.json").exists():
         raise UserError(
             f"{tokenizer} has no tokenizer.json; --tokenizer-path can name one that has"
@@ -60,7 +61,7 @@ def resolve(args: Arguments, machine: Machine) -> Settings:
 
     load_format = cast(Literal["safetensors", "dummy"], args.get(flags.LOAD_FORMAT, "safetensors"))
     dummy = load_format == "dummy"
-    folder = folder if dummy else hub.fetch_weights(source, revision)
+    folder = folder if dummy else hub.fetch_weights(source, folder)
     recorded = backend != "torch" and not args.get(flags.DISABLE_GRAPHS, False)
     host, port = listen_address(args)
     return Settings(
@@ -120,7 +121,7 @@ def notices(args: Arguments, settings: Settings) -> Iterator[str]:
         yield f"{flags.DETERMINISTIC.name} changes nothing: the native kernels always are."
     if flags.BASE_GPU_ID in args and settings.device == "cpu":
         yield "--base-gpu-id changes nothing: the device is the CPU."
-    if flags.REVISION in args and Path(settings.model_path).expanduser().is_dir():
+    if flags.REVISION in args and hub.is_folder(settings.model_path):
         yield "--revision changes nothing: the model is a local folder."
     if args.get(flags.MAX_TOTAL_TOKENS, settings.max_total_tokens) > settings.max_total_tokens:
         yield f"--max-total-tokens is lowered to {settings.max_total_tokens}: whole pages that fit."
@@ -167,7 +168,7 @@ def _chat_template(args: Arguments, tokenizer_folder: Path) -> str:
         return generation.checkpoint_template(tokenizer_folder)
     if "{{" in given or "{%" in given:
         return given
-    if not (path := Path(given).expanduser()).is_file():
+    if not os.path.isfile(path := user_path(given)):
         raise UserError(f"--chat-template {given!r} is neither a file nor Jinja text")
     if not (template := generation.read_template(path)):
         raise UserError(f"--chat-template {given!r} holds no template")

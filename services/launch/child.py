@@ -15,6 +15,7 @@ import structlog
 from outrider import logs
 from outrider.errors import UserError
 from outrider.launch.contract import Assignment, Report, ServiceContext, Started, Stopped
+from outrider.lazy_memory import trim_heap
 from outrider.protocol.codec import ProtocolError
 from outrider.protocol.sockets import this_process
 
@@ -41,6 +42,7 @@ def main() -> None:
     def started() -> None:
         gc.freeze()  # What start-up built stays, so later collections need not walk it.
         gc.enable()
+        trim_heap()
         report(Started())
 
     gc.disable()

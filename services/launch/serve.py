@@ -4,8 +4,10 @@ import errno
 import os
 import signal
 import socket
+import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
 
 import msgspec
@@ -30,11 +32,13 @@ log = structlog.get_logger()
 def serve(words: Sequence[str]) -> None:
     args = parse(words)
     logs.configure(log_level(args), "launcher")
-    with _listen(*listen_address(args)) as listener:
+    with _bind(*listen_address(args)) as listener:
         settings = resolve(args, inspect_machine(args))
         settings = msgspec.structs.replace(settings, port=listener.getsockname()[1])
         for notice in notices(args, settings):
             log.warning(notice)
+        with _explaining(settings.host, settings.port):
+            listener.listen(4096)  # Only now, or clients would hang during a download.
         _supervise(settings, listener)
 
 
@@ -43,7 +47,7 @@ def _supervise(settings: Settings, listener: socket.socket) -> None:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Honour nohup.
             signal.signal(number, _stop)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    ready_line = f"{READY} http://{host}:{settings.port}"
+    ready_line = f"{READY} http://{host}:{settings.port}\n"
     temp = tempfile.gettempdir()
     parent = temp if len(os.fsencode(temp)) <= MAX_TEMP_PATH else "/tmp"
     with tempfile.TemporaryDirectory(prefix="outrider-", dir=parent) as folder:
@@ -54,7 +58,7 @@ def _supervise(settings: Settings, listener: socket.socket) -> None:
             for role in (Role.WORKER, Role.TOKENIZER, Role.DETOKENIZER, Role.SCHEDULER):
                 listeners = (listener.fileno(),) if role is Role.TOKENIZER else ()
                 supervisor.start(Assignment(role, 0, settings, addresses, folder, listeners))
-            supervisor.watch(on_ready=lambda: print(ready_line, flush=True))
+            supervisor.watch(on_ready=lambda: logs.Lines(sys.stdout).write(ready_line))
         finally:
             for number in STOP_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
@@ -65,12 +69,21 @@ def _stop(_number: int, _frame: FrameType | None) -> None:
     raise SystemExit(0)
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    """The launcher opens the port, so that a clash shows before anything is downloaded."""
-    try:
+def _bind(host: str, port: int) -> socket.socket:
+    """The launcher takes the port, so that a clash shows before anything is downloaded."""
+    with _explaining(host, port):
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        return socket.create_server(address, family=family, backlog=4096)
+        listener = socket.socket(family)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        return listener
+
+
+@contextmanager
+def _explaining(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except socket.gaierror as error:
         raise UserError(f"--host {host!r} is not an address: {error.strerror}") from None
     except UnicodeError:

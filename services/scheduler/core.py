@@ -15,7 +15,7 @@ import numpy as np
 from outrider.protocol.base import Int32, Int64, int32
 from outrider.protocol.outputs import Aborted, Admitted, Closed, Failed, Opened, PromptScored
 from outrider.protocol.requests import Submit
-from outrider.protocol.steps import Admit, Chunk, Header, Pass, Plan, Result
+from outrider.protocol.steps import Admit, Chunk, Header, Pass, Plan, Result, Trim
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.memory import Memory
 from outrider.scheduler.outbox import Outbox
@@ -28,6 +28,8 @@ WORTH_WAITING_TOKENS = 16
 HEADROOM_TOKENS = 16
 # Waiting requests considered in one step, which bounds the cost of a long queue.
 LOOKAHEAD = 256
+# Fewer free tokens than this keep their memory: the next request would only fault it back in.
+WORTH_TRIMMING_TOKENS = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +55,7 @@ class Core:
         self._prefilling: dict[int, Row] = {}  # Rows whose known tokens are not all computed.
         self._released: list[int] = []
         self._steps = 0
+        self._trimmed_at_step = 0
 
     def submit(self, submit: Submit) -> None:
         key = submit.key
@@ -102,6 +105,14 @@ class Core:
         plan = Plan(header, int32(self._released), tuple(admits), pages, tuple(chunks), decodes)
         self._launch(_Flight(plan, slots, self.table.admission[slots], widths))
         return plan
+
+    def trim(self) -> Trim | None:
+        """Once whenever the work runs out, and again if a flush then frees pages."""
+        if self.flights or self.table.rows:
+            return None
+        pages = self.memory.pool.take_untrimmed(self.limits.pages_for(WORTH_TRIMMING_TOKENS))
+        worked, self._trimmed_at_step = self._trimmed_at_step < self._steps, self._steps
+        return Trim((int32(pages),)) if pages or worked else None
 
     def retire(self, result: Result) -> Plan | None:
         """Returns the plan that this answers, or None for a result of an old epoch."""

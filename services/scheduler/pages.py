@@ -36,6 +36,7 @@ class PagePool:
         self.holders: dict[int, int] = {}
         self._touched = 0  # Pages above this have never been used, so they take no memory.
         self._free: list[int] = []
+        self._trimmed = 0  # This many at the start of `_free` take no memory either.
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
@@ -92,6 +93,14 @@ class PagePool:
         self._by_hash.clear()
         self._hash_of.clear()
 
+    def take_untrimmed(self, least: int) -> list[int]:
+        """Free pages that still take memory, if there are enough to be worth giving it back."""
+        if len(self._free) - self._trimmed < least:
+            return []
+        pages, self._trimmed = sorted(self._free[self._trimmed :]), len(self._free)
+        self._free.sort(reverse=True)  # Low pages first again, which keeps the used ones together.
+        return pages
+
     def audit(self) -> None:
         places = [*self._free, *self._idle, *self.holders]
         assert sorted(places) == list(range(1, self._touched + 1)), "a page is lost or listed twice"
@@ -101,6 +110,7 @@ class PagePool:
 
     def _take(self) -> int:
         if self._free:
+            self._trimmed = min(self._trimmed, len(self._free) - 1)
             return self._free.pop()
         if self._touched < self.total:
             self._touched += 1

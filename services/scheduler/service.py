@@ -58,6 +58,8 @@ class Scheduler:
                 server.send(Role.WORKER, 0, plan)
             for tokens in core.outbox.take():
                 server.send(Role.DETOKENIZER, 0, tokens)
+            if trim := core.trim():
+                server.send(Role.WORKER, 0, trim)
             if self._audit:
                 core.memory.audit()
             self._answer_queries()

@@ -5,7 +5,7 @@ import itertools
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import structlog
@@ -74,11 +74,17 @@ class Engine:
                     self._forget(choice)
                     self._send(Abort(choice.submit.key))
 
-    def abort(self, rid_prefix: str) -> None:
-        """Their clients still get what was generated, with the finish reason `abort`."""
-        for key, choice in list(self.live.items()):
-            if choice.job.rid.startswith(rid_prefix):
-                self._send(Abort(key))
+    async def abort(self, rid_prefix: str) -> None:
+        """Returns once they have ended. Their clients still get what was generated."""
+        keys = {key for key, choice in self.live.items() if choice.job.rid.startswith(rid_prefix)}
+        for key in keys:
+            self._send(Abort(key))
+        await self.wait_for(lambda: keys.isdisjoint(self.live), SILENCE_LIMIT_S)
+
+    async def wait_for(self, condition: Callable[[], bool], timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while not condition() and time.monotonic() < deadline:
+            await asyncio.sleep(0.005)
 
     def fail_all(self, reason: str) -> None:
         for key, choice in list(self.live.items()):

@@ -6,8 +6,10 @@ nobody, and costs no more memory than its answer.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
+
+from msgspec import Raw, json
 
 from outrider.protocol.outputs import Delta, Failed, Logprob, Running, State, Usage
 from outrider.protocol.requests import Submit
@@ -93,3 +95,13 @@ class Generation:
         async for _ in self.changes():
             pass
         return self.choices
+
+
+async def render(choices: Sequence[Choice], entry: Callable[[Choice], object]) -> list[Raw]:
+    """Each finished choice as JSON. Logprobs can take seconds, which other streams must not."""
+
+    def encode() -> list[Raw]:
+        return [Raw(json.encode(entry(choice))) for choice in choices]
+
+    slow = any(choice.job.rules.logprobs for choice in choices)
+    return await asyncio.to_thread(encode) if slow else encode()

@@ -57,6 +57,19 @@ class Prompts:
         text = await self._run(small, lambda: self._template.render(messages, variables))
         return await self._from_text(text, "messages", add_special_tokens=False)
 
+    async def starts(self, text: str) -> list[int]:
+        """Where each token of the text starts. One that the tokenizer adds takes no room."""
+
+        def locate() -> list[int]:
+            (encoded,) = self._tokenizer.encode_batch([text])
+            starts, reached = [], 0
+            for start, end in encoded.offsets:  # A span may leave out its token's leading space.
+                starts.append(min(start, reached) if end else reached)
+                reached = max(reached, end)
+            return starts
+
+        return await self._run(len(text) <= INLINE_CHARS, locate)
+
     def check_ids(self, ids: Sequence[int], field: str) -> Int32:
         for extreme in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= extreme < self._vocab_size:

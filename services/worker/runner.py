@@ -11,7 +11,7 @@ from torch import Tensor
 from outrider.protocol.base import Int32
 from outrider.protocol.codec import ProtocolError
 from outrider.protocol.scores import SCORE_ROWS
-from outrider.protocol.steps import Chunk, Plan
+from outrider.protocol.steps import Chunk, Plan, Trim
 from outrider.worker.kernels.interface import Kernels, NotRecordable, Recording, RowState
 from outrider.worker.layout import Layout, Shape, StepInputs, lay_out
 from outrider.worker.models import Model
@@ -52,6 +52,11 @@ class Runner:
         outputs, scored = (self._replay(layout), []) if replayed else self._run(plan, layout)
         sampled = self._labels(layout.sampled)
         return Launched(plan.header, self._dp_group, sampled, scored, download(outputs))
+
+    def trim(self, trim: Trim) -> None:
+        (pages,), size = trim.pages, self._state.page_size
+        runs = np.split(pages, np.flatnonzero(np.diff(pages) != 1) + 1) if len(pages) else []
+        self._kernels.trim([range(int(run[0]) * size, int(run[-1] + 1) * size) for run in runs])
 
     def record(self, shape: Shape) -> bool:
         """Records steps of this shape, once. False if this model can only run eagerly."""

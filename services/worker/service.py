@@ -12,7 +12,7 @@ from outrider.launch.contract import ServiceContext
 from outrider.protocol.codec import ProtocolError
 from outrider.protocol.control import Capacity, FullCache, Ready
 from outrider.protocol.sockets import Client
-from outrider.protocol.steps import Plan
+from outrider.protocol.steps import Plan, Trim
 from outrider.worker.kernels.select import KernelChoice, open_kernels
 from outrider.worker.loading import load_runner
 from outrider.worker.results import Launched
@@ -53,8 +53,12 @@ def _serve(scheduler: Client, runner: Runner) -> NoReturn:
         if running and running[0].download.arrived():
             scheduler.send(running.popleft().result())
         elif not running or scheduler.has_message():
-            if not isinstance(plan := scheduler.receive(), Plan):
-                raise ProtocolError(f"the worker was sent {type(plan).__name__}")
-            running.append(runner.launch(plan))
+            match scheduler.receive():
+                case Plan() as plan:
+                    running.append(runner.launch(plan))
+                case Trim() as trim:
+                    runner.trim(trim)
+                case other:
+                    raise ProtocolError(f"the worker was sent {type(other).__name__}")
         else:
             time.sleep(0)

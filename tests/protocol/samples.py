@@ -59,6 +59,7 @@ MESSAGES = [
     requests.Flush(),
     requests.Query(1),
     PLAN,
+    steps.Trim((int32([3, 4]),)),
     steps.Result(
         *(7, 8, 0, 1500, int32([1, 2]), WIDE, int32([3, 30]), *COUNTS, SCORES),
         (steps.PromptScores(1, 2, SCORES),),

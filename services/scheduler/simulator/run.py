@@ -69,6 +69,9 @@ class _Simulation:
                 self._start(_over_the_wire(plan))
             for tokens in core.outbox.take():
                 self._deliver(_over_the_wire(tokens))
+            if trim := core.trim():
+                self._worker.trim(_over_the_wire(trim))
+                self._seen["trims"] += bool(len(trim.pages[0]))
             core.memory.audit()
             assert core.flights or not (core.waiting or core.table.rows), "the core is stuck"
             if len(self._clients) == REQUESTS:

@@ -7,7 +7,7 @@ import numpy as np
 
 from outrider.protocol.base import int32
 from outrider.protocol.scores import Scores
-from outrider.protocol.steps import Admit, Plan, PromptScores, Result, RowError
+from outrider.protocol.steps import Admit, Plan, PromptScores, Result, RowError, Trim
 from outrider.scheduler.limits import Limits
 
 POISON_SEED = 13  # Rows with this seed fail when they sample.
@@ -93,6 +93,10 @@ class FakeWorker:
             ),
         )
         return result, {page for slot in kv for page in self._rows[slot].pages.values()}
+
+    def trim(self, trim: Trim) -> None:
+        lost = set(trim.pages[0].tolist())
+        self._cache = {place: kv for place, kv in self._cache.items() if place[0] not in lost}
 
     def _apply(self, plan: Plan) -> None:
         for slot in plan.release.tolist():

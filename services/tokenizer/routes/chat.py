@@ -1,5 +1,6 @@
 """POST /v1/chat/completions"""
 
+import asyncio
 import json
 from contextlib import suppress
 from typing import Annotated, Any
@@ -18,10 +19,13 @@ from outrider.tokenizer.jobs import Length, Prompt, TopCount
 from outrider.tokenizer.routes import openai
 
 MAX_MESSAGES = 8192
+MAX_PARTS = 1024  # Of one message.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "functions": ([],),
     "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "add_special_tokens": (False,),
     "continue_final_message": (False,),
     "modalities": (["text"],),
     "echo": (False,),
@@ -43,7 +47,7 @@ class ChatFields(openai.OpenAIFields, kw_only=True):
 
 class _Message(Struct):
     role: str
-    content: str | list[Json] = ""
+    content: str | Annotated[list[Json], Meta(max_length=MAX_PARTS)] = ""
     tool_calls: list[Json] = []
 
 
@@ -52,7 +56,11 @@ async def create(request: web.Request) -> web.StreamResponse:
     fields = await openai.read_fields(request, ChatFields, UNSUPPORTED)
     if fields.top_logprobs and not fields.logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
-    messages = [_plain(message, f"messages[{i}]") for i, message in enumerate(fields.messages)]
+    messages = []
+    for index, message in enumerate(fields.messages):
+        messages.append(_plain(message, f"messages[{index}]"))
+        if index % 32 == 31:
+            await asyncio.sleep(0)  # A long history must not hold up other streams.
     variables: Json = {"add_generation_prompt": fields.add_generation_prompt}
     if fields.reasoning_effort:
         variables["reasoning_effort"] = fields.reasoning_effort

@@ -1,8 +1,8 @@
 """POST /v1/completions"""
 
 import codecs
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
@@ -11,13 +11,17 @@ from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.protocol.base import Count
 from outrider.protocol.outputs import Logprob
 from outrider.tokenizer.bodies import Json
-from outrider.tokenizer.frontend import frontend
+from outrider.tokenizer.frontend import Frontend, frontend
 from outrider.tokenizer.generation import Choice, Piece
 from outrider.tokenizer.jobs import Job, Length, Prompt, TopCount, check_choices
 from outrider.tokenizer.prompts import split_batch
 from outrider.tokenizer.routes import openai
 
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {"suffix": ("",), "best_of": (1,)}
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "suffix": ("",),
+    "best_of": (1,),
+    "add_special_tokens": (True,),
+}
 
 
 class CompletionFields(openai.OpenAIFields, kw_only=True):
@@ -36,19 +40,21 @@ async def create(request: web.Request) -> web.StreamResponse:
     length = Length("max_tokens", fields.max_tokens, 16)
     scored = fields.echo and fields.logprobs is not None
     jobs: list[Job] = []
+    echoes: list[_Echo] = []
     for value in given:
         tokens = await front.prompts.from_value(value, "prompt")
         prompt = Prompt(tokens, "prompt", score_from=1 if scored else len(tokens))
         jobs += front.maker.jobs(rid, prompt, fields, length, fields.logprobs, fields.cache_salt)
-    dialect = _CompletionDialect(front.vocabulary, fields, given)
+        echoes += [await _echo(front, value) if fields.echo else _Echo("", [])] * fields.n
+    dialect = _CompletionDialect(front.vocabulary, echoes)
     return await openai.reply(request, fields, jobs, dialect)
 
 
 class _Offsets:
     """Where each token's text starts, in characters."""
 
-    def __init__(self) -> None:
-        self.next = 0
+    def __init__(self, first: int) -> None:
+        self.next = first
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, spelling: bytes) -> int:
@@ -57,60 +63,55 @@ class _Offsets:
         return start
 
 
+@dataclass(frozen=True, slots=True)
+class _Echo:
+    text: str
+    starts: list[int]  # Of each prompt token in the text.
+
+
+async def _echo(front: Frontend, given: str | list[int]) -> _Echo:
+    if isinstance(given, str):
+        return _Echo(given, await front.prompts.starts(given))
+    spellings, offsets = [front.vocabulary.token_bytes(token) for token in given], _Offsets(0)
+    return _Echo(b"".join(spellings).decode(errors="replace"), list(map(offsets.add, spellings)))
+
+
 class _CompletionDialect:
     reply_object = chunk_object = "text_completion"
 
-    def __init__(
-        self, vocabulary: Vocabulary, fields: CompletionFields, prompts: Sequence[Any]
-    ) -> None:
+    def __init__(self, vocabulary: Vocabulary, echoes: Sequence[_Echo]) -> None:
+        """`echoes` has one for each choice."""
         self._vocabulary = vocabulary
-        self._fields = fields
-        self._prompts = prompts
-        self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
+        self._echoes = echoes
+        self._offsets = [_Offsets(len(echo.text)) for echo in echoes]
 
     def opening(self) -> list[Json]:
         return []
 
     def content(self, choice: Choice, piece: Piece, streamed: bool) -> Json:
-        echoes = self._fields.echo and piece.first
-        echo = self._prompt_text(choice) if echoes else ""
-        if not choice.job.rules.logprobs:
-            return {"text": echo + piece.text, "logprobs": None}
-        vocabulary, offsets = self._vocabulary, self._offsets[choice.index]
-        entries: list[tuple[str, float | None, Json | None, int]] = []
+        echo = self._echoes[choice.index] if piece.first else _Echo("", [])
+        rules, vocabulary = choice.job.rules, self._vocabulary
+        if not rules.logprobs:
+            return {"text": echo.text + piece.text, "logprobs": None}
+        hidden = vocabulary.special_ids if rules.skip_special_tokens else frozenset()
+        spellings = (b"" if t in hidden else vocabulary.token_bytes(t) for t in piece.token_ids)
+        unscored = choice.job.prompt.tokens[:1].tolist() if echo.starts else []
+        prompt = choice.prompt_logprobs if echo.starts else []
+        scored, nulls = [*prompt, *piece.logprobs], [None] * len(unscored)
+        prompt_starts = echo.starts[: len(unscored) + len(prompt)]  # An abort can cut them short.
+        logprobs = {
+            "tokens": [*map(self._name, unscored), *(self._name(e.token_id) for e in scored)],
+            "token_logprobs": [*nulls, *(entry.logprob for entry in scored)],
+            "top_logprobs": [*nulls, *map(self._alternatives, scored)],
+            "text_offset": [*prompt_starts, *map(self._offsets[choice.index].add, spellings)],
+        }
+        return {"text": echo.text + piece.text, "logprobs": logprobs}
 
-        def add(scored: Sequence[Logprob], hidden: frozenset[int]) -> None:
-            for entry in scored:
-                spelling = (
-                    b"" if entry.token_id in hidden else vocabulary.token_bytes(entry.token_id)
-                )
-                top: Json = {}
-                for token_id, logprob in entry.top:
-                    top.setdefault(self._name(token_id), logprob)
-                entries.append(
-                    (self._name(entry.token_id), entry.logprob, top, offsets.add(spelling))
-                )
-
-        if echoes:
-            first = int(choice.job.prompt.tokens[0])
-            entries.append(
-                (self._name(first), None, None, offsets.add(vocabulary.token_bytes(first)))
-            )
-            add(choice.prompt_logprobs, hidden=frozenset())
-            offsets.next = len(echo)
-        add(
-            piece.logprobs,
-            vocabulary.special_ids if self._fields.skip_special_tokens else frozenset(),
-        )
-        names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
-        logprobs = {name: [entry[i] for entry in entries] for i, name in enumerate(names)}
-        return {"text": echo + piece.text, "logprobs": logprobs}
-
-    def _prompt_text(self, choice: Choice) -> str:
-        given = self._prompts[choice.index // self._fields.n]
-        if isinstance(given, str):
-            return given
-        return b"".join(map(self._vocabulary.token_bytes, given)).decode(errors="replace")
+    def _alternatives(self, entry: Logprob) -> Json:
+        top: Json = {}
+        for token_id, logprob in entry.top:
+            top.setdefault(self._name(token_id), logprob)
+        return top
 
     def _name(self, token_id: int) -> str:
         """Parts of characters are spelled out, as OpenAI does, so that they stay distinct keys."""

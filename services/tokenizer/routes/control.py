@@ -1,7 +1,5 @@
 """The routes that describe and steer the server."""
 
-import asyncio
-import time
 from typing import Annotated
 
 import msgspec
@@ -96,9 +94,7 @@ async def flush_cache(request: web.Request) -> web.Response:
         timeout = msgspec.convert(request.query.get("timeout", 0), _Seconds, strict=False)
     except msgspec.ValidationError:
         raise invalid("timeout", "expected seconds, from 0 to 3600") from None
-    deadline = time.monotonic() + timeout
-    while engine.live and time.monotonic() < deadline:
-        await asyncio.sleep(0.01)
+    await engine.wait_for(lambda: not engine.live, timeout)
     if engine.live:
         raise ApiError(400, f"the cache is not flushed while requests run ({len(engine.live)} now)")
     engine.flush_cache()
@@ -111,5 +107,5 @@ async def abort_request(request: web.Request) -> web.Response:
     fields = typed(await read_object(request), _AbortFields)
     if not (fields.rid or fields.abort_all):
         raise invalid("rid", "is required, unless abort_all is true")
-    engine.abort("" if fields.abort_all else fields.rid)
+    await engine.abort("" if fields.abort_all else fields.rid)
     return web.Response()

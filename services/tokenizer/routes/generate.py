@@ -3,12 +3,14 @@
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
+from functools import cache
 from typing import Annotated, Any, TypeVar
 
 from aiohttp import web
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct, json
 
 from outrider.checkpoint.files import without_nulls
+from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.protocol.base import Count
 from outrider.protocol.outputs import Aborted, Logprob, ReachedLength, Running
 from outrider.tokenizer.bodies import (
@@ -21,7 +23,7 @@ from outrider.tokenizer.bodies import (
 )
 from outrider.tokenizer.errors import invalid
 from outrider.tokenizer.frontend import Frontend, frontend
-from outrider.tokenizer.generation import Choice, Generation, Piece
+from outrider.tokenizer.generation import Choice, Generation, Piece, render
 from outrider.tokenizer.jobs import (
     CacheSalt,
     Job,
@@ -87,11 +89,13 @@ async def create(request: web.Request) -> web.StreamResponse:
     batch = split_batch(value)
     jobs = await _jobs(front, fields, field, batch or [value])
     as_list = bool(batch) or len(jobs) > 1
+    writer = _Writer(front.vocabulary, fields)
     with front.engine.generate(jobs, request.headers) as generation:
         if fields.stream:
-            return await event_stream(request, _events(front, fields, generation, as_list))
+            incremental = front.settings.incremental_streaming_output
+            return await event_stream(request, _events(writer, generation, incremental, as_list))
         choices = await generation.finished()
-    replies = [_reply(front, fields, choice, choice.whole()) for choice in choices]
+    replies = await render(choices, lambda choice: writer.reply(choice, choice.whole()))
     return json_reply(replies if as_list else replies[0])
 
 
@@ -101,6 +105,8 @@ async def _jobs(front: Frontend, fields: GenerateFields, field: str, given: list
     if isinstance(rid, str) and len(given) > 1:
         rid = [f"{rid}_{i}" for i in range(len(given))]
     rids = _one_each(rid, len(given), "rid")
+    if len(set(rids)) < len(rids):
+        raise invalid("rid", "names two prompts alike")
     all_params = _one_each(fields.sampling_params, len(given), "sampling_params")
     jobs: list[Job] = []
     for value, name, raw in zip(given, rids, all_params, strict=True):
@@ -108,6 +114,7 @@ async def _jobs(front: Frontend, fields: GenerateFields, field: str, given: list
         params = typed(known, SamplingParams, "sampling_params")
         if params.sampling_seed is not None:
             params.seed = params.sampling_seed
+        front.prompts.check_ids(params.stop_token_ids, "sampling_params.stop_token_ids")
         check_choices(len(jobs) + params.n, "sampling_params.n")
         if field == "input_ids" and isinstance(value, str):
             raise invalid(field, "expected token ids, not text")
@@ -131,31 +138,56 @@ def _one_each(value: T | list[T], prompts: int, field: str) -> list[T]:
 
 
 async def _events(
-    front: Frontend, fields: GenerateFields, generation: Generation, indexed: bool
+    writer: "_Writer", generation: Generation, incremental: bool, indexed: bool
 ) -> AsyncIterator[Json]:
-    incremental = front.settings.incremental_streaming_output
     async for choice in generation.changes():
-        event = _reply(front, fields, choice, choice.take_new() if incremental else choice.whole())
+        event = writer.reply(choice, choice.take_new() if incremental else choice.whole())
         yield {**event, "index": choice.index} if indexed else event
 
 
-def _reply(front: Frontend, fields: GenerateFields, choice: Choice, piece: Piece) -> Json:
-    usage = choice.usage
-    meta: Json = {
-        "id": choice.job.rid,
-        "finish_reason": _finish_reason(choice),
-        "prompt_tokens": len(choice.job.prompt.tokens),
-        "completion_tokens": usage.completion_tokens,
-        "cached_tokens": usage.cached_tokens,
-        "num_retractions": usage.preemptions,
-        "weight_version": WEIGHT_VERSION,
-        "dp_rank": usage.dp_group,
-    }
-    if not choice.running:
-        meta["e2e_latency"] = time.monotonic() - choice.started
-    if fields.return_logprob:
-        meta |= _logprobs(front, fields, choice, piece)
-    return {"text": piece.text, "output_ids": piece.token_ids, "meta_info": meta}
+class _Writer:
+    def __init__(self, vocabulary: Vocabulary, fields: GenerateFields) -> None:
+        self._vocabulary = vocabulary
+        self._fields = fields
+        # Every cumulative event repeats these, so they are encoded once.
+        self._prompt_logprobs = cache(self._encode_prompt_logprobs)
+
+    def reply(self, choice: Choice, piece: Piece) -> Json:
+        usage = choice.usage
+        meta: Json = {
+            "id": choice.job.rid,
+            "finish_reason": _finish_reason(choice),
+            "prompt_tokens": len(choice.job.prompt.tokens),
+            "completion_tokens": usage.completion_tokens,
+            "cached_tokens": usage.cached_tokens,
+            "num_retractions": usage.preemptions,
+            "weight_version": WEIGHT_VERSION,
+            "dp_rank": usage.dp_group,
+        }
+        if not choice.running:
+            meta["e2e_latency"] = time.monotonic() - choice.started
+        if self._fields.return_logprob:
+            meta |= self._prompt_logprobs(choice) if piece.first else self._columns("input", [], [])
+            meta |= self._columns("output", [], piece.logprobs)
+        return {"text": piece.text, "output_ids": piece.token_ids, "meta_info": meta}
+
+    def _encode_prompt_logprobs(self, choice: Choice) -> Json:
+        start = self._fields.logprob_start_len
+        first = choice.job.prompt.tokens[start : start + 1].tolist() if start >= 0 else []
+        columns = self._columns("input", first, choice.prompt_logprobs)
+        return {name: Raw(json.encode(column)) for name, column in columns.items()}
+
+    def _columns(self, side: str, unscored: Sequence[int], entries: Sequence[Logprob]) -> Json:
+        chosen = [self._triple(token_id, None) for token_id in unscored]
+        chosen += [self._triple(entry.token_id, entry.logprob) for entry in entries]
+        if not self._fields.top_logprobs_num:
+            return {f"{side}_token_logprobs": chosen}
+        tops = [None] * len(unscored) + [[self._triple(*top) for top in e.top] for e in entries]
+        return {f"{side}_token_logprobs": chosen, f"{side}_top_logprobs": tops}
+
+    def _triple(self, token_id: int, logprob: float | None) -> list[Any]:
+        spelt = self._fields.return_text_in_logprobs
+        return [logprob, token_id, self._vocabulary.token_text(token_id) if spelt else None]
 
 
 def _finish_reason(choice: Choice) -> Json | None:
@@ -168,21 +200,3 @@ def _finish_reason(choice: Choice) -> Json | None:
             return {"type": "abort", "message": "aborted by /abort_request", "status_code": None}
         case state:
             return {"type": "stop", "matched": matched_stop(state)}
-
-
-def _logprobs(front: Frontend, fields: GenerateFields, choice: Choice, piece: Piece) -> Json:
-    def triple(token_id: int, logprob: float | None) -> list[Any]:
-        text = front.vocabulary.token_text(token_id) if fields.return_text_in_logprobs else None
-        return [logprob, token_id, text]
-
-    def columns(side: str, unscored: Sequence[int], entries: Sequence[Logprob]) -> Json:
-        chosen = [triple(token_id, None) for token_id in unscored]
-        chosen += [triple(entry.token_id, entry.logprob) for entry in entries]
-        tops = [None] * len(unscored) + [[triple(*top) for top in entry.top] for entry in entries]
-        named = {f"{side}_token_logprobs": chosen}
-        return {**named, f"{side}_top_logprobs": tops} if fields.top_logprobs_num else named
-
-    start = fields.logprob_start_len
-    first = choice.job.prompt.tokens[start : start + 1].tolist() if start >= 0 else []
-    prompt = (first, choice.prompt_logprobs) if piece.first else ([], [])
-    return columns("input", *prompt) | columns("output", [], piece.logprobs)

@@ -27,7 +27,7 @@ from outrider.tokenizer.bodies import (
 )
 from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.frontend import frontend
-from outrider.tokenizer.generation import Choice, Generation, Piece
+from outrider.tokenizer.generation import Choice, Generation, Piece, render
 from outrider.tokenizer.jobs import CacheSalt, Job, RequestId, SamplingFields
 
 # Fields that we lack, each with the values that ask for nothing.
@@ -37,6 +37,10 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "response_format": ({}, {"type": "text"}),
     "structured_outputs": ({},),
     "regex": (),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "truncate_prompt_tokens": (),
     "ebnf": (),
     "json_schema": (),
     "stop_regex": ([],),
@@ -111,7 +115,7 @@ async def reply(
         if fields.stream:
             return await event_stream(request, _chunks(generation, fields, dialect, head))
         choices = await generation.finished()
-    entries = [_entry(choice, choice.whole(), fields, dialect) for choice in choices]
+    entries = await render(choices, lambda c: _entry(c, c.whole(), fields, dialect))
     return json_reply({**head, "choices": entries, "usage": _usage(choices, fields.n)})
 
 

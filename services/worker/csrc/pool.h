@@ -14,7 +14,7 @@ using Int = int64_t;
 
 // Each thread starts on its own run of consecutive tasks, which keeps its memory reads sequential,
 // and then takes tasks from the others' runs. A job ends when its tasks have: a thread that is
-// asleep or descheduled between tasks holds nobody up.
+// asleep or descheduled before it takes one holds nobody up.
 class Pool {
  public:
   explicit Pool(Int threads);

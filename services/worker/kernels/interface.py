@@ -5,7 +5,7 @@ alone, and a fast back end never reads a value on the host, so that a whole step
 Inputs may be column slices of a wider tensor. Indices are int32.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -105,6 +105,9 @@ class Kernels(Protocol):
         """`weight` is [outputs, inputs], in the type that it is to keep."""
 
     def allocate_cache(self, slots: int, heads: int, dim: int, dtype: torch.dtype) -> KvCache: ...
+
+    def trim(self, cache_slots: Sequence[range]) -> None:
+        """May free idle buffers, and the memory behind these slots of every cache."""
 
     def record(self, step: Callable[[], T]) -> Recording[T]:
         """Captures the kernels that `step` calls. It may run them, so give it padding rows."""

@@ -1,5 +1,7 @@
 """Weights and caches in torch's own layouts, for the back ends that need no other."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -23,3 +25,6 @@ class PlainStorage:
             torch.empty(slots, heads, dim, dtype=dtype, device=self.device) for _ in range(2)
         )
         return KvCache(keys, values, heads, dim)
+
+    def trim(self, cache_slots: Sequence[range]) -> None:
+        """torch's allocator cannot free part of a tensor."""

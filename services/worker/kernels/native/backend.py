@@ -3,13 +3,14 @@
 Activations are float32 whatever the weights' type.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from outrider.lazy_memory import give_back
 from outrider.protocol.scores import MAX_TOP_LOGPROBS
 from outrider.worker.kernels.guards import ViewsOnly
 from outrider.worker.kernels.interface import (
@@ -29,6 +30,7 @@ T = TypeVar("T")
 
 PANEL = 16  # Output columns, or cache slots, that lie side by side.
 STRIP = 4 * PANEL  # The widest tile.
+KEPT_BUFFER_BYTES = 32 << 20  # Of activations, while the server is idle.
 _TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
@@ -41,6 +43,7 @@ class NativeKernels:
         self._weights = WeightArena()
         self._recorded_buffers = BufferPool()
         self._buffers = BufferPool()
+        self._caches: list[Tensor] = []
         self._stream: Stream = executor
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
@@ -60,8 +63,17 @@ class NativeKernels:
     def allocate_cache(self, slots: int, heads: int, dim: int, dtype: torch.dtype) -> KvCache:
         sizes = [PANEL * dim, PANEL * (dim + -dim % PANEL)]
         both = untouched((-(-slots // PANEL), heads, sum(sizes)), dtype)
+        self._caches.append(both)
         keys, values = both.split_with_sizes(sizes, dim=2)
         return KvCache(keys, values, heads, dim)
+
+    def trim(self, cache_slots: Sequence[range]) -> None:
+        if self._buffers.reserved_bytes > KEPT_BUFFER_BYTES:
+            self._buffers = BufferPool()
+        for cache in self._caches:
+            base, size = cache.data_ptr(), cache[0].nbytes
+            for span in cache_slots:  # A panel's slots are interleaved, so only whole ones can go.
+                give_back(base + -(-span.start // PANEL) * size, base + span.stop // PANEL * size)
 
     def record(self, step: Callable[[], T]) -> Recording[T]:
         eager = self._stream, self._buffers

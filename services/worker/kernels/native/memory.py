@@ -39,19 +39,23 @@ class WeightArena:
 
 
 class BufferPool:
-    """Activations. A buffer is handed out again once its tensor has gone, but never unmapped.
+    """Activations. A buffer is reused once its tensor has gone, and lasts as long as the pool.
 
     So addresses in a recording stay valid, and its layers reuse the same few cache-warm buffers.
     """
 
     def __init__(self) -> None:
+        self.reserved_bytes = 0
         self._idle: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         count = math.prod(shape)
         size = 1 << max(12, (count * dtype.itemsize - 1).bit_length())
         idle = self._idle[size]
-        buffer = idle.pop() if idle else reserve(size)
+        if not idle:
+            idle.append(reserve(size))
+            self.reserved_bytes += size
+        buffer = idle.pop()
         lease = np.frombuffer(buffer, np.uint8)  # Lives as long as any view of the tensor.
         weakref.finalize(lease, idle.append, buffer).atexit = False
         return torch.frombuffer(lease, dtype=dtype)[:count].view(shape)
