@@ -9,8 +9,9 @@ from outrider.errors import UserError
 USAGE = """\
 usage: outrider COMMAND [FLAG ...]
 
-  serve   serve a model over HTTP
-  bench   measure an OpenAI-compatible server
+  serve     serve a model over HTTP
+  bench     measure an OpenAI-compatible server
+  selftest  check and time the kernels on this machine
 
 outrider COMMAND --help lists a command's flags; outrider --version prints the version."""
 
@@ -39,6 +40,10 @@ def _run(words: Sequence[str]) -> None:
             from outrider.bench.command import bench
 
             bench(rest)
+        case ["selftest", *rest]:
+            from outrider.selftest.command import selftest
+
+            selftest(rest)
         case ["--version"]:
             print(f"outrider {__version__}")
         case [] | ["--help" | "-h"]:

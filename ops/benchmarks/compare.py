@@ -9,13 +9,10 @@ import asyncio
 import json
 import subprocess
 import sys
-import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import psutil
@@ -24,20 +21,10 @@ from ops.benchmarks.peers import Task
 from outrider.bench.client import Pacing, connect
 from outrider.bench.workloads import WARM_UP, WORKLOADS, Workload
 from outrider.checkpoint import hub
+from outrider.launch.background import BackgroundServer, background_server
 from outrider.protocol.settings import Settings, dtype_bytes
 
 Timer = Callable[[Workload], float]
-
-
-@dataclass(frozen=True, slots=True)
-class Server:
-    url: str
-    pid: int
-    ready_s: float
-
-    def info(self) -> Any:
-        with urllib.request.urlopen(f"{self.url}/server_info") as reply:
-            return json.load(reply)
 
 
 def main() -> None:
@@ -54,8 +41,8 @@ def main() -> None:
         pythons["transformers"] = sys.executable
 
     with ExitStack() as stack:
-        server = stack.enter_context(_serve(args.model, flags))
-        info = server.info()
+        server = stack.enter_context(background_server([args.model, *flags]))
+        info = server.call("/server_info")
         settings = msgspec.convert(info, Settings)
         print(f"{settings.cpu_threads} threads, {info['kernel_variant']} kernels")
         print(f"Ready in {server.ready_s:.1f} s. {_memory(server, settings)}", flush=True)
@@ -81,21 +68,7 @@ def _report(timers: dict[str, Timer], names: list[str], repeat: int) -> None:
         print(f"{name:<10}", *(f"{cell:>19}" for cell in cells), flush=True)
 
 
-@contextmanager
-def _serve(model: str, flags: list[str]) -> Iterator[Server]:
-    quiet = ["--port", "0", "--log-level", "warning"]
-    command = [sys.executable, "-m", "outrider", "serve", model, *quiet, *flags]
-    started = time.monotonic()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stdout
-            ready_line = process.stdout.readline() or sys.exit("the server did not start")
-            yield Server(ready_line.split()[-1], process.pid, time.monotonic() - started)
-        finally:
-            process.terminate()
-
-
-def _over_http(server: Server, settings: Settings) -> Timer:
+def _over_http(server: BackgroundServer, settings: Settings) -> Timer:
     async def run(workload: Workload) -> float:
         async with connect(server.url, "", settings.model.vocab_size, "") as client:
             return (await client.run(workload, Pacing())).seconds
@@ -117,8 +90,8 @@ def _peer(python: str, name: str, folder: Path, settings: Settings) -> Iterator[
         yield measure
 
 
-def _memory(server: Server, settings: Settings) -> str:
-    launcher, kv = psutil.Process(server.pid), server.info()["kv"]
+def _memory(server: BackgroundServer, settings: Settings) -> str:
+    launcher, kv = psutil.Process(server.pid), server.call("/server_info")["kv"]
     total = sum(p.memory_full_info().pss for p in [launcher, *launcher.children()]) / 1e6
     weights = settings.model.matrix_parameters * dtype_bytes(settings.dtype) / 1e6
     tokens = (kv["total_pages"] - kv["free_pages"]) * settings.page_size

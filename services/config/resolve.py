@@ -149,8 +149,8 @@ def kernel_backend(args: Arguments, machine: Machine) -> KernelBackend:
     }
     chosen = args.get(flags.KERNEL_BACKEND, "auto")
     if chosen == "auto":
-        fastest = "native" if on_cpu else "triton"
-        chosen = fastest if all(needs[fastest].values()) else "torch"
+        present = machine.native_kernels if on_cpu else machine.triton != "missing"
+        chosen = ("native" if on_cpu else "triton") if present else "torch"
     for need, met in needs[chosen].items():
         if not met:
             raise UserError(f"--kernel-backend {chosen} {need}")

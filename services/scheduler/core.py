@@ -28,8 +28,6 @@ WORTH_WAITING_TOKENS = 16
 HEADROOM_TOKENS = 16
 # Waiting requests considered in one step, which bounds the cost of a long queue.
 LOOKAHEAD = 256
-# Fewer free tokens than this keep their memory: the next request would only fault it back in.
-WORTH_TRIMMING_TOKENS = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +108,7 @@ class Core:
         """Once whenever the work runs out, and again if a flush then frees pages."""
         if self.flights or self.table.rows:
             return None
-        pages = self.memory.pool.take_untrimmed(self.limits.pages_for(WORTH_TRIMMING_TOKENS))
+        pages = self.memory.pool.take_untrimmed(self.limits.pages_for(self.limits.trim_tokens))
         worked, self._trimmed_at_step = self._trimmed_at_step < self._steps, self._steps
         return Trim((int32(pages),)) if pages or worked else None
 

@@ -18,6 +18,8 @@ class Limits:
     depth: int  # Plans in flight: 2 with overlap, 1 without.
     prefix_cache: bool
     recorded_sizes: tuple[int, ...]
+    # Fewer free tokens than this keep their memory: the next request would only take it again.
+    trim_tokens: int = 512
 
     @staticmethod
     def of(settings: Settings, capacity: Capacity) -> "Limits":

@@ -85,6 +85,11 @@ def test_a_version_1_file_opens_however_it_was_saved(tmp_path, encoding, newline
     assert given(f"--config {path}") == STORED_FLAGS | {"--config": str(path)}
 
 
+def test_a_file_may_turn_off_a_feature_that_is_refused(tmp_path):
+    (path := tmp_path / "flags.yaml").write_text("enable_dp_attention: False")
+    assert given(f"--config {path}") == {"--config": str(path)}
+
+
 def test_the_command_line_overrides_the_file():
     both = given(f"other --port 1 --enable-prefix-caching --config {STORED}")
     changed = {"--model-path": "other", "--port": 1, "--disable-radix-cache": False}

@@ -1,9 +1,13 @@
 """Broken and unsupported checkpoints are refused before any weight loads."""
 
+import shutil
+from unittest import mock
+
+import huggingface_hub.constants
 import pytest
 
 from outrider.errors import UserError
-from tests.support.checkpoints import edited_copy, write_checkpoint
+from tests.support.checkpoints import SMOL, edited_copy, write_checkpoint
 from tests.support.engine import settings_for
 
 
@@ -53,6 +57,17 @@ def test_a_missing_shard(tmp_path):
     shard.unlink()
     with pytest.raises(UserError, match=f"cannot read .*{shard.name}"):
         settings_for(tmp_path)
+
+
+def test_a_partly_filled_hub_cache_is_completed_before_it_is_read(smol_folder, tmp_path):
+    repository = tmp_path / smol_folder.parents[1].name
+    shutil.copytree(smol_folder.parents[1] / "refs", repository / "refs")
+    (snapshot := repository / "snapshots" / smol_folder.name).mkdir(parents=True)
+    for name in ("config.json", "tokenizer.json"):
+        shutil.copy(smol_folder / name, snapshot)
+    with mock.patch.object(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path)):
+        settings = settings_for(SMOL, "--load-format", "dummy")
+    assert settings.model_folder == str(snapshot) and "SmolLM" in settings.chat_template
 
 
 def test_a_path_that_is_no_folder(tiny, tmp_path):

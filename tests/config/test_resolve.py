@@ -11,6 +11,7 @@ from outrider.config import flags, machine, reference
 from outrider.config.arguments import parse
 from outrider.config.resolve import notices, resolve
 from outrider.errors import UserError
+from outrider.selftest.checkpoints import REAL, write_description
 from tests.support.checkpoints import edited_copy
 from tests.support.engine import CPU, settings_for
 
@@ -98,6 +99,46 @@ def test_without_the_compiled_library_the_reference_is_used(tiny):
     assert settings_for(tiny, machine=bare).kernel_backend == "torch"
     with pytest.raises(UserError, match="was not built"):
         settings_for(tiny, "--kernel-backend", "native", machine=bare)
+
+
+GPU = replace(CPU, device="cuda", memory_bytes=79 << 30, triton="compiler")
+
+
+@pytest.mark.parametrize(
+    ("host", "words", "outcome"),
+    [
+        (GPU, "", "triton"),
+        (replace(GPU, triton="missing"), "", "torch"),
+        (CPU, "", "native"),
+        (CPU, "--kernel-backend triton", "triton"),
+        (GPU, "--kernel-backend native", "needs --device cpu"),
+        (replace(CPU, triton="compiler"), "--kernel-backend triton", "needs a GPU"),
+        (replace(CPU, triton="missing"), "--kernel-backend triton", "needs the triton package"),
+        (replace(GPU, triton="interpreter"), "", "while TRITON_INTERPRET is set"),
+    ],
+)
+def test_the_back_end_follows_the_machine(tiny, host, words, outcome):
+    try:
+        assert settings_for(tiny, *words.split(), machine=host).kernel_backend == outcome
+    except UserError as error:
+        assert " " in outcome and outcome in str(error)
+
+
+def test_a_gpu_keeps_room_for_its_largest_step(tmp_path):
+    folder = write_description(tmp_path, REAL["Qwen3-8B"])
+
+    def spare_gib(memory_gib, *words):
+        gpu = replace(GPU, memory_bytes=memory_gib << 30)
+        settings = settings_for(folder, "--load-format", "dummy", *words, machine=gpu)
+        assert settings.model.matrix_parameters == pytest.approx(8.19e9, rel=1e-3)
+        return memory_gib - (2 * 8.19e9 + settings.max_total_tokens * 147_456) / 2**30
+
+    assert spare_gib(79) == pytest.approx(7.9, abs=0.02)
+    assert spare_gib(79, "--mem-fraction-static", 0.5) == pytest.approx(39.5, abs=0.02)
+    assert 1 < spare_gib(23, "--max-running-requests", 16) < spare_gib(23) < 6
+    assert spare_gib(23) < spare_gib(23, "--chunked-prefill-size", 16384)
+    with pytest.raises(UserError, match=r"does not fit.*--chunked-prefill-size"):
+        spare_gib(18)
 
 
 def test_generation_config_gives_defaults_and_stop_tokens(tiny, tmp_path):

@@ -29,9 +29,13 @@ def parts():
     return {f"outrider.{folder.name}": folder for folder in folders}
 
 
-@pytest.mark.parametrize("name", sorted(parts()))
+@pytest.mark.parametrize("name", sorted(parts().keys() - {"outrider.selftest"}))
 def test_nothing_imports_another_service(name):
     assert imports(parts()[name]) & SERVICES <= {name}
+
+
+def test_the_selftest_imports_only_the_worker():
+    assert imports(parts()["outrider.selftest"]) & SERVICES == {"outrider.worker"}
 
 
 def test_the_protocol_stands_alone():

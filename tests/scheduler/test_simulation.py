@@ -7,7 +7,7 @@ from outrider.scheduler.pages import PageHashes, PagePool
 from outrider.scheduler.simulator.run import simulate
 
 EXERCISED = ["preemptions", "prefix hits", "Aborted", "Failed"]
-EXERCISED += ["mixed steps", "overlapped steps", "padded steps"]
+EXERCISED += ["mixed steps", "overlapped steps", "padded steps", "trims"]
 
 
 def test_every_answer_is_right_under_random_schedules():

@@ -3,11 +3,11 @@
 import codecs
 import gzip
 import json
-from random import Random
 
 import pytest
 
 from outrider.tokenizer.bodies import MAX_BODY_BYTES
+from outrider.tokenizer.routes import chat, completions, generate
 from tests.support.server import answer, generate_body
 
 CHAT, TEXT, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
@@ -51,6 +51,11 @@ CASES = [
     (TEXT, {"stop_token_ids": [10**6]}, "stop_token_ids"),
     (TEXT, {"stream": "yes"}, "stream"),
     (TEXT, {"logit_bias": {"5": 1}}, "logit_bias"),
+    (TEXT, {"bad_words": ["Hello"]}, "bad_words"),
+    (CHAT, {"guided_choice": ["a"]}, "guided_choice"),
+    (CHAT, {"messages": [HI | {"content": [{}] * 1025}]}, "messages[0].content"),
+    (GENERATE, {"text": ["a", "b"], "rid": ["x", "x"]}, "rid"),
+    (GENERATE, {"sampling_params": {"stop_token_ids": [-1]}}, "sampling_params.stop_token_ids"),
     (CHAT, {"messages": "Hi"}, "messages"),
     (CHAT, {"messages": [{"content": "Hi"}]}, "messages[0].role"),
     (CHAT, {"messages": [HI, {"role": "robot", "content": ""}]}, "messages[1].role"),
@@ -133,8 +138,6 @@ def test_ordinary_variants_of_a_request_answer_alike(server):
 
 
 def test_no_value_of_any_field_is_a_server_error(server):
-    from outrider.tokenizer.routes import chat, completions, generate
-
     values = [None, True, -1, 0, 1, 3, 2**31, 2**64 - 1, 10**30, 1e-300, 0.5, 1e300, "", "é\0"]
     values += [[], [[]], [None], [0], ["a"], [{}], {}, {"a": None}, {"messages": 1}]
     fields = {
@@ -153,6 +156,5 @@ def test_no_value_of_any_field_is_a_server_error(server):
         for name in generate.SamplingParams.__struct_fields__
         for value in values
     ]
-    Random(0).shuffle(bodies)
     statuses = [(server.call(path, body).status, path, body) for path, body in bodies]
     assert [outcome for outcome in statuses if outcome[0] not in (200, 400)] == []

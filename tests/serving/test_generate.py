@@ -95,6 +95,7 @@ def test_abort_request_ends_only_the_named_stream(smol):
         next(doomed)
         assert smol.call("/flush_cache", {}).status == 400
         assert smol.call("/abort_request", {"rid": "doomed"}).status == 200
+        assert smol.generate("a", 1, rid="doomed")["output_ids"]  # The id is free at once.
         assert list(doomed)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
         assert len(list(spared)[-1]["output_ids"]) == 60
 

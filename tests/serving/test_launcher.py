@@ -2,14 +2,16 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import uuid
 
 import psutil
 import pytest
 
 from outrider import __version__
+from outrider.launch.background import BackgroundServer
 from tests.support.checkpoints import edited_copy
-from tests.support.server import Server, generate_body, run_outrider, wait_until
+from tests.support.server import OUTRIDER, Server, generate_body, run_outrider, wait_until
 
 
 class Traces:
@@ -48,7 +50,7 @@ def test_nothing_is_left_after_a_signal(tiny, traces, number):
 
 def test_a_dead_worker_ends_streams_and_the_server_with_the_cause(smol_folder, traces):
     with Server(smol_folder, env=traces.env) as server:
-        (worker,) = (p["pid"] for p in server.info()["processes"] if p["role"] == "worker")
+        worker = server.pid_of("worker")
         with server.stream("/generate", generate_body("a", 4000)) as events:
             next(events)
             os.kill(worker, signal.SIGKILL)
@@ -56,6 +58,19 @@ def test_a_dead_worker_ends_streams_and_the_server_with_the_cause(smol_folder, t
         assert server.process.wait() == 1
         assert f"the worker (pid {worker}) was killed" in server.log()
         traces.check_none()
+
+
+def test_a_closed_log_pipe_stops_nothing(tiny):
+    command = [*OUTRIDER, "serve", tiny, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        try:
+            url = next(line for line in process.stdout if b"ready" in line).split()[-1].decode()
+            process.stdout.close()
+            server = BackgroundServer(url, process.pid, 0)
+            for _ in range(2):
+                assert len(server.call("/generate", generate_body("a", 50))["output_ids"]) == 50
+        finally:
+            process.terminate()
 
 
 def check_failure(traces, message, *words):
@@ -71,7 +86,15 @@ def test_a_port_in_use(tiny, traces):
         check_failure(traces, f"port {port} is in use", tiny, "--port", port)
 
 
+def test_a_hub_that_never_answers(tmp_path, traces):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        traces.env |= {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path)}
+        check_failure(traces, "models/typo is not a folder.*Timeout", "models/typo")
+
+
 def test_a_missing_checkpoint(tmp_path, traces):
+    check_failure(traces, "does not exist", "~no-such-user/model")
     check_failure(traces, "does not exist", tmp_path / "absent")
 
 

@@ -1,5 +1,7 @@
 """The real model, through real processes: the same answer whatever the schedule, and no leaks."""
 
+import re
+from pathlib import Path
 from random import Random
 
 import psutil
@@ -115,6 +117,14 @@ def test_s07_prompt_logprobs_take_memory_by_the_chunk(tmp_path):
         replies = together(lambda ids: server.generate(ids, 1, logprob_start_len=0), prompts)
         for prompt, reply in zip(prompts, replies, strict=True):
             assert [entry[1] for entry in reply["meta_info"]["input_token_logprobs"]] == prompt
-        (worker,) = (p["pid"] for p in server.info()["processes"] if p["role"] == "worker")
-        # The worker keeps every buffer that it has used, so this is also its peak.
-        assert psutil.Process(worker).memory_info().rss < 800e6
+        status = Path(f"/proc/{server.pid_of('worker')}/status").read_text()
+        assert int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) < 800_000
+
+
+def test_a_flush_gives_memory_back_and_answers_stay_the_same(smol, alone):
+    smol.generate([7] * 3000, 1)
+    worker = psutil.Process(smol.pid_of("worker"))
+    before = worker.memory_info().rss
+    smol.flush()
+    wait_until(lambda: before - worker.memory_info().rss > 0.9 * 3000 * 23_040)
+    assert answers(smol, BODIES[:2]) == alone[:2]

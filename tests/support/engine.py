@@ -35,9 +35,9 @@ class Answer:
 
 
 class Engine:
-    def __init__(self, folder, *flags, machine=CPU):
+    def __init__(self, folder, *flags, machine=CPU, kernels=None):
         settings = settings_for(folder, "--max-total-tokens", 4096, *flags, machine=machine)
-        self.runner = load_runner(settings, open_kernels(KernelChoice.of(settings, 0)))
+        self.runner = load_runner(settings, kernels or open_kernels(KernelChoice.of(settings, 0)))
         pages = FullCache(settings.max_total_tokens // settings.page_size)
         self.core = Core(Limits.of(settings, Capacity((pages,), "")), epoch=1)
         self.plans = []
@@ -51,6 +51,8 @@ class Engine:
             while plan := self.core.plan():
                 self.plans.append(plan)
                 results.append(encode(self.runner.launch(plan).result()))
+            if trim := self.core.trim():
+                self.runner.trim(trim)
             if not results:
                 return [answers[submit.key] for submit in submits]
             self.core.retire(decode(results.popleft()))

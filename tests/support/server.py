@@ -132,6 +132,10 @@ class Server:
     def info(self):
         return self.json("/server_info")
 
+    def pid_of(self, role):
+        (pid,) = (process["pid"] for process in self.info()["processes"] if process["role"] == role)
+        return pid
+
     def load(self):
         return self.info()["internal_states"][0]
 

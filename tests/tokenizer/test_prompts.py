@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from tokenizers import processors
 
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.tokenizer.errors import ApiError
@@ -24,6 +25,17 @@ def test_the_event_loop_keeps_turning_while_a_long_prompt_is_tokenized(smol_fold
 
     # Tokenizing on the loop, or with the GIL held, would allow a handful.
     assert asyncio.run(turns_meanwhile()) > 1000
+
+
+def test_tokens_that_the_tokenizer_adds_take_no_room_in_the_text(smol_folder, tmp_path):
+    tokenizer = Vocabulary(smol_folder).tokenizer
+    framing = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)])
+    tokenizer.post_processor = processors.Sequence(
+        [processors.ByteLevel(trim_offsets=True), framing]
+    )
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    starts = asyncio.run(prompts(tmp_path, 100).starts("Hello big world龘"))
+    assert starts == [0, 0, 5, 9, 15, 15, 15, 16]
 
 
 def test_text_that_cannot_fit_is_refused_without_being_tokenized(smol_folder):

@@ -30,11 +30,11 @@ def native(request):
     yield from open_native(request)
 
 
-@pytest.fixture(params=[*INSTRUCTION_SETS, *SANITIZED, "triton", "triton-deterministic"])
+@pytest.fixture(params=[*INSTRUCTION_SETS, *SANITIZED, "triton"])
 def kernels(request):
     """Those, and the Triton kernels in the interpreter, with float32 activations."""
-    if request.param.startswith("triton"):
-        yield interpreted(deterministic=request.param != "triton")
+    if request.param == "triton":
+        yield interpreted()
     else:
         yield from open_native(request)
 

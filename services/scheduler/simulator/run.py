@@ -39,6 +39,7 @@ def _random_limits(random: Random) -> Limits:
         depth=random.choice([1, 2, 2]),
         prefix_cache=random.random() < 0.8,
         recorded_sizes=random.choice([(), (1, 2, 4), (8,)]),
+        trim_tokens=random.choice([1, 20]),
     )
 
 

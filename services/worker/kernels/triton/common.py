@@ -32,9 +32,16 @@ def put(to: Pointer, x: Value, mask: Value) -> None:
 
 @triton.jit
 def dot(a: Value, b: Value, sums: Value) -> Value:
-    """sums + a @ b, never in TF32. The interpreter would multiply bfloat16's bits as integers."""
+    """sums + a @ b, never in TF32.
+
+    The interpreter would multiply bfloat16's bits as integers. In float32, its BLAS rounds a row by
+    its place in the tile, which no GPU does.
+    """
     if b.dtype != a.dtype:
         b = narrow(b.to(tl.float32), a.dtype)
     if INTERPRETED:
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, sums, input_precision="ieee")
+        a, b = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
+        sums = tl.dot(a, b, sums.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+    else:
+        sums = tl.dot(a, b, sums, input_precision="ieee")
+    return sums

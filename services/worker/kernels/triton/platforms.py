@@ -50,6 +50,7 @@ class Gpu:
         self.name = torch.cuda.get_device_name(device)
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._pool = torch.cuda.graph_pool_handle()  # Graphs never overlap, so they share memory.
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # A pool cannot outlive the last of them.
 
     def launch(self, kernel: Any, grid: Grid, *arguments: object, **options: object) -> None:
         kernel[grid](*arguments, **options)
@@ -62,7 +63,7 @@ class Gpu:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             step()
-        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         with torch.cuda.graph(graph, self._pool, self._stream):
             outputs = step()
         return Recording(graph.replay, outputs)

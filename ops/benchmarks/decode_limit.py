@@ -1,0 +1,60 @@
+"""Batch-1 decode over HTTP with random weights, as a share of the device's memory bandwidth.
+
+The limit is the time to read each matrix and the KV once, at the bandwidth that torch reaches.
+"""
+
+import argparse
+import asyncio
+import statistics
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from outrider.bench.client import Pacing, connect
+from outrider.bench.workloads import WARM_UP, WORKLOADS
+from outrider.launch.background import background_server
+from outrider.protocol.settings import Settings, dtype_bytes
+from outrider.selftest.checkpoints import REAL, write_description
+from outrider.selftest.timing import clock_for, measure_bandwidth
+from outrider.worker.kernels.select import device_for
+
+WORKLOAD = WORKLOADS["single"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
+    parser.add_argument("--shapes", choices=REAL, default="Qwen3-8B")
+    args, flags = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write_description(Path(scratch), REAL[args.shapes])
+        with background_server([str(folder), "--load-format", "dummy", *flags]) as server:
+            settings = msgspec.convert(server.call("/server_info"), Settings)
+            step_s = asyncio.run(_step_seconds(server.url))
+    device = device_for(settings.device, settings.base_gpu_id)
+    limit_s = _step_bytes(settings) / measure_bandwidth(clock_for(device), device)
+    print(
+        f"{args.shapes} on {device}: ready in {server.ready_s:.1f} s, {1000 * step_s:.2f} ms a "
+        f"token against a limit of {1000 * limit_s:.2f}: {limit_s / step_s:.0%} of the bandwidth"
+    )
+
+
+async def _step_seconds(url: str) -> float:
+    # Most ids of a random model have no text, so the gaps between texts would mislead.
+    async with connect(url, "", 256, "") as client:
+        await client.run(WARM_UP, Pacing())
+        runs = [await client.run(WORKLOAD, Pacing()) for _ in range(5)]
+    decoding = statistics.median(run.seconds - run.streams[0].first_token_s for run in runs)
+    return decoding / (WORKLOAD.output_tokens - 1)
+
+
+def _step_bytes(settings: Settings) -> int:
+    model = settings.model
+    looked_up = 0 if model.tied_embeddings else model.vocab_size * model.hidden_size
+    context = WORKLOAD.own_tokens + WORKLOAD.output_tokens // 2
+    kv = context * model.kv_values_per_token * dtype_bytes(settings.kv_cache_dtype)
+    return (model.matrix_parameters - looked_up) * dtype_bytes(settings.dtype) + kv
+
+
+if __name__ == "__main__":
+    main()

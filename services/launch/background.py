@@ -1,0 +1,57 @@
+"""A server started by one of our own tools, on a free port."""
+
+import http.client
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from outrider.errors import UserError
+
+TIMEOUT_S = 600
+
+
+@dataclass(frozen=True, slots=True)
+class BackgroundServer:
+    url: str
+    pid: int
+    ready_s: float
+
+    def call(self, path: str, body: object = None) -> Any:
+        """A POST if there is a body, and otherwise a GET."""
+        address = self.url.removeprefix("http://")
+        with closing(http.client.HTTPConnection(address, timeout=TIMEOUT_S)) as connection:
+            if body is None:
+                connection.request("GET", path)
+            else:
+                connection.request("POST", path, json.dumps(body))
+            reply = connection.getresponse()
+            if reply.status != 200:
+                raise UserError(f"{path} answered {reply.status}: {reply.read().decode()}")
+            return json.load(reply)
+
+
+@contextmanager
+def background_server(flags: Sequence[str]) -> Iterator[BackgroundServer]:
+    """Its log is shown only if it fails."""
+    command = [sys.executable, "-m", "outrider", "serve", "--port", "0", "--log-level", "warning"]
+    started = time.monotonic()
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, stderr=log) as process,
+    ):
+        try:
+            assert process.stdout
+            if not (ready_line := process.stdout.readline().decode()):
+                raise UserError("the server did not start")
+            yield BackgroundServer(ready_line.split()[-1], process.pid, time.monotonic() - started)
+        finally:
+            process.terminate()
+            if process.wait() > 0:
+                log.seek(0)
+                sys.stderr.write(log.read())

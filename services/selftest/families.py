@@ -1,0 +1,115 @@
+"""Serving a tiny model of each family, with graphs on and off, beside a reference server."""
+
+import math
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from http.client import HTTPException
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from msgspec import Struct
+
+from outrider.errors import UserError
+from outrider.launch.background import BackgroundServer, background_server
+from outrider.selftest.checkpoints import TINY, write_description
+
+PROMPTS = tuple(Random(length).choices(range(3, 512), k=length) for length in (1, 5, 30))
+OUTPUT_TOKENS = 5
+# The long prompt takes two chunks, and three rows are padded to four.
+SMALL = (
+    "--load-format dummy --max-total-tokens 1024 --max-running-requests 4 "
+    "--chunked-prefill-size 20 --disable-radix-cache"
+)
+MODES = {"on": ["--cuda-graph-bs", "4"], "off": ["--disable-cuda-graph"]}
+REFERENCE = ["--device", "cpu", "--kernel-backend", "torch"]
+LOGPROB_TOLERANCES = {"bfloat16": 0.1, "float16": 0.02, "float32": 1e-3}
+
+
+class Run(Struct, frozen=True):
+    graphs: str
+    logprob_error: float
+    ready_s: float
+    batch_ms: float
+
+
+class FamilyReport(Struct, frozen=True):
+    name: str
+    ok: bool
+    problems: list[str]
+    runs: list[Run]
+
+
+def check_families(flags: Sequence[str], dtype: str, exact: bool) -> Iterator[FamilyReport]:
+    """With `exact`, answers must also be bit-identical in both modes, and alone."""
+    for name, config in TINY.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            model = [
+                str(write_description(Path(scratch), config)),
+                *SMALL.split(),
+                "--dtype",
+                dtype,
+            ]
+            try:
+                runs, same = _serve(model, flags)
+            except (UserError, OSError, HTTPException) as error:
+                yield FamilyReport(name, False, [str(error)], [])
+                continue
+        problems = [
+            f"with graphs {run.graphs}, a logprob is {run.logprob_error:.3g} from the reference's"
+            for run in runs
+            if not run.logprob_error <= LOGPROB_TOLERANCES[dtype]
+        ]
+        if exact and not same:
+            problems.append("the answer changes with the schedule")
+        yield FamilyReport(name, not problems, problems, runs)
+
+
+def _serve(model: list[str], flags: Sequence[str]) -> tuple[list[Run], bool]:
+    lines = [[*model, *REFERENCE], *([*model, *flags, *mode] for mode in MODES.values())]
+    runs, answers = [], []
+    with ExitStack() as stack:
+        with ThreadPoolExecutor(len(lines)) as pool:
+            reference, *servers = pool.map(stack.enter_context, map(background_server, lines))
+        for mode, server in zip(MODES, servers, strict=True):
+            alone = _generate(server, PROMPTS[-1:])
+            started = time.perf_counter()
+            together = _generate(server, PROMPTS)
+            batch_ms = round(1000 * (time.perf_counter() - started), 1)
+            error = _worst_error(reference, together)
+            runs.append(Run(mode, error, round(server.ready_s, 1), batch_ms))
+            answers += [together, [*together[:-1], *alone]]
+    return runs, all(answer == answers[0] for answer in answers)
+
+
+def _generate(server: BackgroundServer, prompts: Sequence[list[int]]) -> list[Any]:
+    """For each prompt, a [logprob, token id, None] for each output token."""
+    sampling = {"temperature": 0, "ignore_eos": True, "max_new_tokens": OUTPUT_TOKENS}
+    body = {"input_ids": prompts, "sampling_params": sampling, "return_logprob": True}
+    return [r["meta_info"]["output_token_logprobs"] for r in server.call("/generate", body)]
+
+
+def _worst_error(reference: BackgroundServer, outputs: list[Any]) -> float:
+    """The reference scores the same tokens, so a near tie cannot send the two down other paths.
+
+    Each logprob must be close to the reference's for that token, and to that of its best token.
+    """
+    errors = []
+    for prompt, output in zip(PROMPTS, outputs, strict=True):
+        if len(output) != OUTPUT_TOKENS:
+            return math.inf
+        body = {
+            "input_ids": prompt + [token for _, token, _ in output],
+            "sampling_params": {"max_new_tokens": 0},
+            "return_logprob": True,
+            "logprob_start_len": len(prompt) - 1,
+            "top_logprobs_num": 1,
+        }
+        meta = reference.call("/generate", body)["meta_info"]
+        scored = meta["input_token_logprobs"][1:], meta["input_top_logprobs"][1:]
+        for ours, same, (best,) in zip(output, *scored, strict=True):
+            errors += [abs(ours[0] - same[0]), abs(ours[0] - best[0])]
+    return float(max(errors))

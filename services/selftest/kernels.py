@@ -1,0 +1,82 @@
+"""Checking each kernel against the float32 reference, and timing it."""
+
+import math
+import traceback
+from collections.abc import Iterator, Sequence
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from outrider.selftest.cases import Case, Trial, cases
+from outrider.selftest.inputs import Inputs, Scale
+from outrider.selftest.timing import Clock, Peaks, Work, best_seconds
+from outrider.worker.kernels.interface import Kernels, NotRecordable
+from outrider.worker.kernels.reference import ReferenceKernels
+
+# Of a row's largest value: four roundings of a 16-bit type; for float32, a long sum reordered.
+TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 1e-4}
+
+
+class KernelReport(Struct, frozen=True):
+    name: str
+    case: str
+    ok: bool
+    error: float
+    time_us: float
+    torch_us: float
+    bound: str  # "bandwidth" or "flops": the one that allows the call less speed.
+    share: float  # Of the device's measured peak in that.
+
+
+class Crash(Struct, frozen=True):
+    name: str
+    case: str
+    ok: bool
+    problem: str
+
+
+def check_kernels(
+    kernels: Kernels, dtype: torch.dtype, scale: Scale, clock: Clock, peaks: Peaks
+) -> Iterator[KernelReport | Crash]:
+    for case in cases(scale):
+        try:
+            yield _check(case, Inputs(kernels, dtype, scale), clock, peaks)
+        except Exception as error:  # The other kernels' results still help.
+            traceback.print_exc()
+            yield Crash(case.kernel, case.label, False, f"{type(error).__name__}: {error}")
+
+
+def _check(case: Case, given: Inputs, clock: Clock, peaks: Peaks) -> KernelReport:
+    reference = ReferenceKernels(given.kernels.device, torch.float32)
+    expected = case.prepare(Inputs(reference, given.dtype, given.scale)).run()
+    trial = case.prepare(given)
+    error = worst_error(trial.run(), expected)
+    ours = best_seconds(clock, _without_python(given.kernels, trial), given.scale.runs)
+    theirs = best_seconds(clock, trial.in_torch, 1 + given.scale.runs)
+    least = {
+        "bandwidth": trial.moved_bytes / peaks.bytes_per_s,
+        "flops": trial.flops / peaks.flops_per_s,
+    }
+    bound = max(least, key=least.__getitem__)
+    ok = error <= TOLERANCES[given.dtype]
+    times = round(ours * 1e6, 1), round(theirs * 1e6, 1)
+    return KernelReport(case.kernel, case.label, ok, error, *times, bound, least[bound] / ours)
+
+
+def _without_python(kernels: Kernels, trial: Trial) -> Work:
+    try:
+        return kernels.record(trial.run).replay
+    except NotRecordable:
+        return trial.run
+
+
+def worst_error(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """Relative to each row's largest value. Infinite for a NaN, or an integer that differs."""
+    errors = [0.0]
+    for got, wanted in zip(outputs, expected, strict=True):
+        if got.shape != wanted.shape or not (got.is_floating_point() or torch.equal(got, wanted)):
+            return math.inf
+        size = wanted.abs().amax(-1, keepdim=True).float().clamp(min=1e-30)
+        errors.append(float(((got - wanted).abs() / size).nan_to_num(math.inf).max()))
+    return max(errors)

@@ -1,0 +1,26 @@
+"""Prints the kernels that traffic compiles after start-up. It needs a process of its own."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from ops.gpu.offline import Offline
+from outrider.selftest.checkpoints import REAL, write_description
+from outrider.worker.kernels.triton.backend import DeterministicTritonKernels, TritonKernels
+from tests.gpu.stand_in import gpu_engine, guarded, run_traffic
+
+if __name__ == "__main__":
+    platform, late = Offline(sys.argv[1]), []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write_description(Path(scratch), REAL["Qwen3-8B"] | {"num_hidden_layers": 1})
+        flags = "--load-format", "dummy", "--chunked-prefill-size", 200
+        for kind in (TritonKernels, DeterministicTritonKernels):
+            engine = gpu_engine(kind(platform, torch.bfloat16), folder, *flags)
+            at_start = len(platform.compiled)
+            with guarded():
+                run_traffic(engine)
+            late += [binary.name for binary in platform.compiled.values()][at_start:]
+    print(json.dumps({"compiled": len(platform.compiled), "late": late}))

@@ -1,0 +1,86 @@
+"""Every kernel compiles for each GPU, at real models' shapes."""
+
+import importlib
+import json
+import os
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from outrider.selftest.checkpoints import REAL
+from outrider.worker.kernels import triton as package
+
+pytest.importorskip("triton")
+
+ROOT = Path(__file__).parents[2]
+TENSOR_CORES = {"sm_90": "wgmma", "sm_100": "tcgen05", "gfx942": "v_mfma"}
+OTHERS = [
+    *(f"--shapes {name}" for name in REAL if name != "Qwen3-8B"),
+    "--dtype float16 --page-size 1",
+    "--kv-cache-dtype float32 --page-size 24",
+    "--dtype float32 --page-size 64",
+]
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("triton")
+
+
+def run(cache, module, *words):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    command = [sys.executable, "-m", module, *words]
+    output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    return json.loads(output.splitlines()[-1])
+
+
+def every_kernel():
+    """The public functions under `triton.jit`, but for the helpers in common.py."""
+    names = set()
+    for found in pkgutil.iter_modules(package.__path__):
+        source = Path(importlib.import_module(f"{package.__name__}.{found.name}").__file__)
+        if found.name != "common":
+            names |= set(re.findall(r"@triton\.jit.*\ndef ([a-z]\w*)", source.read_text()))
+    return names
+
+
+def check_report(cache, target, flags=""):
+    report = run(cache, "ops.gpu.kernel_report", target, "--json", *flags.split())
+    assert {kernel["name"] for kernel in report["kernels"]} == every_kernel()
+    for kernel in report["kernels"]:
+        assert kernel["shared_bytes"] <= report["shared_limit"] and kernel["registers"] > 0
+        if kernel["name"].startswith(("linear", "attend")) and "--dtype float32" not in flags:
+            assert kernel["tensor_cores"], kernel
+    return report["kernels"]
+
+
+@pytest.mark.parametrize("target", TENSOR_CORES)
+def test_qwen3_8b(cache, target):
+    for kernel in check_report(cache, target):
+        assert kernel["spill_bytes"] <= 64, kernel
+        if kernel["name"] in ("linear", "attend_whole"):
+            assert TENSOR_CORES[target] in kernel["tensor_cores"]
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_traffic_compiles_nothing_and_a_restart_finds_its_kernels_cached(cache, target):
+    outcome = run(cache, "tests.gpu.recompiles", target)
+    assert outcome["late"] == [] and outcome["compiled"] >= len(every_kernel())
+
+    def binaries():
+        return {path: path.stat().st_mtime_ns for path in cache.glob("*/*.ttgir")}
+
+    before = binaries()
+    assert run(cache, "tests.gpu.recompiles", target) == outcome
+    assert before == binaries() != {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["", *OTHERS])
+@pytest.mark.parametrize("target", [*TENSOR_CORES, "sm_80", "sm_89"])
+def test_other_models_types_and_gpus(cache, target, flags):
+    check_report(cache, target, flags)

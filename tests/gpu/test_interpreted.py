@@ -1,0 +1,178 @@
+"""What is particular to the Triton kernels. tests/worker holds what all back ends must pass."""
+
+import mmap
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from outrider.protocol.settings import Unscaled
+from outrider.worker.kernels.interface import KvCache, Matrix, NotRecordable
+from outrider.worker.rope import rotations
+from tests.support.engine import Engine
+from tests.support.messages import GREEDY, submit
+from tests.support.messages import replace as changed
+from tests.support.oracle import Oracle
+from tests.support.server import Server
+from tests.worker.cases import REFERENCE, interpreted, ints, next_batch, noise, paged_state
+from tests.worker.test_attention_kernels import RAGGED, attend
+from tests.worker.test_layout import plan_of
+from tests.worker.test_sampling_kernels import RULES, sampling_state
+
+pytest.importorskip("triton")
+
+from outrider.worker.kernels.triton.backend import TritonKernels
+from outrider.worker.kernels.triton.platforms import Interpreter
+
+ONE_HEAD = 3, 1, 24
+
+
+def test_a_served_model_gives_the_references_tokens(tiny):
+    prompts = [[5], list(range(40, 61))]
+    flags = "--device", "cpu", "--kernel-backend", "triton", "--dtype", "float32"
+    with Server(tiny, *flags, "--chunked-prefill-size", 12, "--cuda-graph-bs", 4) as server:
+        assert server.info()["kernel_backend"] == "triton"
+        replies = server.generate(prompts, 5, logprob_start_len=0)
+        server.wait_idle()
+        assert "unrecorded" not in server.log()
+    reference = Engine(tiny, "--kernel-backend", "torch", "--dtype", "float32")
+    for key, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
+        (expected,) = reference.run(submit(key, prompt, 5, score_from=1))
+        output, given = (
+            [entry[0] for entry in reply["meta_info"][f"{side}_token_logprobs"]]
+            for side in ("output", "input")
+        )
+        assert reply["output_ids"] == expected.tokens
+        assert given[1:] == pytest.approx(expected.prompt_logprobs, abs=1e-3)
+        Oracle(tiny).check_greedy(prompt, reply["output_ids"], output)
+
+
+def test_deterministic_attention_is_right_whatever_the_chunks_and_pages():
+    kernels, dtype = interpreted(deterministic=True), torch.bfloat16
+    ragged = attend(kernels, RAGGED, dtype, 5, ONE_HEAD, padding=2)
+    assert_close(ragged, attend(REFERENCE, RAGGED, dtype, 5, ONE_HEAD), atol=2e-5, rtol=1e-4)
+    steps = [{1: 62}, *[{2: 2, 1: 1}] * 4, {1: 70}]
+    assert torch.equal(attend(kernels, steps, dtype, 16, ONE_HEAD)[1], ragged[1][:136])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_deterministic_matmul_is_right_whatever_the_rows(dtype):
+    kernels = interpreted(dtype, deterministic=True)
+    # Enough rows for a second, shorter band of tiles.
+    x, weight, bias = (t.to(dtype) for t in (noise(1100, 140)[:, 3:], noise(70, 137), noise(70)))
+    matrix = kernels.pack(weight, bias)
+    whole = kernels.linear(x, matrix)
+    assert_close(whole, (x.double() @ weight.double().T + bias.double()).to(dtype))
+    for span in (slice(0, 0), slice(1099, 1100), slice(3, 70)):
+        assert torch.equal(kernels.linear(x[span], matrix), whole[span])
+
+
+def test_deterministic_answers_do_not_depend_on_the_schedule(tiny):
+    flags = "--kernel-backend", "triton", "--enable-deterministic-inference"
+    seeded = submit(0, range(20, 31), 3, sampling=changed(GREEDY, temperature=0.8, seed=4))
+    (alone,) = Engine(tiny, *flags, "--disable-cuda-graph").run(seeded)
+    crowded = Engine(tiny, *flags, "--chunked-prefill-size", 7, "--cuda-graph-bs", 3)
+    assert crowded.run(submit(1, [9, 8], 5), seeded)[1] == alone
+
+
+def random_cache_attention(kernels, widths, context):
+    state = paged_state(len(widths), context, 16)
+    state.computed[1:] = context - ints(widths)
+    slots = (int(state.page_table.max()) + 1) * 16
+    cache = KvCache(noise(slots, 1, 16), noise(slots, 1, 16, seed=1), 1, 16)
+    batch = next_batch(kernels, state, dict(enumerate(widths, 1)), padding=1)
+    return kernels.attend(noise(len(batch.positions), 5, 16, seed=2), cache, batch, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("widths", "context"),
+    [([1], 4500), ([8, 0, 3, 9], 1100), ([0] * 300 + [9, 1], 16)],
+    ids=["every split", "several tiles of a row", "many rows"],
+)
+def test_attention_at_a_real_gpus_number_of_splits(widths, context):
+    platform = Interpreter()
+    platform.hardware = replace(platform.hardware, processors=132 if len(widths) == 1 else 50)
+    ours = random_cache_attention(TritonKernels(platform, torch.float32), widths, context)
+    assert_close(ours, random_cache_attention(REFERENCE, widths, context))
+
+
+@pytest.mark.parametrize("rules", [RULES[1], RULES[3], RULES[-1]], ids=str)
+def test_sampling_over_several_blocks_with_ties(rules):
+    kernels, logits = interpreted(torch.bfloat16), (noise(4, 20_000) * 2).bfloat16()
+    logits[0, [19_999, 8200, 8]], logits[1, 100:] = 20, -torch.inf
+    state, slots = sampling_state(4, 20_000, top_logprobs=4, **rules)
+    tokens = kernels.sample(logits, state, slots)
+    assert torch.equal(tokens, REFERENCE.sample(logits, state, slots))
+    ours, theirs = (k.score(logits, tokens, state, slots) for k in (kernels, REFERENCE))
+    assert_close(
+        [ours[0], *(t[:, :4] for t in ours[1:])], [theirs[0], *(t[:, :4] for t in theirs[1:])]
+    )
+
+
+def test_an_empty_batch_passes_through_every_kernel(tiny):
+    for mode in ([], ["--enable-deterministic-inference"]):
+        runner = Engine(tiny, "--kernel-backend", "triton", *mode).runner
+        for plan in (plan_of([], [], 0), plan_of([], [], 2, replay=True)):
+            assert len(runner.launch(plan).result().slots) == 0
+
+
+def test_a_torch_operation_fails_the_interpreters_recording():
+    kernels, x = interpreted(), noise(2, 8)
+    with pytest.raises(NotRecordable, match="mul"):
+        kernels.record(lambda: kernels.silu_mul(x * 2))
+
+
+def sparse(*shape, dtype):
+    """Address space without memory behind it. 0x4000 is Linux's MAP_NORESERVE."""
+    size = torch.Size(shape).numel() * dtype.itemsize
+    region = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000)
+    return torch.frombuffer(region, dtype=dtype).view(shape)
+
+
+def far_apart(x):
+    """The same rows, of which the third starts 2^31 elements after the first."""
+    rows = sparse(len(x), 2**30, dtype=x.dtype)[:, : x[0].numel()]
+    return rows.copy_(x.flatten(1)).unflatten(1, x.shape[1:])
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_offsets_past_2_to_the_31_in_the_cache_and_the_row_tables(deterministic):
+    def run(kernels, first_page):
+        state = paged_state(2, 32, 16)
+        state.page_table[1:] += first_page
+        state.tokens[:] = torch.arange(33)
+        state = replace(
+            state, tokens=far_apart(state.tokens), page_table=far_apart(state.page_table)
+        )
+        pools = (sparse((first_page + 5) * 16, 2, 16, dtype=torch.bfloat16) for _ in range(2))
+        cache, table, seen = KvCache(*pools, 2, 16), rotations(16, 1e4, Unscaled(), 32), []
+        for widths in ({2: 10}, {2: 1, 1: 1}):
+            batch = next_batch(kernels, state, widths)
+            q, k, v = noise(len(batch.positions), 6, 16).chunk(3, 1)
+            q = kernels.rotate_and_store(q, k, v, None, table, cache, batch)
+            seen += [batch.token_ids, kernels.attend(q, cache, batch, 1.0)]
+        kernels.append(state, ints([2]), ints([77]))
+        return [*seen, state.tokens.clone(), cache.values[-64:].count_nonzero()]
+
+    assert_close(run(interpreted(deterministic=deterministic), 2**22), run(REFERENCE, 0))
+
+
+def test_offsets_past_2_to_the_31_in_weights_and_activations():
+    kernels, x, gains = interpreted(deterministic=True), noise(3, 32), noise(32)
+    table = sparse(2**26 + 1, 32, dtype=torch.float32)
+    table[-1] = gains
+    assert torch.equal(kernels.embed(Matrix(table, None, *table.shape), ints([2**26]))[0], gains)
+
+    state, slots = sampling_state(3, 32, temperature=1, frequency_penalty=1)
+    far_state = replace(state, tokens=far_apart(state.tokens))
+    matrix = kernels.pack(noise(16, 32), None)
+    for call in (
+        lambda rows, _: kernels.linear(rows, matrix),
+        lambda rows, _: kernels.rms_norm(rows, gains, 1e-5),
+        lambda rows, _: kernels.silu_mul(rows),
+        lambda rows, _: kernels.gather(rows, slots),
+        lambda rows, state: kernels.sample(rows, state, slots),
+        lambda rows, state: kernels.score(rows, slots, state, slots).chosen,
+    ):
+        assert torch.equal(call(far_apart(x), far_state), call(x, state))

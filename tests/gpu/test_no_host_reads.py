@@ -1,0 +1,149 @@
+"""The worker's GPU path, without a GPU: see stand_in.py."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+from ops.gpu.offline import TARGETS  # noqa: E402
+from outrider.errors import UserError  # noqa: E402
+from outrider.worker.kernels.interface import Recording  # noqa: E402
+from outrider.worker.kernels.reference import ReferenceKernels  # noqa: E402
+from outrider.worker.kernels.triton import backend, platforms  # noqa: E402
+from tests.gpu.stand_in import Forbidden, gpu_engine, guarded, run_traffic  # noqa: E402
+from tests.support.checkpoints import write_checkpoint  # noqa: E402
+
+META = torch.device("meta")
+
+
+class Checked:
+    """A platform that only looks at where each launch's tensors are."""
+
+    device, hardware, name = META, TARGETS["sm_90"].hardware, "checked"
+
+    def __init__(self):
+        self.launched, self.recorded = set(), 0
+
+    def launch(self, kernel, grid, *arguments, **options):
+        self.launched.add(kernel)
+        if not all(a.is_meta for a in arguments if isinstance(a, torch.Tensor)):
+            raise Forbidden("a kernel is given a host tensor")
+
+    def call(self, operation):
+        operation()
+
+    def record(self, step):
+        self.recorded += 1
+        return Recording(step, step())
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("kind", [backend.TritonKernels, backend.DeterministicTritonKernels])
+@pytest.mark.parametrize("graphs", [[], ["--disable-cuda-graph"]])
+def test_the_host_never_waits_inside_a_step(tmp_path, family, kind, graphs):
+    platform, flags = Checked(), ["--chunked-prefill-size", 200, *graphs]
+    engine = gpu_engine(kind(platform, torch.bfloat16), write_checkpoint(tmp_path, family), *flags)
+    at_start = platform.recorded, set(platform.launched)
+    with guarded() as guard:
+        answers = run_traffic(engine)
+    assert [len(answer.tokens) for answer in answers[:5]] == [2, 2, 2, 3, 4]
+    assert guard.seen["copies"] > 100
+    assert any(plan.header.replay for plan in engine.plans) == (not graphs)
+    assert (platform.recorded, platform.launched) == at_start, "start-up left something to do"
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda x: x[0, 0].item(),
+        lambda x: x.tolist(),
+        lambda x: x.cpu(),
+        lambda x: bool(x.sum() > 0),
+        lambda x: x.nonzero(),
+        lambda x: x[x > 0],
+        lambda x: x + torch.ones(x.shape[1]),
+        lambda x: x[torch.tensor([0])],
+        lambda x: torch.ones(3).to(x.device, non_blocking=True),
+        lambda x: torch.cuda.synchronize(),
+    ],
+)
+def test_the_guard_finds_a_planted_fault(tiny, fault):
+    class Faulty(backend.TritonKernels):
+        armed = False
+
+        def silu_mul(self, x):
+            if self.armed:
+                fault(x)
+            return super().silu_mul(x)
+
+    engine = gpu_engine(kernels := Faulty(Checked(), torch.bfloat16), tiny)
+    kernels.armed = True
+    with guarded(), pytest.raises(Forbidden):
+        run_traffic(engine)
+
+
+def test_the_reference_keeps_its_weights_and_state_on_the_device(tiny):
+    """It reads lengths on the host, so only its set-up can run on the meta device."""
+    with mock.patch("outrider.worker.loading._prepare_gpu"):
+        runner = gpu_engine(ReferenceKernels(META, torch.bfloat16), tiny).runner.real
+    block = runner._model.blocks[0]
+    attention = block.attention.attend
+    tensors = block.mlp.down.matrix.weight, block.mlp_norm.weight, runner._state.page_table
+    assert all(t.is_meta for t in (*tensors, attention.cache.keys, attention.rotations))
+
+
+@pytest.mark.parametrize(
+    ("method", "fails", "flag"),
+    [
+        ("allocate_cache", lambda *_: True, "--max-total-tokens"),
+        ("record", lambda _: True, "--cuda-graph-max-bs"),
+        ("silu_mul", lambda x: len(x) > 1000, "--chunked-prefill-size"),
+    ],
+)
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")]
+)
+def test_running_out_of_memory_at_start_up_names_the_flags(tiny, method, fails, flag, error):
+    kernels = backend.TritonKernels(Checked(), torch.bfloat16)
+    real = getattr(kernels, method)
+
+    def failing(*arguments):
+        if fails(*arguments):
+            raise error
+        return real(*arguments)
+
+    setattr(kernels, method, failing)
+    with pytest.raises(
+        UserError, match=rf"out of memory .*--mem-fraction-static \(now 0.9\).*{flag}"
+    ):
+        gpu_engine(kernels, tiny)
+
+
+def test_a_graph_is_warmed_up_on_its_stream_and_then_captured_into_the_shared_pool():
+    """The mocks have torch's signatures, so a call that torch would refuse fails here."""
+    cuda, calls = mock.create_autospec(torch.cuda), []
+    for name in ("stream", "graph"):
+        context = getattr(cuda, name).return_value = mock.MagicMock()
+        context.__enter__.side_effect = lambda name=name: calls.append(name)
+        context.__exit__.return_value = False
+    driver = mock.Mock()
+    driver.get_current_target.return_value = SimpleNamespace(backend="cuda", arch=90, warp_size=32)
+    driver.utils.get_device_properties.return_value = {
+        "multiprocessor_count": 132,
+        "max_shared_mem": 227 << 10,
+    }
+    with (
+        mock.patch.object(torch, "cuda", cuda),
+        mock.patch.object(triton.runtime, "driver", SimpleNamespace(active=driver)),
+    ):
+        gpu = platforms.Gpu(torch.device("cuda", 1))
+        recording = gpu.record(lambda: calls.append("step") or len(calls))
+    assert gpu.hardware == TARGETS["sm_90"].hardware
+    assert (calls, recording.outputs) == (["stream", "step", "graph", "step"], 4)
+    graph, stream = cuda.CUDAGraph.return_value, cuda.Stream.return_value
+    cuda.graph.assert_called_once_with(graph, cuda.graph_pool_handle.return_value, stream)
+    cuda.stream.assert_called_once_with(stream)
+    assert recording.replay == graph.replay
