@@ -16,7 +16,8 @@ if __name__ == "__main__":
     platform, late = Offline(sys.argv[1]), []
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_description(Path(scratch), REAL["Qwen3-8B"] | {"num_hidden_layers": 1})
-        flags = "--load-format", "dummy", "--chunked-prefill-size", 200
+        # With one graph, start-up sees so few sizes that a kernel specialised by size must show.
+        flags = "--load-format", "dummy", "--chunked-prefill-size", 200, "--cuda-graph-bs", 4
         for kind in (TritonKernels, DeterministicTritonKernels):
             engine = gpu_engine(kind(platform, torch.bfloat16), folder, *flags)
             at_start = len(platform.compiled)

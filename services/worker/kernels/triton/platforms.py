@@ -1,7 +1,7 @@
 """Where Triton kernels run: on a GPU, or in the interpreter."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -77,6 +77,8 @@ class Interpreter:
         # Few processors keep the number of programs, each a Python call, small.
         self.hardware = Hardware(processors=4, shared_bytes=227 << 10, warp_size=32)
         self.name = "interpreter"
+        if triton.__version__.startswith("3.6."):
+            _mend_loop_bounds()
         self._submit: Callable[[Callable[[], object]], None] = _interpret
 
     def launch(self, kernel: Any, grid: Grid, *arguments: object, **options: object) -> None:
@@ -94,6 +96,20 @@ class Interpreter:
         finally:
             self._submit = _interpret
         return Recording(partial(_interpret, *tape), outputs)
+
+
+@cache
+def _mend_loop_bounds() -> None:
+    """Triton 3.6's interpreter takes int() of a one-element array, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
 
 
 def _interpret(*operations: Callable[[], object]) -> None:
