@@ -34,7 +34,12 @@ class Gpu:
     """`torch.cuda` drives ROCm too, where the graphs are HIP graphs."""
 
     def __init__(self, device: torch.device) -> None:
-        driver = triton.runtime.driver.active
+        try:
+            driver = triton.runtime.driver.active
+        except Exception as error:  # It compiles a module, which can fail in many ways.
+            raise UserError(
+                f"Triton could not start; it needs a C compiler and Python's headers: {error}"
+            ) from None
         target = driver.get_current_target()
         if target.backend == "cuda" and target.arch < 80:
             raise UserError(
