@@ -19,18 +19,19 @@ from ops.gpu.offline import MACHINE, TARGETS, Offline
 from outrider import logs
 from outrider.config.arguments import parse
 from outrider.config.resolve import resolve
-from outrider.selftest.checkpoints import REAL, write_description
+from outrider.selftest.checkpoints import REAL, TINY, write_description
 from outrider.worker.kernels.triton.backend import DeterministicTritonKernels, TritonKernels
 from outrider.worker.loading import load_runner
 
 MAX_THREADS = 1024
+SHAPES = {**REAL, **{f"tiny-{name}": config for name, config in TINY.items()}}
 _COLUMNS = "{:<18}{:>9}{:>11}{:>13}{:>14}  {}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags are the server's.")
     parser.add_argument("target", choices=TARGETS)
-    parser.add_argument("--shapes", choices=REAL, default="Qwen3-8B")
+    parser.add_argument("--shapes", choices=SHAPES, default="Qwen3-8B")
     parser.add_argument("--json", action="store_true")
     args, flags = parser.parse_known_args()
     if triton.knobs.runtime.interpret:
@@ -38,7 +39,7 @@ def main() -> None:
     logs.configure("warning", "report")
     platform = Offline(args.target)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = write_description(Path(scratch), REAL[args.shapes] | {"num_hidden_layers": 1})
+        folder = write_description(Path(scratch), SHAPES[args.shapes] | {"num_hidden_layers": 1})
         settings = resolve(parse([str(folder), "--load-format", "dummy", *flags]), MACHINE)
     for kind in (TritonKernels, DeterministicTritonKernels):
         load_runner(settings, kind(platform, getattr(torch, settings.dtype)))

@@ -75,8 +75,10 @@ def _linear(rows: int, outputs: int, given: Inputs) -> Trial:
 
 def _new_cache(given: Inputs, state: RowState) -> tuple[KvCache, Tensor]:
     model, pages = given.model, state.page_table
-    slots = (pages[1:].numel() + 1) * PAGE_SIZE
+    slots = (int(pages.max()) + 1) * PAGE_SIZE
     cache = given.kernels.allocate_cache(slots, model.kv_heads, model.head_dim, given.dtype)
+    for part in (cache.keys, cache.values):  # The allocator may return what the reference wrote.
+        part.fill_(torch.nan)
     table = rotations(model.head_dim, 1e6, Unscaled(), pages.shape[1] * PAGE_SIZE)
     return cache, table.to(given.kernels.device)
 
@@ -126,14 +128,14 @@ def _rotate_and_store(given: Inputs) -> Trial:
     qkv = given.activations(tokens, model.heads + 2 * model.kv_heads, dim)
     q, k, v = qkv.split_with_sizes([model.heads, model.kv_heads, model.kv_heads], 1)
     norms = HeadNorms(given.activations(dim), given.activations(dim), 1e-6)
-    stored = qkv.new_empty(2, (state.page_table.shape[1] + 1) * PAGE_SIZE, model.kv_heads, dim)
+    stored, places = qkv.new_empty(2, tokens, model.kv_heads, dim), batch.cache_slots % tokens
 
     def in_torch() -> None:
         cos, sin = table[batch.positions, None].to(q.dtype).chunk(2, -1)
         for x, weight in ((q, norms.q), (k, norms.k)):
             low, high = F.rms_norm(x, [dim], weight, norms.eps).chunk(2, -1)
             rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
-        stored[0, batch.cache_slots], stored[1, batch.cache_slots] = rotated, v
+        stored[0, places], stored[1, places] = rotated, v
 
     run = partial(given.kernels.rotate_and_store, q, k, v, norms, table, cache, batch)
     return Trial(lambda: [run()], in_torch, 2 * qkv.nbytes)

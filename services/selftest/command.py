@@ -1,6 +1,5 @@
 """The command line of `outrider selftest`, and its report."""
 
-import importlib.metadata
 import platform
 import sys
 import time
@@ -53,10 +52,12 @@ def selftest(words: Sequence[str]) -> None:
 
     report = _check_device(choice, show)
     if choice.device.type == "cuda":
-        torch.cuda.empty_cache()  # The servers need the memory.
+        with suppress(RuntimeError):  # After a kernel's fault, which is in the report.
+            torch.cuda.empty_cache()  # The servers need the memory.
     exact = choice.deterministic or choice.backend == "native"
     report["families"] = []
-    for family in check_families(words, report["dtype"], exact):
+    interpreted = choice.backend == "triton" and choice.device.type == "cpu"
+    for family in check_families(words, report["dtype"], exact, 30 if interpreted else 300):
         report["families"].append(family)
         show(_family_line(family))
     failed = [entry.name for entry in report["kernels"] + report["families"] if not entry.ok]
@@ -114,7 +115,10 @@ def _check_device(choice: KernelChoice, show: Callable[[str], None]) -> dict[str
 
 def scale_for(choice: KernelChoice) -> Scale:
     if choice.device.type != "cpu":
-        return Scale(read_spec(REAL["Qwen3-8B"], ""), rows=64, context=4096, tokens=2048, runs=10)
+        # Where there is room, the pages lie past 2^31 elements, as they do in a server's pool.
+        far = 2**31 // (8 * 128 * PAGE_SIZE) * (torch.cuda.mem_get_info()[0] > 40 << 30)
+        model = read_spec(REAL["Qwen3-8B"], "")
+        return Scale(model, rows=64, context=4096, tokens=2048, runs=10, skipped_pages=far)
     if choice.backend == "triton":  # The interpreter.
         return Scale(read_spec(TINY["qwen3"], ""), rows=2, context=24, tokens=20, runs=1)
     return Scale(read_spec(REAL["SmolLM2-135M"], ""), rows=16, context=512, tokens=256, runs=5)
@@ -123,8 +127,8 @@ def scale_for(choice: KernelChoice) -> Scale:
 def _versions() -> dict[str, str]:
     versions = {"outrider": __version__, "python": platform.python_version()}
     versions["torch"] = str(torch.__version__)
-    with suppress(importlib.metadata.PackageNotFoundError):
-        versions["triton"] = importlib.metadata.version("triton")
+    if triton := sys.modules.get("triton"):
+        versions["triton"] = triton.__version__
     return versions
 
 

@@ -17,16 +17,17 @@ from outrider.errors import UserError
 from outrider.launch.background import BackgroundServer, background_server
 from outrider.selftest.checkpoints import TINY, write_description
 
-PROMPTS = tuple(Random(length).choices(range(3, 512), k=length) for length in (1, 5, 30))
 OUTPUT_TOKENS = 5
-# The long prompt takes two chunks, and three rows are padded to four.
+# The long prompt takes several chunks, three rows are padded to four, and two graphs share memory.
 SMALL = (
     "--load-format dummy --max-total-tokens 1024 --max-running-requests 4 "
     "--chunked-prefill-size 20 --disable-radix-cache"
 )
-MODES = {"on": ["--cuda-graph-bs", "4"], "off": ["--disable-cuda-graph"]}
+MODES = {"on": ["--cuda-graph-bs", "1", "4"], "off": ["--disable-cuda-graph"]}
 REFERENCE = ["--device", "cpu", "--kernel-backend", "torch"]
 LOGPROB_TOLERANCES = {"bfloat16": 0.1, "float16": 0.02, "float32": 1e-3}
+
+Prompts = Sequence[list[int]]
 
 
 class Run(Struct, frozen=True):
@@ -43,8 +44,11 @@ class FamilyReport(Struct, frozen=True):
     runs: list[Run]
 
 
-def check_families(flags: Sequence[str], dtype: str, exact: bool) -> Iterator[FamilyReport]:
+def check_families(
+    flags: Sequence[str], dtype: str, exact: bool, longest: int
+) -> Iterator[FamilyReport]:
     """With `exact`, answers must also be bit-identical in both modes, and alone."""
+    prompts = [Random(length).choices(range(3, 512), k=length) for length in (1, 5, longest)]
     for name, config in TINY.items():
         with tempfile.TemporaryDirectory() as scratch:
             model = [
@@ -54,7 +58,7 @@ def check_families(flags: Sequence[str], dtype: str, exact: bool) -> Iterator[Fa
                 dtype,
             ]
             try:
-                runs, same = _serve(model, flags)
+                runs, same = _serve(model, flags, prompts)
             except (UserError, OSError, HTTPException) as error:
                 yield FamilyReport(name, False, [str(error)], [])
                 continue
@@ -68,37 +72,37 @@ def check_families(flags: Sequence[str], dtype: str, exact: bool) -> Iterator[Fa
         yield FamilyReport(name, not problems, problems, runs)
 
 
-def _serve(model: list[str], flags: Sequence[str]) -> tuple[list[Run], bool]:
+def _serve(model: list[str], flags: Sequence[str], prompts: Prompts) -> tuple[list[Run], bool]:
     lines = [[*model, *REFERENCE], *([*model, *flags, *mode] for mode in MODES.values())]
     runs, answers = [], []
     with ExitStack() as stack:
         with ThreadPoolExecutor(len(lines)) as pool:
             reference, *servers = pool.map(stack.enter_context, map(background_server, lines))
         for mode, server in zip(MODES, servers, strict=True):
-            alone = _generate(server, PROMPTS[-1:])
+            alone = _generate(server, prompts[-1:])
             started = time.perf_counter()
-            together = _generate(server, PROMPTS)
+            together = _generate(server, prompts)
             batch_ms = round(1000 * (time.perf_counter() - started), 1)
-            error = _worst_error(reference, together)
+            error = _worst_error(reference, prompts, together)
             runs.append(Run(mode, error, round(server.ready_s, 1), batch_ms))
             answers += [together, [*together[:-1], *alone]]
     return runs, all(answer == answers[0] for answer in answers)
 
 
-def _generate(server: BackgroundServer, prompts: Sequence[list[int]]) -> list[Any]:
+def _generate(server: BackgroundServer, prompts: Prompts) -> list[Any]:
     """For each prompt, a [logprob, token id, None] for each output token."""
     sampling = {"temperature": 0, "ignore_eos": True, "max_new_tokens": OUTPUT_TOKENS}
     body = {"input_ids": prompts, "sampling_params": sampling, "return_logprob": True}
     return [r["meta_info"]["output_token_logprobs"] for r in server.call("/generate", body)]
 
 
-def _worst_error(reference: BackgroundServer, outputs: list[Any]) -> float:
+def _worst_error(reference: BackgroundServer, prompts: Prompts, outputs: list[Any]) -> float:
     """The reference scores the same tokens, so a near tie cannot send the two down other paths.
 
     Each logprob must be close to the reference's for that token, and to that of its best token.
     """
     errors = []
-    for prompt, output in zip(PROMPTS, outputs, strict=True):
+    for prompt, output in zip(prompts, outputs, strict=True):
         if len(output) != OUTPUT_TOKENS:
             return math.inf
         body = {

@@ -22,6 +22,7 @@ class Scale:
     context: int  # Of each of them.
     tokens: int  # Of a prefill.
     runs: int  # Timed calls of each kernel.
+    skipped_pages: int = 0  # At the start of each cache.
 
 
 class Inputs:
@@ -53,7 +54,7 @@ class Inputs:
         state = new_state(rows + 1, context + SPARE_POSITIONS, PAGE_SIZE, device)
         pages = state.page_table[1:]
         order = torch.randperm(pages.numel(), generator=self._generator, device=device)
-        pages.copy_(order.view_as(pages) + 1)
+        pages.copy_(order.view_as(pages) + 1 + self.scale.skipped_pages)
         state.tokens.random_(self.model.vocab_size, generator=self._generator)
         state.seed.random_(generator=self._generator)
         return state

@@ -45,6 +45,10 @@ def check_kernels(
         except Exception as error:  # The other kernels' results still help.
             traceback.print_exc()
             yield Crash(case.kernel, case.label, False, f"{type(error).__name__}: {error}")
+            try:
+                clock.seconds(lambda: None)
+            except RuntimeError:  # A fault on a GPU ends this process's use of it.
+                return
 
 
 def _check(case: Case, given: Inputs, clock: Clock, peaks: Peaks) -> KernelReport:

@@ -31,6 +31,7 @@ class GpuClock:
         self._ballast = torch.ones(1 << 28, device=device)
 
     def seconds(self, work: Work) -> float:
+        """It includes the few microseconds that two events and a launch take."""
         event: Any = torch.cuda.Event
         start, end = event(enable_timing=True), event(enable_timing=True)
         torch.cuda.set_device(self._ballast.device)  # Events go to the current one.

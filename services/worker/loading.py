@@ -64,6 +64,9 @@ def _prepare_gpu(runner: Runner, settings: Settings) -> None:
     chunk = min(settings.chunked_prefill_size, settings.max_total_tokens)
     with _needing_memory(settings, "a full step", "--chunked-prefill-size, --max-running-requests"):
         runner.rehearse(Shape(rows, chunk + rows, rows, widest=chunk))
+        runner.rehearse_replays()
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            torch.cuda.synchronize()  # A kernel's fault shows now, and not in the first request.
 
 
 @contextmanager

@@ -73,6 +73,11 @@ class Runner:
         """Runs a step of nothing but padding, which compiles its kernels and takes its memory."""
         self._padding_step(shape)[1]()
 
+    def rehearse_replays(self) -> None:
+        """Runs each recording once on its padding rows, since a graph is uploaded at first use."""
+        for replay in self._replays.values():
+            replay.recording.replay()
+
     def _padding_step(self, shape: Shape) -> tuple[Tensor, Callable[[], list[Tensor]]]:
         packed = torch.zeros(sum(shape.sections), dtype=torch.int32, device=self._kernels.device)
         inputs = shape.unpack(packed)

@@ -20,6 +20,9 @@ ROOT = Path(__file__).parents[2]
 TENSOR_CORES = {"sm_90": "wgmma", "sm_100": "tcgen05", "gfx942": "v_mfma"}
 OTHERS = [
     *(f"--shapes {name}" for name in REAL if name != "Qwen3-8B"),
+    "--shapes tiny-qwen3",  # The selftest's.
+    """--json-model-override-args {"num_key_value_heads":32}""",
+    "--max-total-tokens 4096",  # On AMD, a pool under 2 GB has other binaries.
     "--dtype float16 --page-size 1",
     "--kv-cache-dtype float32 --page-size 24",
     "--dtype float32 --page-size 64",

@@ -98,8 +98,17 @@ def test_wrong_and_crashing_kernels_fail_it(monkeypatch, capsys):
     ],
 )
 def test_a_wrong_or_failing_server_fails_its_family(flags, problem):
-    report = next(families.check_families(flags, "bfloat16", exact=True))
+    report = next(families.check_families(flags, "bfloat16", exact=True, longest=30))
     assert not report.ok and problem in report.problems[0]
+
+
+def test_a_fault_that_ends_the_use_of_the_device_is_reported_once():
+    class Poisoned:
+        def seconds(self, work):
+            raise RuntimeError("illegal memory access")
+
+    (report,) = check_kernels(interpreted(), torch.float32, SMALL, Poisoned(), Peaks(1, 1))
+    assert not report.ok and "illegal memory access" in report.problem
 
 
 def test_nan_and_a_wrong_integer_are_mismatches():

@@ -36,6 +36,8 @@ SPLIT_WIDTH = 8  # Rows of up to this many tokens have their keys split.
 
 
 class TritonKernels(PlainStorage):
+    _contracts = True  # Whether the compiler may fuse a multiplication with an addition.
+
     def __init__(self, platform: Platform, dtype: torch.dtype) -> None:
         super().__init__(platform.device, dtype)
         self.variant = platform.name
@@ -209,7 +211,9 @@ class TritonKernels(PlainStorage):
 
     def _launch(self, kernel: Any, grid: Grid, *arguments: object, **options: object) -> None:
         if all(grid):
-            self._platform.launch(kernel, grid, *arguments, enable_fp_fusion=True, **options)
+            self._platform.launch(
+                kernel, grid, *arguments, enable_fp_fusion=self._contracts, **options
+            )
 
     def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.activation_dtype, device=self.device)
@@ -217,6 +221,8 @@ class TritonKernels(PlainStorage):
 
 class DeterministicTritonKernels(TritonKernels):
     """One compiled kernel does each job at every batch size, and no sum is split by the batch."""
+
+    _contracts = False  # It might fuse a loop's body and its peeled copy differently.
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         out = self._empty(len(x), matrix.outputs)
