@@ -164,10 +164,8 @@ void add_values(const float* weights, const W* const* values, Int from, Int to, 
     Tile<R, P> tile;
     tile.load_from(sums + column, width);
     for (Int key = from; key < to; ++key) {
-      Vec v[P * kPanelVectors];
-      UNROLL for (int c = 0; c < P * kPanelVectors; ++c)
-        v[c] = load(values[key] + column + c * kLanes);
-      tile.add(weights + key, kKeyBlock, v);
+      const W* row = values[key] + column;
+      tile.add(weights + key, kKeyBlock, [&](int c) { return load(row + c * kLanes); });
     }
     tile.store_to(sums + column, width);
   }

@@ -9,7 +9,7 @@ namespace outrider::avx2 {
 using Vec = float __attribute__((vector_size(32)));
 constexpr bool kPairProducts = false;
 constexpr int kTileRows = 6;
-constexpr int tile_panels(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
+constexpr int tile_panels(int rows) { return rows == 1 ? 4 : rows <= 3 ? 2 : 1; }
 constexpr int streamed_panels(int rows) { return tile_panels(rows); }
 
 // A full tile takes all 16 registers. With the intrinsic, GCC moves sums between them, and spills.

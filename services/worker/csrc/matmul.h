@@ -19,6 +19,9 @@ constexpr Int panel_index(Int k, Int column) {
   return (k / kInterleave<W> * kPanel + column) * kInterleave<W> + k % kInterleave<W>;
 }
 
+INLINE Vec first_of(Bits pairs) { return (Vec)(pairs << 16); }
+INLINE Vec second_of(Bits pairs) { return (Vec)(pairs & 0xffff0000u); }
+
 // R rows by P panels of sums, held in registers.
 template <int R, int P>
 struct Tile {
@@ -40,11 +43,23 @@ struct Tile {
       UNROLL for (int c = 0; c < kVectors; ++c) store(to + r * stride + c * kLanes, sums[r][c]);
   }
 
-  // sums[r][c] += x[r] * weights[c]
-  INLINE void add(const float* x, Int stride, const Vec (&weights)[kVectors]) {
-    UNROLL for (int r = 0; r < R; ++r) {
-      const Vec factor = splat(x[r * stride]);
-      UNROLL for (int c = 0; c < kVectors; ++c) sums[r][c] = fma(factor, weights[c], sums[r][c]);
+  // sums[r][c] += x[r * stride] * weights(c). The shorter side waits in registers.
+  template <class Weights>
+  INLINE void add(const float* x, Int stride, const Weights& weights) {
+    if constexpr (R < kVectors) {
+      Vec factors[R];
+      UNROLL for (int r = 0; r < R; ++r) factors[r] = splat(x[r * stride]);
+      UNROLL for (int c = 0; c < kVectors; ++c) {
+        const Vec w = weights(c);
+        UNROLL for (int r = 0; r < R; ++r) sums[r][c] = fma(factors[r], w, sums[r][c]);
+      }
+    } else {
+      Vec w[kVectors];
+      UNROLL for (int c = 0; c < kVectors; ++c) w[c] = weights(c);
+      UNROLL for (int r = 0; r < R; ++r) {
+        const Vec factor = splat(x[r * stride]);
+        UNROLL for (int c = 0; c < kVectors; ++c) sums[r][c] = fma(factor, w[c], sums[r][c]);
+      }
     }
   }
 
@@ -59,31 +74,25 @@ struct Tile {
     const auto at = [&](Int i, int c) __attribute__((always_inline)) {
       return panels[c / kPanelVectors] + i + c % kPanelVectors * kLanes * kStep;
     };
-    Vec w[kVectors];
     const Int end = depth / kStep * kStep * kPanel;
     for (Int i = 0; i < end; i += kStep * kPanel, x += kStep * step) {
       fetch(i);
       if constexpr (std::is_same_v<X, Bf16>) {
+        Vec w[kVectors];
         UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)load_bits(at(i, c));
         UNROLL for (int r = 0; r < R; ++r)
           UNROLL for (int c = 0; c < kVectors; ++c)
             sums[r][c] = add_pair_products(sums[r][c], x + r * stride, w[c]);
       } else if constexpr (kStep == 2) {
-        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)(load_bits(at(i, c)) << 16);
-        add(x, stride, w);
+        add(x, stride, [&](int c) { return first_of(load_bits(at(i, c))); });
         asm("" ::: "memory");  // Load them again, rather than hold them and run out of registers.
-        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)(load_bits(at(i, c)) & 0xffff0000u);
-        add(x + step, stride, w);
+        add(x + step, stride, [&](int c) { return second_of(load_bits(at(i, c))); });
       } else {
-        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = load(at(i, c));
-        add(x, stride, w);
+        add(x, stride, [&](int c) { return load(at(i, c)); });
       }
     }
     if constexpr (kStep == 2 && std::is_same_v<X, float>) {
-      if (depth % 2) {
-        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)(load_bits(at(end, c)) << 16);
-        add(x, stride, w);
-      }
+      if (depth % 2) add(x, stride, [&](int c) { return first_of(load_bits(at(end, c))); });
     }
   }
 };
@@ -135,6 +144,57 @@ void multiply_all(Pool& pool, const Linear& a, const X* x, Int x_stride, Int dep
   });
 }
 
+// Widens values `first` .. `first + count` of k in one panel, to [count][16].
+template <class W>
+INLINE void widen_panel(const W* panel, Int first, Int count, float* to) {
+  const W* from = panel + first * kPanel;
+  if constexpr (kInterleave<W> == 2) {
+    for (Int i = 0; i < count * kPanel; i += 2 * kPanel) {
+      UNROLL for (int c = 0; c < kPanel; c += kLanes) {
+        const Bits pairs = load_bits(from + i + 2 * c);
+        store(to + i + c, first_of(pairs));
+        store(to + i + kPanel + c, second_of(pairs));
+      }
+    }
+  } else {
+    for (Int i = 0; i < count * kPanel; i += kLanes) store(to + i, load(from + i));
+  }
+}
+
+// For many rows: a stretch of each strip is widened once, and stays in the L1 cache for all tiles.
+template <class W>
+void multiply_widened(Pool& pool, const Linear& a) {
+  constexpr int P = tile_panels(kTileRows);
+  constexpr Int kDepth = 384 / P;
+  constexpr Int kBlockBytes = 200 << 10;
+  const Int fitting = std::max<Int>(8 * kTileRows, kBlockBytes / (a.depth * sizeof(float)));
+  const Int block_rows = round_up(ceil_div(a.rows, ceil_div(a.rows, fitting)), kTileRows);
+  const Int strips = a.columns / (P * kPanel), size = panel_size<W>(a.depth);
+  pool.parallel(ceil_div(a.rows, block_rows) * strips, [&](Int task) {
+    const Int top = task / strips * block_rows, left = task % strips * P;
+    const Int rows = std::min(block_rows, a.rows - top);
+    alignas(64) float widened[P][kDepth * kPanel];
+    const W* strip = (const W*)a.weights + left * size;
+    const float* panels[P];
+    for (int p = 0; p < P; ++p) panels[p] = widened[p];
+    const char* next = (const char*)(strip + P * size);
+    const Int pace = ceil_div(P * kPanel * sizeof(W), ceil_div(rows, kTileRows));
+    for (Int k = 0; k < a.depth; k += kDepth) {
+      const Int count = std::min(kDepth, a.depth - k);
+      for (int p = 0; p < P; ++p) widen_panel(strip + p * size, k, count, widened[p]);
+      for_row_tiles(rows, [&](Int first, auto height) {
+        Tile<decltype(height)::value, P> tile;
+        float* out = a.out + (top + first) * a.columns + left * kPanel;
+        if (k == 0) tile.load_from(a.bias + left * kPanel, 0);
+        else tile.load_from(out, a.columns);
+        for (const char* end = next + count * pace; next < end; next += 64) prefetch(next);
+        tile.multiply(a.x + (top + first) * a.x_stride + k, a.x_stride, 1, panels, count, [](Int) {});
+        tile.store_to(out, a.columns);
+      });
+    }
+  });
+}
+
 template <class W>
 void linear_as(Pool& pool, const Linear& a) {
   if constexpr (kPairProducts && std::is_same_v<W, Bf16>) {
@@ -146,6 +206,8 @@ void linear_as(Pool& pool, const Linear& a) {
       for (Int k = 0; k < a.depth; ++k) narrow(a.x[row * a.x_stride + k], to[k]);
     });
     multiply_all<W, W>(pool, a, rounded, depth, depth);
+  } else if (a.rows > 6 * kTileRows) {
+    multiply_widened<W>(pool, a);
   } else {
     multiply_all<float, W>(pool, a, a.x, a.x_stride, a.depth);
   }

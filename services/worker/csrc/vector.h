@@ -6,19 +6,12 @@ using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 
 INLINE Vec splat(float x) { return x - Vec{}; }  // Unlike adding zero, this compiles to nothing.
 
-INLINE Vec load(const float* p) {
-  Vec v;
-  std::memcpy(&v, p, sizeof v);
-  return v;
-}
+// With memcpy, GCC may pass a vector through the stack in halves.
+typedef Vec Unaligned __attribute__((aligned(1), may_alias));
 
-INLINE Bits load_bits(const void* p) {
-  Bits v;
-  std::memcpy(&v, p, sizeof v);
-  return v;
-}
-
-INLINE void store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
+INLINE Vec load(const float* p) { return *(const Unaligned*)p; }
+INLINE Bits load_bits(const void* p) { return (Bits) * (const Unaligned*)p; }
+INLINE void store(float* p, Vec v) { *(Unaligned*)p = v; }
 
 // For the end of an array: lanes past `left` read as `fill`, and are not written.
 INLINE Vec load(const float* p, Int left, float fill) {
