@@ -36,16 +36,40 @@ class Refused(Tagged, frozen=True):
     reason: str
 
 
-class FullCache(Tagged, frozen=True):
-    """A cache group that keeps every position. Its pages are numbered from 1."""
+class FullCache(Record, frozen=True):
+    """The pages of the layers that keep every position. A group's are numbered from 1."""
 
     pages: Positive
+    token_bytes: Count
+
+
+class WindowCache(Record, frozen=True):
+    """The pages of the layers in which a query sees `window` keys, with its own."""
+
+    pages: Positive
+    token_bytes: Count
+    window: Positive
+
+
+def window_pages(window: int, page_size: int, rows: int, chunk: int) -> int:
+    """The most that so many rows hold, with two steps of that many prompt tokens in flight."""
+    return rows * -(-(window + 2 * page_size - 1) // page_size) + -(-2 * chunk // page_size)
+
+
+class CacheGroups(Record, frozen=True):
+    full: FullCache
+    windows: tuple[WindowCache, ...]
+
+    @property
+    def in_order(self) -> tuple[FullCache | WindowCache, ...]:
+        """The order of everything that has one entry for each group."""
+        return self.full, *self.windows
 
 
 class Capacity(Record, frozen=True):
     """What only a worker that has loaded the model can know."""
 
-    cache_groups: tuple[FullCache, ...]
+    cache_groups: CacheGroups
     kernel_variant: str  # The instruction set or device that the kernels run on.
 
 
@@ -65,7 +89,7 @@ class Status(Tagged, frozen=True):
     ticket: Count
     epoch: Count
     processes: tuple[Process, ...]
-    kv: PageCounts
+    kv: tuple[PageCounts, ...]  # For each cache group.
     running: Count
     waiting: Count
     preemptions: Count

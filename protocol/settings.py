@@ -4,76 +4,16 @@ from typing import Literal
 
 from msgspec import Struct
 
-DType = Literal["float32", "bfloat16", "float16"]
+from outrider.protocol.models import DType, ModelSpec
+
+KvDType = Literal["float32", "bfloat16", "float16", "fp8_e4m3"]
 Device = Literal["cpu", "cuda"]
 KernelBackend = Literal["torch", "native", "triton"]
 LogLevel = Literal["debug", "info", "warning", "error"]
 
 
-def dtype_bytes(dtype: DType) -> int:
-    return 4 if dtype == "float32" else 2
-
-
-class Unscaled(Struct, frozen=True, tag="default"):
-    pass
-
-
-class LinearScaling(Struct, frozen=True, tag="linear"):
-    factor: float
-
-
-class Llama3Scaling(Struct, frozen=True, tag="llama3"):
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_positions: int
-
-
-class YarnScaling(Struct, frozen=True, tag="yarn"):
-    factor: float
-    original_positions: int
-    beta_fast: float
-    beta_slow: float
-    attention_factor: float
-    truncate: bool
-
-
-RopeScaling = Unscaled | LinearScaling | Llama3Scaling | YarnScaling
-
-
-class ModelSpec(Struct, frozen=True):
-    """What `config.json` says, in one spelling."""
-
-    architecture: str
-    model_type: str
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    norm_eps: float
-    rope_theta: float
-    rope_scaling: RopeScaling
-    max_positions: int
-    tied_embeddings: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
-    dtype: DType
-
-    @property
-    def matrix_parameters(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
-        per_layer = attention + 3 * self.intermediate_size
-        return self.hidden_size * (self.layers * per_layer + embeddings)
-
-    @property
-    def kv_values_per_token(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_dim
+def dtype_bytes(dtype: KvDType) -> int:
+    return {"float32": 4, "fp8_e4m3": 1}.get(dtype, 2)
 
 
 class SamplingDefaults(Struct, frozen=True):
@@ -93,6 +33,7 @@ class Settings(Struct, frozen=True):
     model_folder: str
     fingerprint: str
     model: ModelSpec
+    model_plugin: str  # The module that builds the model; empty for a built-in family.
     tokenizer_path: str
     tokenizer_folder: str
     served_model_name: str
@@ -101,7 +42,8 @@ class Settings(Struct, frozen=True):
     sampling_defaults: SamplingDefaults
     load_format: Literal["safetensors", "dummy"]
     dtype: DType
-    kv_cache_dtype: DType
+    quantization: Literal["none", "fp8", "nvfp4", "int8"]
+    kv_cache_dtype: KvDType
     context_length: int
     random_seed: int
 
@@ -120,8 +62,9 @@ class Settings(Struct, frozen=True):
     tp_size: int
     dp_size: int
 
+    memory_bytes: int  # Free on the device at start-up.
     mem_fraction_static: float
-    max_total_tokens: int
+    max_total_tokens: int  # A ceiling; a worker's `Capacity` has the pool's size.
     page_size: int
     max_running_requests: int
     chunked_prefill_size: int
@@ -138,6 +81,7 @@ class Settings(Struct, frozen=True):
         names = (
             "fingerprint",
             "dtype",
+            "quantization",
             "kv_cache_dtype",
             "context_length",
             "page_size",

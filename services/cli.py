@@ -10,6 +10,7 @@ USAGE = """\
 usage: outrider COMMAND [FLAG ...]
 
   serve     serve a model over HTTP
+  plan      report a model's memory on a device, without loading it
   bench     measure an OpenAI-compatible server
   selftest  check and time the kernels on this machine
 
@@ -36,6 +37,10 @@ def _run(words: Sequence[str]) -> None:
             from outrider.launch.serve import serve
 
             serve(rest)
+        case ["plan", *rest]:
+            from outrider.plan.command import plan
+
+            plan(rest)
         case ["bench", *rest]:
             from outrider.bench.command import bench
 

@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from outrider.checkpoint import hub  # noqa: E402
 from tests.support.checkpoints import SMOL, write_checkpoint  # noqa: E402
+from tests.support.families import FAMILIES, write_family  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 
 
@@ -22,6 +23,17 @@ def smol_folder():
 def tiny(tmp_path_factory):
     """A two-layer Llama with random weights."""
     return write_checkpoint(tmp_path_factory.mktemp("tiny"), "llama")
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    return {name: write_family(tmp_path_factory.mktemp(name), name) for name in FAMILIES}
+
+
+@pytest.fixture(scope="session", params=FAMILIES)
+def family(request, families):
+    """A tiny checkpoint of each MoE family."""
+    return families[request.param]
 
 
 @pytest.fixture(scope="session")

@@ -21,8 +21,9 @@ from ops.benchmarks.peers import Task
 from outrider.bench.client import Pacing, connect
 from outrider.bench.workloads import WARM_UP, WORKLOADS, Workload
 from outrider.checkpoint import hub
+from outrider.config.footprint import estimate
 from outrider.launch.background import BackgroundServer, background_server
-from outrider.protocol.settings import Settings, dtype_bytes
+from outrider.protocol.settings import Settings
 
 Timer = Callable[[Workload], float]
 
@@ -91,11 +92,12 @@ def _peer(python: str, name: str, folder: Path, settings: Settings) -> Iterator[
 
 
 def _memory(server: BackgroundServer, settings: Settings) -> str:
-    launcher, kv = psutil.Process(server.pid), server.call("/server_info")["kv"]
+    launcher, groups = psutil.Process(server.pid), server.call("/server_info")["kv_groups"]
     total = sum(p.memory_full_info().pss for p in [launcher, *launcher.children()]) / 1e6
-    weights = settings.model.matrix_parameters * dtype_bytes(settings.dtype) / 1e6
-    tokens = (kv["total_pages"] - kv["free_pages"]) * settings.page_size
-    used = tokens * settings.model.kv_values_per_token * dtype_bytes(settings.kv_cache_dtype) / 1e6
+    types = settings.dtype, settings.kv_cache_dtype, settings.quantization
+    weights = estimate(settings.model, *types).weight_bytes / 1e6
+    page_bytes = ((g["total_pages"] - g["free_pages"]) * g["token_bytes"] for g in groups)
+    used = sum(page_bytes) * settings.page_size / 1e6
     rest = total - weights - used
     return f"PSS {total:.0f} MB = weights {weights:.0f} + KV in use {used:.0f} + {rest:.0f}."
 

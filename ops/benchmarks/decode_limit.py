@@ -13,18 +13,20 @@ import msgspec
 
 from outrider.bench.client import Pacing, connect
 from outrider.bench.workloads import WARM_UP, WORKLOADS
+from outrider.config.footprint import estimate
 from outrider.launch.background import background_server
-from outrider.protocol.settings import Settings, dtype_bytes
+from outrider.protocol.settings import Settings
 from outrider.selftest.checkpoints import REAL, write_description
 from outrider.selftest.timing import clock_for, measure_bandwidth
 from outrider.worker.kernels.select import device_for
 
 WORKLOAD = WORKLOADS["single"]
+DENSE = [name for name, config in REAL.items() if "num_experts" not in config]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
-    parser.add_argument("--shapes", choices=REAL, default="Qwen3-8B")
+    parser.add_argument("--shapes", choices=DENSE, default="Qwen3-8B")
     args, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_description(Path(scratch), REAL[args.shapes])
@@ -52,8 +54,10 @@ def _step_bytes(settings: Settings) -> int:
     model = settings.model
     looked_up = 0 if model.tied_embeddings else model.vocab_size * model.hidden_size
     context = WORKLOAD.own_tokens + WORKLOAD.output_tokens // 2
-    kv = context * model.kv_values_per_token * dtype_bytes(settings.kv_cache_dtype)
-    return (model.matrix_parameters - looked_up) * dtype_bytes(settings.dtype) + kv
+    rough = estimate(model, settings.dtype, settings.kv_cache_dtype, settings.quantization)
+    return (
+        int(rough.weight_bytes * (1 - looked_up / rough.parameters)) + context * rough.token_bytes
+    )
 
 
 if __name__ == "__main__":

@@ -21,11 +21,11 @@ from outrider.config.arguments import parse
 from outrider.config.resolve import resolve
 from outrider.selftest.checkpoints import REAL, TINY, write_description
 from outrider.worker.kernels.triton.backend import DeterministicTritonKernels, TritonKernels
-from outrider.worker.loading import load_runner
+from outrider.worker.loading import load_runner, size_caches
 
 MAX_THREADS = 1024
 SHAPES = {**REAL, **{f"tiny-{name}": config for name, config in TINY.items()}}
-_COLUMNS = "{:<18}{:>9}{:>11}{:>13}{:>14}  {}"
+_COLUMNS = "{:<22}{:>9}{:>11}{:>13}{:>14}  {}"
 
 
 def main() -> None:
@@ -37,12 +37,14 @@ def main() -> None:
     if triton.knobs.runtime.interpret:
         parser.error("unset TRITON_INTERPRET")
     logs.configure("warning", "report")
-    platform = Offline(args.target)
+    platform, config = Offline(args.target), SHAPES[args.shapes]
+    layers = min(2, config["num_hidden_layers"])
     with tempfile.TemporaryDirectory() as scratch:
-        folder = write_description(Path(scratch), SHAPES[args.shapes] | {"num_hidden_layers": 1})
+        folder = write_description(Path(scratch), config | {"num_hidden_layers": layers})
         settings = resolve(parse([str(folder), "--load-format", "dummy", *flags]), MACHINE)
+    groups = size_caches(settings)
     for kind in (TritonKernels, DeterministicTritonKernels):
-        load_runner(settings, kind(platform, getattr(torch, settings.dtype)))
+        load_runner(settings, kind(platform, getattr(torch, settings.dtype)), groups)
 
     rows = [_describe(binary) for binary in platform.compiled.values()]
     limit = platform.hardware.shared_bytes

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from outrider.config.machine import Machine
 from outrider.worker.kernels.interface import Recording
-from outrider.worker.kernels.triton.platforms import Grid
+from outrider.worker.kernels.triton.platforms import Grid, fp8_type
 from outrider.worker.kernels.triton.tiles import Hardware
 
 T = TypeVar("T")
@@ -27,12 +27,17 @@ class Target:
     hardware: Hardware
 
 
+def _target(backend: str, architecture: int | str, processors: int, kilobytes: int) -> Target:
+    warp_size, fp8 = 64 if backend == "hip" else 32, fp8_type(backend, architecture)
+    return Target(backend, architecture, Hardware(processors, kilobytes << 10, warp_size, fp8))
+
+
 TARGETS: Mapping[str, Target] = {
-    "sm_90": Target("cuda", 90, Hardware(132, 227 << 10, 32)),  # H100
-    "sm_100": Target("cuda", 100, Hardware(148, 227 << 10, 32)),  # B200
-    "gfx942": Target("hip", "gfx942", Hardware(304, 64 << 10, 64)),  # MI300X
-    "sm_80": Target("cuda", 80, Hardware(108, 163 << 10, 32)),  # A100
-    "sm_89": Target("cuda", 89, Hardware(128, 99 << 10, 32)),  # RTX 4090
+    "sm_90": _target("cuda", 90, 132, 227),  # H100
+    "sm_100": _target("cuda", 100, 148, 227),  # B200
+    "gfx942": _target("hip", "gfx942", 304, 64),  # MI300X
+    "sm_80": _target("cuda", 80, 108, 163),  # A100
+    "sm_89": _target("cuda", 89, 128, 99),  # RTX 4090
 }
 MACHINE = Machine("cuda", 80 << 30, cores=1, native_kernels=False, triton="compiler")
 

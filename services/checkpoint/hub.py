@@ -8,7 +8,7 @@ from pathlib import Path
 import structlog
 
 from outrider.checkpoint.files import user_path
-from outrider.checkpoint.shards import shard_paths
+from outrider.checkpoint.shards import INDEX, has_weights
 from outrider.errors import UserError
 
 TOKENIZER_FILES = (
@@ -18,8 +18,14 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    INDEX,
+    *TOKENIZER_FILES,
+)
+WEIGHT_FILES = ("model*.safetensors", INDEX)
 ANSWER_TIMEOUT_S = 5
 
 log = structlog.get_logger()
@@ -36,7 +42,7 @@ def fetch_description(source: str, revision: str) -> Path:
 
 def fetch_weights(source: str, description: Path) -> Path:
     """Of the same commit, which a folder in the hub's cache is named after."""
-    return _fetch(source, description.name, WEIGHT_FILES, _has_weights)
+    return _fetch(source, description.name, WEIGHT_FILES, has_weights)
 
 
 def fetch_model(source: str) -> Path:
@@ -47,15 +53,10 @@ def fetch_tokenizer(source: str) -> Path:
     return _fetch(source, "main", TOKENIZER_FILES, _is_whole)
 
 
-def _has_weights(folder: Path) -> bool:
-    shards = shard_paths(folder)
-    return bool(shards) and all(shard.exists() for shard in shards)
-
-
 def _is_whole(folder: Path) -> bool:
     """Most small files are optional, but they are downloaded before the weights."""
     needed = "config.json", "tokenizer.json", "tokenizer_config.json"
-    return all((folder / name).exists() for name in needed) and _has_weights(folder)
+    return all((folder / name).exists() for name in needed) and has_weights(folder)
 
 
 def _fetch(

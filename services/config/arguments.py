@@ -47,14 +47,17 @@ class _Spelling:
         return not result if self.inverted else result
 
 
-def parse(words: Sequence[str]) -> Arguments:
-    given = dict(_read_words(words))
+def parse(words: Sequence[str], extra: Sequence[Flag[Any]] = ()) -> Arguments:
+    """`extra` are a command's own flags, which must be spelt in full."""
+    given = dict(_read_words(words, {flag.name: _Spelling(flag, False) for flag in extra}))
     if path := given.get(flags.CONFIG.name):
         given = _read_config(user_path(str(path))) | given
     return Arguments(given)
 
 
-def _read_words(words: Sequence[str]) -> Iterator[tuple[str, object]]:
+def _read_words(
+    words: Sequence[str], extra: Mapping[str, _Spelling]
+) -> Iterator[tuple[str, object]]:
     queue = deque(words)
     models: list[str] = []
     while queue:
@@ -63,7 +66,7 @@ def _read_words(words: Sequence[str]) -> Iterator[tuple[str, object]]:
             models.append(word)
             continue
         name, equals, value = word.partition("=")
-        spelling = _look_up(name)
+        spelling = extra.get(_plain(name)) or _look_up(name)
         if not equals:
             value = _take_value(spelling.flag, queue)
         if spelling.flag is flags.MODEL_PATH:

@@ -45,11 +45,25 @@ LOAD_FORMAT = Flag(
     "`safetensors`, or `dummy` for random weights.",
 )
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16"}
-_read_dtype = one_of(
-    "auto", "bfloat16", "float16", "float32", float="float32", fp32="float32", **_DTYPE_ALIASES
-)
+_DTYPE_ALIASES |= {"float": "float32", "fp32": "float32"}
+_DTYPES = "auto", "bfloat16", "float16", "float32"
 DTYPE = Flag(
-    "--dtype", _read_dtype, "the checkpoint's", "Weight type: `bfloat16`, `float16` or `float32`."
+    "--dtype",
+    one_of(*_DTYPES, **_DTYPE_ALIASES),
+    "the checkpoint's",
+    "Weight type: `bfloat16`, `float16` or `float32`.",
+)
+QUANTIZATION = Flag(
+    "--quantization -q",
+    one_of("int8", "fp8", "nvfp4", modelopt_fp4="nvfp4", modelopt="nvfp4"),
+    "the checkpoint's",
+    "`int8` quantises a plain checkpoint while it loads; `fp8` and `nvfp4` need no flag.",
+)
+EXTERNAL_MODEL_PACKAGE = Flag(
+    "--external-model-package",
+    text,
+    "`SGLANG_EXTERNAL_MODEL_PACKAGE`",
+    "A package that adds or replaces models.",
 )
 CONTEXT_LENGTH = Flag(
     "--context-length --max-model-len",
@@ -145,7 +159,10 @@ MAX_TOTAL_PAGES = Flag(
     "--num-gpu-blocks-override", integer(1), "what fits", "The same ceiling, in pages."
 )
 KV_CACHE_DTYPE = Flag(
-    "--kv-cache-dtype", _read_dtype, "as `--dtype`", "Type of cached keys and values."
+    "--kv-cache-dtype",
+    one_of(*_DTYPES, "fp8_e4m3", fp8="fp8_e4m3", **_DTYPE_ALIASES),
+    "as `--dtype`",
+    "Type of cached keys and values: one of `--dtype`'s, or `fp8_e4m3`.",
 )
 PAGE_SIZE = Flag("--page-size --block-size", integer(1, 65536), "16", "Tokens in a KV page.")
 MAX_RUNNING_REQUESTS = Flag(
@@ -193,8 +210,9 @@ CHECK_INVARIANTS = switch(
 
 SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
     "Model": (
-        MODEL_PATH, TOKENIZER_PATH, REVISION, SERVED_MODEL_NAME, LOAD_FORMAT, DTYPE,
-        CONTEXT_LENGTH, MODEL_OVERRIDES, CHAT_TEMPLATE, SAMPLING_DEFAULTS, RANDOM_SEED,
+        MODEL_PATH, TOKENIZER_PATH, REVISION, SERVED_MODEL_NAME, LOAD_FORMAT, DTYPE, QUANTIZATION,
+        CONTEXT_LENGTH, MODEL_OVERRIDES, EXTERNAL_MODEL_PACKAGE, CHAT_TEMPLATE, SAMPLING_DEFAULTS,
+        RANDOM_SEED,
     ),
     "HTTP": (HOST, PORT, STREAM_INTERVAL, INCREMENTAL_STREAMING, MAX_QUEUED_REQUESTS),
     "Kernels": (
@@ -233,6 +251,12 @@ EQUIVALENT: tuple[Flag[Any], ...] = (
     switch("--enable-chunked-prefill --enable-mixed-chunk", "Prefill chunks mix with decodes."),
     Flag("--attention-backend", text, "", "Attention uses the kernels of `--kernel-backend`."),
     Flag(
+        "--moe-runner-backend --moe-backend",
+        text,
+        "",
+        "Experts use the kernels of `--kernel-backend`.",
+    ),
+    Flag(
         "--schedule-policy --scheduling-policy",
         one_of("fcfs", "lpm"),
         "",
@@ -256,8 +280,8 @@ REFUSED: Mapping[str, str] = {
     _ONE_RANK: """
         --enable-dp-attention --enable-expert-parallel --enable-dp-lm-head --load-balance-method
         --node-rank --dist-init-addr --master-addr --master-port""",
-    "mixture-of-experts models are not supported": """
-        --moe-a2a-backend --all2all-backend --moe-runner-backend --moe-backend --enable-eplb
+    "every expert is on the one rank": """
+        --moe-a2a-backend --all2all-backend --enable-eplb
         --eplb-algorithm --eplb-config --ep-num-redundant-experts --init-expert-location
         --expert-placement-strategy --ep-dispatch-algorithm""",
     "speculative decoding is not supported": """
@@ -267,7 +291,6 @@ REFUSED: Mapping[str, str] = {
     "prefill and decode run in one instance": """
         --disaggregation-mode --disaggregation-transfer-backend --disaggregation-bootstrap-port
         --disaggregation-ib-device --kv-transfer-config""",
-    "quantisation is not supported": "--quantization",
     "the server has no authentication; put it behind a proxy that does": """
         --api-key --admin-api-key""",
     "tool calls, reasoning and structured output are not parsed or enforced": """

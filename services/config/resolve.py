@@ -3,23 +3,29 @@
 import hashlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import msgspec
 
 from outrider.checkpoint import generation, hub
 from outrider.checkpoint.files import read_json, read_optional_json, user_path, without_nulls
-from outrider.checkpoint.shards import list_tensors
-from outrider.checkpoint.spec import read_spec
+from outrider.checkpoint.plugins import families_of, find_plugin
+from outrider.checkpoint.quantisation import read_quantisation
+from outrider.checkpoint.shards import StoredTensor, count_mtp_layers, list_tensors, tensor_names
+from outrider.checkpoint.spec import architecture_of, read_built_in, read_spec
 from outrider.config import flags
 from outrider.config.arguments import Arguments
 from outrider.config.flags import Flag
+from outrider.config.footprint import estimate
 from outrider.config.machine import Machine, inspect
 from outrider.config.sizing import derive_sizes, recorded_sizes
 from outrider.errors import UserError
-from outrider.protocol.settings import DType, KernelBackend, LogLevel, ModelSpec, Settings
+from outrider.protocol.models import DType, ModelSpec
+from outrider.protocol.settings import KernelBackend, KvDType, LogLevel, Settings
+
+PACKAGE_VARIABLE = "SGLANG_EXTERNAL_MODEL_PACKAGE"
 
 
 def log_level(args: Arguments) -> LogLevel:
@@ -35,7 +41,11 @@ def inspect_machine(args: Arguments) -> Machine:
 
 
 def resolve(args: Arguments, machine: Machine) -> Settings:
-    """Checks everything that the small files can show before it downloads the weights."""
+    return with_files(describe(args, machine))
+
+
+def describe(args: Arguments, machine: Machine) -> Settings:
+    """From the small files alone, which show most mistakes before weights are downloaded."""
     if flags.MODEL_PATH not in args:
         raise UserError("no model: give a folder or hub id, as in outrider serve --model-path M")
     source = args.get(flags.MODEL_PATH, "")
@@ -44,31 +54,30 @@ def resolve(args: Arguments, machine: Machine) -> Settings:
 
     folder = hub.fetch_description(source, revision)
     config = without_nulls(read_json(folder / "config.json") | args.get(flags.MODEL_OVERRIDES, {}))
-    model = read_spec(config, str(folder / "config.json"))
+    plugin = find_plugin(architecture_of(config), _external_package(args))
+    model = _read_model(folder, config, plugin)
     generation_config = read_optional_json(folder / "generation_config.json")
     obeyed = generation_config if args.get(flags.SAMPLING_DEFAULTS, "model") == "model" else {}
     dtype = _dtype(args, flags.DTYPE, model.dtype)
-    kv_dtype = _dtype(args, flags.KV_CACHE_DTYPE, dtype)
-    sizes = derive_sizes(args, model, machine, dtype, kv_dtype)
+    kv_dtype = cast(KvDType, _dtype(args, flags.KV_CACHE_DTYPE, dtype))
+    quantization = _quantization(args, model)
+    sizes = derive_sizes(
+        args, model, machine, dtype, estimate(model, dtype, kv_dtype, quantization)
+    )
 
     tokenizer = args.get(flags.TOKENIZER_PATH, source)
     tokenizer_folder = folder if tokenizer == source else hub.fetch_tokenizer(tokenizer)
-    if not (tokenizer_folder / "tokenizer.json").exists():
-        raise UserError(
-            f"{tokenizer} has no tokenizer.json; --tokenizer-path can name one that has"
-        )
     template = _chat_template(args, tokenizer_folder)
 
     load_format = cast(Literal["safetensors", "dummy"], args.get(flags.LOAD_FORMAT, "safetensors"))
-    dummy = load_format == "dummy"
-    folder = folder if dummy else hub.fetch_weights(source, folder)
     recorded = backend != "torch" and not args.get(flags.DISABLE_GRAPHS, False)
     host, port = listen_address(args)
     return Settings(
         model_path=source,
         model_folder=str(folder),
-        fingerprint=_fingerprint(model, folder, dummy),
+        fingerprint=_fingerprint(model, {}),
         model=model,
+        model_plugin=plugin,
         tokenizer_path=tokenizer,
         tokenizer_folder=str(tokenizer_folder),
         served_model_name=args.get(flags.SERVED_MODEL_NAME, source),
@@ -77,6 +86,7 @@ def resolve(args: Arguments, machine: Machine) -> Settings:
         sampling_defaults=generation.sampling_defaults(obeyed, model.vocab_size),
         load_format=load_format,
         dtype=dtype,
+        quantization=quantization,
         kv_cache_dtype=kv_dtype,
         context_length=sizes.context_length,
         random_seed=args.get(flags.RANDOM_SEED, secrets.randbits(31)),
@@ -95,6 +105,7 @@ def resolve(args: Arguments, machine: Machine) -> Settings:
         ),
         tp_size=1,
         dp_size=1,
+        memory_bytes=machine.memory_bytes,
         mem_fraction_static=sizes.mem_fraction_static,
         max_total_tokens=sizes.max_total_tokens,
         page_size=sizes.page_size,
@@ -107,6 +118,20 @@ def resolve(args: Arguments, machine: Machine) -> Settings:
         log_requests=args.get(flags.LOG_REQUESTS, False),
         decode_log_interval=args.get(flags.DECODE_LOG_INTERVAL, 40),
     )
+
+
+def with_files(described: Settings) -> Settings:
+    """Checks that the tokenizer and the weights are there, and downloads the weights if not."""
+    if not Path(described.tokenizer_folder, "tokenizer.json").exists():
+        raise UserError(
+            f"{described.tokenizer_path} has no tokenizer.json; "
+            "--tokenizer-path can name one that has"
+        )
+    if described.load_format == "dummy":
+        return described
+    folder = hub.fetch_weights(described.model_path, Path(described.model_folder))
+    fingerprint = _fingerprint(described.model, list_tensors(folder))
+    return msgspec.structs.replace(described, model_folder=str(folder), fingerprint=fingerprint)
 
 
 def notices(args: Arguments, settings: Settings) -> Iterator[str]:
@@ -124,9 +149,14 @@ def notices(args: Arguments, settings: Settings) -> Iterator[str]:
     if flags.REVISION in args and hub.is_folder(settings.model_path):
         yield "--revision changes nothing: the model is a local folder."
     if args.get(flags.MAX_TOTAL_TOKENS, settings.max_total_tokens) > settings.max_total_tokens:
-        yield f"--max-total-tokens is lowered to {settings.max_total_tokens}: whole pages that fit."
-    if settings.max_total_tokens < settings.context_length:
-        yield f"The KV pool limits a request to {settings.max_total_tokens} tokens."
+        yield f"--max-total-tokens is lowered to whole pages that fit: {settings.max_total_tokens}."
+    if (package := _external_package(args)) and package != settings.model_plugin:
+        yield (
+            f"--external-model-package {package} changes nothing: "
+            f"it does not supply {settings.model.architecture}."
+        )
+    if flags.QUANTIZATION in args and settings.quantization != "int8":
+        yield "--quantization changes nothing: the format is read from the checkpoint."
 
 
 def kernel_backend(args: Arguments, machine: Machine) -> KernelBackend:
@@ -157,6 +187,30 @@ def kernel_backend(args: Arguments, machine: Machine) -> KernelBackend:
     return cast(KernelBackend, chosen)
 
 
+def _external_package(args: Arguments) -> str:
+    return args.get(flags.EXTERNAL_MODEL_PACKAGE, os.environ.get(PACKAGE_VARIABLE, "")).strip()
+
+
+def _read_model(folder: Path, config: dict[str, Any], plugin: str) -> ModelSpec:
+    read = families_of(plugin)[architecture_of(config)].read if plugin else read_built_in
+    model = read_spec(config, str(folder / "config.json"), read)
+    model = msgspec.structs.replace(model, quantisation=read_quantisation(folder, config))
+    if names := tensor_names(folder):
+        return msgspec.structs.replace(model, mtp_layers=count_mtp_layers(names, model))
+    return model
+
+
+def _quantization(args: Arguments, model: ModelSpec) -> Literal["none", "fp8", "nvfp4", "int8"]:
+    stored = model.quantisation.method
+    asked = args.get(flags.QUANTIZATION, stored)
+    if asked == "int8" and stored == "none":
+        return "int8"
+    if asked != stored:
+        found = "not quantised, and only int8 is made" if stored == "none" else f"{stored} already"
+        raise UserError(f"--quantization {asked}: the checkpoint is {found}")
+    return stored
+
+
 def _dtype(args: Arguments, flag: Flag[str], automatic: DType) -> DType:
     name = args.get(flag, "auto")
     return automatic if name == "auto" else cast(DType, name)
@@ -175,8 +229,7 @@ def _chat_template(args: Arguments, tokenizer_folder: Path) -> str:
     return template
 
 
-def _fingerprint(model: ModelSpec, folder: Path, dummy: bool) -> str:
+def _fingerprint(model: ModelSpec, tensors: Mapping[str, StoredTensor]) -> str:
     """Covers the configuration and each tensor's name, type and shape, but not its values."""
-    tensors = {} if dummy else list_tensors(folder)
     layout = sorted((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
     return hashlib.sha256(msgspec.json.encode([model, layout])).hexdigest()[:16]

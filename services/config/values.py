@@ -42,6 +42,18 @@ def fraction(value: str) -> float:
     return number
 
 
+def memory(value: str) -> int:
+    """GB is 10^9 bytes; GiB, like a bare G, is 2^30."""
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(ib|i|b|)|b)", value.strip().lower())
+    power = " kmgt".index(found[2] or " ") if found else 0
+    if (
+        not found
+        or (size := int(float(found[1]) * (1000 if found[3] == "b" else 1024) ** power)) < 1
+    ):
+        raise ValueError("expected a size with its unit, such as 96GiB")
+    return size
+
+
 def sizes(value: str) -> tuple[int, ...]:
     numbers = {integer(1)(part) for part in re.split(r"[\s,]+", value.strip("[] "))}
     return tuple(sorted(numbers))

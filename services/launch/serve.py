@@ -1,21 +1,34 @@
 """`outrider serve`: resolve the settings, start the four services, and watch them."""
 
 import errno
+import json
 import os
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from types import FrameType
 
 import msgspec
 import structlog
 
 from outrider import logs
+from outrider.checkpoint.shards import has_weights
 from outrider.config.arguments import parse
-from outrider.config.resolve import inspect_machine, listen_address, log_level, notices, resolve
+from outrider.config.footprint import estimate, has_room
+from outrider.config.resolve import (
+    describe,
+    inspect_machine,
+    listen_address,
+    log_level,
+    notices,
+    with_files,
+)
 from outrider.errors import UserError
 from outrider.launch.contract import Assignment
 from outrider.launch.supervisor import Supervisor
@@ -33,13 +46,31 @@ def serve(words: Sequence[str]) -> None:
     args = parse(words)
     logs.configure(log_level(args), "launcher")
     with _bind(*listen_address(args)) as listener:
-        settings = resolve(args, inspect_machine(args))
+        described = describe(args, inspect_machine(args))
+        _check_before_download(words, described)
+        settings = with_files(described)
         settings = msgspec.structs.replace(settings, port=listener.getsockname()[1])
         for notice in notices(args, settings):
             log.warning(notice)
         with _explaining(settings.host, settings.port):
             listener.listen(4096)  # Only now, or clients would hang during a download.
         _supervise(settings, listener)
+
+
+def _check_before_download(words: Sequence[str], settings: Settings) -> None:
+    """The worker measures the model anyway, but one that may not fit should not be fetched first.
+
+    It runs in a process of its own, to keep torch out of this one.
+    """
+    rough = estimate(settings.model, settings.dtype, settings.kv_cache_dtype, settings.quantization)
+    generous = replace(rough, weight_bytes=2 * rough.weight_bytes)
+    if has_weights(Path(settings.model_folder)) or has_room(settings, generous):
+        return
+    device = "--device", settings.device, "--device-memory", f"{settings.memory_bytes}B"
+    command = [sys.executable, "-P", "-m", "outrider", "plan", *words, *device, "--json"]
+    output = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
+    if output and (error := json.loads(output[-1]).get("error")):
+        raise UserError(error)
 
 
 def _supervise(settings: Settings, listener: socket.socket) -> None:

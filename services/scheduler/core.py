@@ -99,7 +99,7 @@ class Core:
         tokens = int(widths.sum()) + (rows - len(slots)) * (verify_k + 1)
         passes = (Pass((tokens,)),)
         header = Header(self.epoch, self._steps, verify_k, draft_k, rows, replay, passes, {})
-        pages = (self.memory.take_grants(),)
+        pages = self.memory.take_grants(slots, widths)
         plan = Plan(header, int32(self._released), tuple(admits), pages, tuple(chunks), decodes)
         self._launch(_Flight(plan, slots, self.table.admission[slots], widths))
         return plan
@@ -108,9 +108,10 @@ class Core:
         """Once whenever the work runs out, and again if a flush then frees pages."""
         if self.flights or self.table.rows:
             return None
-        pages = self.memory.pool.take_untrimmed(self.limits.pages_for(self.limits.trim_tokens))
+        least = self.limits.pages_for(self.limits.trim_tokens)
+        pages = [pool.take_untrimmed(least) for pool in self.memory.pools]
         worked, self._trimmed_at_step = self._trimmed_at_step < self._steps, self._steps
-        return Trim((int32(pages),)) if pages or worked else None
+        return Trim(tuple(map(int32, pages))) if any(pages) or worked else None
 
     def retire(self, result: Result) -> Plan | None:
         """Returns the plan that this answers, or None for a result of an old epoch."""
@@ -136,7 +137,7 @@ class Core:
                 request.score_from += len(scored.scores.token_ids)
                 self.outbox.notify(PromptScored(request.submit.key, scored.scores))
         ended = self._commit(result)
-        self.memory.publish(flight.slots[alive])
+        self.memory.settle(flight.slots[alive])
         for slot in ended.tolist():
             self._vacate(slot)
         self.memory.retire(result.step)
@@ -199,10 +200,11 @@ class Core:
             return admits
         pool, limits = self.memory.pool, self.limits
         for request in list(islice(self.waiting.values(), LOOKAHEAD)):
-            if not self.table.has_room or not self._budget(chunks):
+            room = self.table.has_room and self.memory.has_windows_for_a_row
+            if not room or not self._budget(chunks):
                 break
             hashes = self.memory.reusable_hashes(request)
-            cached = pool.match(hashes)
+            cached = self.memory.match(hashes)
             if self._is_coming(hashes, len(cached)):
                 continue
             needed = limits.pages_for(len(request.tokens)) - len(cached) + pool.idle_among(cached)

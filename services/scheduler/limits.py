@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from outrider.protocol.control import Capacity
+from outrider.protocol.control import Capacity, WindowCache
 from outrider.protocol.requests import Submit
 from outrider.protocol.settings import Settings
 
@@ -18,14 +18,14 @@ class Limits:
     depth: int  # Plans in flight: 2 with overlap, 1 without.
     prefix_cache: bool
     recorded_sizes: tuple[int, ...]
+    windows: tuple[WindowCache, ...] = ()
     # Fewer free tokens than this keep their memory: the next request would only take it again.
     trim_tokens: int = 512
 
     @staticmethod
     def of(settings: Settings, capacity: Capacity) -> "Limits":
-        (group,) = capacity.cache_groups
         return Limits(
-            pages=group.pages,
+            pages=capacity.cache_groups.full.pages,
             page_size=settings.page_size,
             context_length=settings.context_length,
             vocab_size=settings.model.vocab_size,
@@ -34,6 +34,7 @@ class Limits:
             depth=1 if settings.disable_overlap_schedule else 2,
             prefix_cache=not settings.disable_radix_cache,
             recorded_sizes=settings.cuda_graph_bs,
+            windows=capacity.cache_groups.windows,
         )
 
     @property

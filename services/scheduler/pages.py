@@ -8,8 +8,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 
-from outrider.protocol.base import Int32
+from outrider.protocol.base import Int32, int32
 from outrider.protocol.control import PageCounts
+from outrider.protocol.steps import Pages
 
 
 class PageHashes:
@@ -28,6 +29,23 @@ class PageHashes:
         for start in range(0, len(data), step):
             last = blake2b(last + data[start : start + step], digest_size=16).digest()
             self.hashes.append(last)
+
+
+class Grants:
+    """Page table entries that the next plan will carry."""
+
+    def __init__(self) -> None:
+        self._columns: tuple[list[int], list[int], list[int]] = ([], [], [])
+
+    def add(self, slot: int, first_index: int, pages: list[int]) -> None:
+        slots, indices, granted = self._columns
+        slots += [slot] * len(pages)
+        indices += range(first_index, first_index + len(pages))
+        granted += pages
+
+    def take(self) -> Pages:
+        columns, self._columns = self._columns, ([], [], [])
+        return Pages(*map(int32, columns))
 
 
 class PagePool:
@@ -64,6 +82,9 @@ class PagePool:
             pages.append(self._by_hash[page_hash])
         return pages
 
+    def __contains__(self, page_hash: bytes) -> bool:
+        return page_hash in self._by_hash
+
     def idle_among(self, pages: Iterable[int]) -> int:
         return sum(page in self._idle for page in pages)
 
@@ -73,7 +94,10 @@ class PagePool:
             self.holders[page] = self.holders.get(page, 0) + 1
 
     def publish(self, page: int, page_hash: bytes) -> None:
-        """Makes a held, fully computed page findable, unless an equal one already is."""
+        """Makes a held, fully computed page findable, unless an equal one is held too."""
+        if (equal := self._by_hash.get(page_hash, page)) in self._idle:  # It may be evicted next.
+            del self._idle[equal], self._hash_of[equal], self._by_hash[page_hash]
+            self._free.append(equal)
         if self._by_hash.setdefault(page_hash, page) == page:
             self._hash_of[page] = page_hash
 

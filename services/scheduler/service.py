@@ -79,7 +79,7 @@ class Scheduler:
             case Abort(key):
                 core.abort(key)
             case Flush():
-                core.memory.pool.flush()
+                core.memory.flush()
             case Query():
                 self._queries.append((peer, message))
             case Hello():
@@ -97,7 +97,7 @@ class Scheduler:
                 ticket=query.ticket,
                 epoch=core.epoch,
                 processes=(self._process, *self._server.peers),
-                kv=core.memory.pool.counts(),
+                kv=tuple(pool.counts() for pool in core.memory.pools),
                 running=len(core.table.rows),
                 waiting=len(core.waiting),
                 preemptions=core.preemptions,

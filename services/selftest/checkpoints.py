@@ -25,12 +25,60 @@ def _config(model_type: str, *sizes: int, **others: object) -> Config:
     return {"model_type": model_type, "dtype": "bfloat16", **fields, **others}
 
 
-# The three share their sizes, so that a GPU compiles most kernels once.
+def _experts(count: int, chosen: int, width: int, **others: object) -> Config:
+    return {
+        "num_experts_per_tok": chosen,
+        "moe_intermediate_size": width,
+        **others,
+    } | dict.fromkeys(("n_routed_experts", "num_experts"), count)
+
+
+def _latent(*sizes: int, **others: object) -> Config:
+    names = "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
+    shared = {"n_shared_experts": 1, "routed_scaling_factor": 2.5, "first_k_dense_replace": 1}
+    return dict(zip(names, sizes, strict=True)) | shared | others
+
+
+def _indexer(heads: int, dim: int, top_k: int) -> Config:
+    return {"index_n_heads": heads, "index_head_dim": dim, "index_topk": top_k}
+
+
+def _mimo(heads: int, kv_heads: int, key_dim: int, value_dim: int, window: int) -> Config:
+    """A dense global layer, and then a window layer with experts."""
+    return {
+        "hybrid_layer_pattern": [0, 1], "moe_layer_freq": [0, 1], "v_head_dim": value_dim,
+        "swa_num_attention_heads": heads, "swa_num_key_value_heads": kv_heads,
+        "swa_head_dim": key_dim, "swa_v_head_dim": value_dim, "swa_rope_theta": 1e4,
+        "partial_rotary_factor": 0.334, "sliding_window": window + 1,
+        "attention_value_scale": 0.707, "add_swa_attention_sink_bias": True,
+    }  # fmt: skip
+
+
+_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+_NVFP4 = {"quantization_config": {"quant_algo": "NVFP4", "ignore": ["*_a_proj*", "*_b_proj"]}}
+
+
+def _tiny(family: str, *parts: Config, head_dim: int = 64) -> Config:
+    """They share their sizes, so that a GPU compiles most kernels once."""
+    config = _config(family, 2, 128, 192, 4, 2, head_dim, 512, 1024)
+    return config | {name: value for part in parts for name, value in part.items()}
+
+
+_TINY_LATENT = _latent(64, 64, 32, 16, 32) | _experts(8, 2, 32, n_group=2, topk_group=1)
 TINY: Mapping[str, Config] = {
-    family: _config(family, 2, 128, 192, 4, 2, 64, 512, 1024)
-    for family in ("llama", "qwen2", "qwen3")
+    **{family: _tiny(family) for family in ("llama", "qwen2", "qwen3")},
+    "qwen3_moe": _tiny("qwen3_moe", _experts(8, 2, 32)),
+    "deepseek_v3": _tiny("deepseek_v3", _TINY_LATENT),
+    "deepseek_v32": _tiny("deepseek_v32", _TINY_LATENT, _indexer(8, 32, 16)),
+    "glm_moe_dsa": _tiny("glm_moe_dsa", _TINY_LATENT, _indexer(8, 32, 16)),
+    "mimo_v2_flash": _tiny(
+        "mimo_v2_flash", _experts(8, 2, 32), _mimo(4, 2, 96, 64, 16), head_dim=96
+    ),
 }
-# The sizes of published models.
+
+_DEEPSEEK = _config("deepseek_v3", 2, 7168, 18432, 128, 128, 64, 129280, 163840)
+_DEEPSEEK |= _latent(1536, 512, 128, 64, 128) | _experts(256, 8, 2048, n_group=8, topk_group=4)
+# The sizes of published models. Those with experts keep just one layer of each kind.
 REAL: Mapping[str, Config] = {
     "Qwen3-8B": _config("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, 40960),
     "Qwen2.5-7B": _config("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, 32768),
@@ -38,7 +86,16 @@ REAL: Mapping[str, Config] = {
     "SmolLM2-135M": _config(
         "llama", 30, 576, 1536, 9, 3, 64, 49152, 8192, tie_word_embeddings=True
     ),
-}
+    "Qwen3-30B-A3B": _config("qwen3_moe", 1, 2048, 6144, 32, 4, 128, 151936, 40960)
+    | _experts(128, 8, 768, norm_topk_prob=True),
+    "DeepSeek-R1": _DEEPSEEK | _FP8,
+    "DeepSeek-V3.1-NVFP4": _DEEPSEEK | _NVFP4,
+    "DeepSeek-V3.2": _DEEPSEEK | _FP8 | _indexer(64, 128, 2048) | {"model_type": "deepseek_v32"},
+    "GLM-5.1-FP8": _config("glm_moe_dsa", 2, 6144, 12288, 64, 64, 64, 154880, 202752)
+    | _latent(2048, 512, 192, 64, 256) | _experts(256, 8, 2048) | _indexer(32, 128, 2048) | _FP8,
+    "MiMo-V2-Flash": _config("mimo_v2_flash", 2, 4096, 16384, 64, 4, 192, 152576, 262144)
+    | _mimo(64, 8, 192, 128, 128) | _experts(256, 8, 2048) | _FP8,
+}  # fmt: skip
 
 
 def write_description(folder: Path, config: Config) -> Path:

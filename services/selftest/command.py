@@ -11,7 +11,6 @@ import msgspec
 import torch
 
 from outrider import __version__, logs
-from outrider.checkpoint.spec import read_spec
 from outrider.config import flags
 from outrider.config.arguments import parse
 from outrider.config.resolve import inspect_machine, kernel_backend
@@ -35,7 +34,7 @@ graphs on and off. It needs no network, and exits with 1 on any mismatch. --json
 These flags of outrider serve choose what is tested; --dtype is bfloat16 unless given:
 
 """ + "\n".join(f"  {flag.name}" for flag in FLAGS)
-_COLUMNS = "{:<17}{:<28}{:>9}{:>11}{:>11}  {:<19}{}"
+_COLUMNS = "{:<21}{:<28}{:>9}{:>11}{:>11}  {:<19}{}"
 
 
 def selftest(words: Sequence[str]) -> None:
@@ -57,7 +56,9 @@ def selftest(words: Sequence[str]) -> None:
     exact = choice.deterministic or choice.backend == "native"
     report["families"] = []
     interpreted = choice.backend == "triton" and choice.device.type == "cpu"
-    for family in check_families(words, report["dtype"], exact, 30 if interpreted else 300):
+    for family in check_families(
+        words, report["dtype"], exact, 30 if interpreted else 300, choice.threads
+    ):
         report["families"].append(family)
         show(_family_line(family))
     failed = [entry.name for entry in report["kernels"] + report["families"] if not entry.ok]
@@ -117,11 +118,14 @@ def scale_for(choice: KernelChoice) -> Scale:
     if choice.device.type != "cpu":
         # Where there is room, the pages lie past 2^31 elements, as they do in a server's pool.
         far = 2**31 // (8 * 128 * PAGE_SIZE) * (torch.cuda.mem_get_info()[0] > 40 << 30)
-        model = read_spec(REAL["Qwen3-8B"], "")
-        return Scale(model, rows=64, context=4096, tokens=2048, runs=10, skipped_pages=far)
+        eighth = REAL["DeepSeek-V3.2"] | {"num_attention_heads": 16, "n_routed_experts": 32}
+        counts = {"rows": 64, "context": 4096, "tokens": 2048, "runs": 10, "skipped_pages": far}
+        return Scale.of(REAL["Qwen3-8B"], eighth, **counts)
     if choice.backend == "triton":  # The interpreter.
-        return Scale(read_spec(TINY["qwen3"], ""), rows=2, context=24, tokens=20, runs=1)
-    return Scale(read_spec(REAL["SmolLM2-135M"], ""), rows=16, context=512, tokens=256, runs=5)
+        return Scale.of(TINY["qwen3"], TINY["deepseek_v32"], rows=2, context=24, tokens=20, runs=1)
+    small = {"num_attention_heads": 16, "n_routed_experts": 16, "moe_intermediate_size": 256}
+    sparse = REAL["DeepSeek-V3.2"] | small | {"index_topk": 128}
+    return Scale.of(REAL["SmolLM2-135M"], sparse, rows=16, context=512, tokens=256, runs=5)
 
 
 def _versions() -> dict[str, str]:
@@ -134,7 +138,7 @@ def _versions() -> dict[str, str]:
 
 def _kernel_line(entry: KernelReport | Crash) -> str:
     if isinstance(entry, Crash):
-        return f"{entry.name:<17}{entry.case:<28}FAILED: {' '.join(entry.problem.split())[:200]}"
+        return f"{entry.name:<21}{entry.case:<28}FAILED: {' '.join(entry.problem.split())[:200]}"
     numbers = f"{entry.error:.1e}", f"{entry.time_us:.1f}", f"{entry.torch_us:.1f}"
     share, verdict = f"{entry.share:>4.0%} of {entry.bound}", "ok" if entry.ok else "MISMATCH"
     return _COLUMNS.format(entry.name, entry.case, *numbers, share, verdict)
@@ -146,5 +150,5 @@ def _family_line(family: FamilyReport) -> str:
         for run in family.runs
     )
     return (
-        f"{family.name:<17}{runs}  {'ok' if family.ok else 'FAILED: '}{'; '.join(family.problems)}"
+        f"{family.name:<21}{runs}  {'ok' if family.ok else 'FAILED: '}{'; '.join(family.problems)}"
     )

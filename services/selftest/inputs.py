@@ -7,8 +7,18 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from outrider.protocol.settings import ModelSpec
-from outrider.worker.kernels.interface import Batch, Kernels, RowState
+from outrider.checkpoint.spec import read_spec
+from outrider.protocol.models import (
+    ExpertsSpec,
+    GroupedSpec,
+    IndexerSpec,
+    LatentSpec,
+    MlpSpec,
+    Unscaled,
+)
+from outrider.selftest.checkpoints import Config
+from outrider.worker.kernels.interface import Batch, CacheShape, Kernels, Rotary, RowState
+from outrider.worker.rope import rotations
 from outrider.worker.state import new_state
 
 PAGE_SIZE = 16
@@ -17,12 +27,37 @@ SPARE_POSITIONS = 32  # Timing `advance` moves its rows on.
 
 @dataclass(frozen=True, slots=True)
 class Scale:
-    model: ModelSpec
+    hidden: int
+    inner: int
+    vocab: int
+    heads: int
+    cache: CacheShape
+    latent: LatentSpec
+    indexer: IndexerSpec
+    experts: ExpertsSpec
     rows: int  # Of a decode batch.
     context: int  # Of each of them.
     tokens: int  # Of a prefill.
     runs: int  # Timed calls of each kernel.
     skipped_pages: int = 0  # At the start of each cache.
+
+    @staticmethod
+    def of(dense: Config, sparse: Config, **counts: int) -> "Scale":
+        """From the configs of a dense model, and of one with experts and an indexer."""
+        model = read_spec(dense, "")
+        first, last = model.layers[0], read_spec(sparse, "").layers[-1]
+        grouped, latent = first.attention, last.attention
+        assert isinstance(grouped, GroupedSpec) and isinstance(first.mlp, MlpSpec)
+        assert isinstance(latent, LatentSpec) and latent.indexer and isinstance(last.mlp, ExpertsSpec)
+        sizes = model.hidden_size, first.mlp.width, model.vocab_size, grouped.heads
+        cache = CacheShape(grouped.kv_heads, grouped.key_dim, grouped.value_dim)
+        return Scale(*sizes, cache, latent, latent.indexer, last.mlp, **counts)
+
+
+def spoil(*caches: Tensor) -> None:
+    """With NaN, since the allocator may hand out what the reference has just written."""
+    for cache in caches:
+        cache.view(torch.uint8).fill_(0xFF)
 
 
 class Inputs:
@@ -30,7 +65,6 @@ class Inputs:
         self.kernels = kernels
         self.dtype = dtype
         self.scale = scale
-        self.model = scale.model
         self._generator = torch.Generator(kernels.device).manual_seed(0)
 
     def stored(self, *shape: int, size: float = 1.0) -> Tensor:
@@ -52,12 +86,19 @@ class Inputs:
         """Slots 1 to `rows` have random tokens, seeds of their own, and pages in random order."""
         device = self.kernels.device
         state = new_state(rows + 1, context + SPARE_POSITIONS, PAGE_SIZE, device)
-        pages = state.page_table[1:]
+        pages = state.page_table[0, 1:]
         order = torch.randperm(pages.numel(), generator=self._generator, device=device)
         pages.copy_(order.view_as(pages) + 1 + self.scale.skipped_pages)
-        state.tokens.random_(self.model.vocab_size, generator=self._generator)
+        state.tokens.random_(self.scale.vocab, generator=self._generator)
         state.seed.random_(generator=self._generator)
         return state
+
+    def cache_slots(self, state: RowState) -> int:
+        return (int(state.page_table.max()) + 1) * PAGE_SIZE
+
+    def rotary(self, state: RowState, dim: int) -> Rotary:
+        table = rotations(dim, 1e6, Unscaled(), state.tokens.shape[1])
+        return Rotary(table.to(self.kernels.device))
 
     def batch(self, state: RowState, first_slot: int, widths: Sequence[int], padding: int) -> Batch:
         slots = self.ints([*range(first_slot, first_slot + len(widths)), *[0] * padding])

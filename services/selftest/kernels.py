@@ -8,11 +8,12 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from outrider.selftest.cases import Case, Trial, cases
+from outrider.selftest.cases import cases
+from outrider.selftest.cases.trial import Case, Trial
 from outrider.selftest.inputs import Inputs, Scale
 from outrider.selftest.timing import Clock, Peaks, Work, best_seconds
 from outrider.worker.kernels.interface import Kernels, NotRecordable
-from outrider.worker.kernels.reference import ReferenceKernels
+from outrider.worker.kernels.reference.backend import ReferenceKernels
 
 # Of a row's largest value: four roundings of a 16-bit type; for float32, a long sum reordered.
 TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 1e-4}
@@ -55,7 +56,7 @@ def _check(case: Case, given: Inputs, clock: Clock, peaks: Peaks) -> KernelRepor
     reference = ReferenceKernels(given.kernels.device, torch.float32)
     expected = case.prepare(Inputs(reference, given.dtype, given.scale)).run()
     trial = case.prepare(given)
-    error = worst_error(trial.run(), expected)
+    error = worst_error(trial.run(), expected, trial.near_ties)
     ours = best_seconds(clock, _without_python(given.kernels, trial), given.scale.runs)
     theirs = best_seconds(clock, trial.in_torch, 1 + given.scale.runs)
     least = {
@@ -63,7 +64,7 @@ def _check(case: Case, given: Inputs, clock: Clock, peaks: Peaks) -> KernelRepor
         "flops": trial.flops / peaks.flops_per_s,
     }
     bound = max(least, key=least.__getitem__)
-    ok = error <= TOLERANCES[given.dtype]
+    ok = error <= max(TOLERANCES[given.dtype], trial.rounding)
     times = round(ours * 1e6, 1), round(theirs * 1e6, 1)
     return KernelReport(case.kernel, case.label, ok, error, *times, bound, least[bound] / ours)
 
@@ -75,12 +76,19 @@ def _without_python(kernels: Kernels, trial: Trial) -> Work:
         return trial.run
 
 
-def worst_error(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+def worst_error(
+    outputs: Sequence[Tensor], expected: Sequence[Tensor], near_ties: bool = False
+) -> float:
     """Relative to each row's largest value. Infinite for a NaN, or an integer that differs."""
-    errors = [0.0]
+    worst = 0.0
     for got, wanted in zip(outputs, expected, strict=True):
-        if got.shape != wanted.shape or not (got.is_floating_point() or torch.equal(got, wanted)):
+        if got.shape != wanted.shape:
             return math.inf
-        size = wanted.abs().amax(-1, keepdim=True).float().clamp(min=1e-30)
-        errors.append(float(((got - wanted).abs() / size).nan_to_num(math.inf).max()))
-    return max(errors)
+        if got.is_floating_point():
+            size = wanted.abs().amax(-1, keepdim=True).float().clamp(min=1e-30)
+            errors = ((got.float() - wanted).abs() / size).nan_to_num(math.inf)
+        else:
+            errors = torch.where(got == wanted, 0, math.inf)
+        by_row = errors.reshape(len(errors), -1).amax(1).sort(descending=True).values
+        worst = max(worst, float(by_row[len(by_row) // 16 if near_ties else 0]))
+    return worst

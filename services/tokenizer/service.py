@@ -77,7 +77,7 @@ async def _load_frontend(settings: Settings, engine: Engine) -> Frontend:
         eos_ids.add(named)
 
     capacity = await engine.capacity
-    pool_tokens = min(group.pages for group in capacity.cache_groups) * settings.page_size
+    pool_tokens = capacity.cache_groups.full.pages * settings.page_size
     max_tokens = min(settings.context_length, pool_tokens)
     prompts = Prompts(vocabulary, template, vocab_size, max_tokens)
     maker = JobMaker(settings, prompts, sorted(eos_ids), max_tokens)

@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import structlog
 import torch
 
+from outrider.config.footprint import cache_groups
 from outrider.errors import UserError
+from outrider.protocol.control import CacheGroups
+from outrider.protocol.scores import SCORE_ROWS
 from outrider.protocol.settings import Settings
+from outrider.worker.building import load_model, measure
 from outrider.worker.kernels.interface import Kernels
-from outrider.worker.layers import Scope
 from outrider.worker.layout import Shape
-from outrider.worker.models import MODELS
 from outrider.worker.runner import Runner
 from outrider.worker.state import new_state
 from outrider.worker.transfers import transfers_for
-from outrider.worker.weights import CheckpointWeights, DummyWeights, Weights
 
 # What cuBLAS, hipBLAS and the drivers say when they, rather than torch, run out.
 _SHORTAGES = ("out of memory", "STATUS_ALLOC_FAILED")
@@ -24,28 +24,26 @@ _SHORTAGES = ("out of memory", "STATUS_ALLOC_FAILED")
 log = structlog.get_logger()
 
 
-def load_runner(settings: Settings, kernels: Kernels) -> Runner:
+def size_caches(settings: Settings) -> CacheGroups:
+    """Refuses a model that does not fit, or a wrong tensor, before any weight loads."""
+    groups = cache_groups(settings, measure(settings))
+    if (tokens := groups.full.pages * settings.page_size) < settings.context_length:
+        log.warning(f"The KV pool limits a request to {tokens} tokens.")
+    return groups
+
+
+def load_runner(settings: Settings, kernels: Kernels, groups: CacheGroups) -> Runner:
+    positions = min(settings.context_length, groups.full.pages * settings.page_size)
+    slots = settings.max_running_requests + 1  # With slot 0.
     with _needing_memory(settings, "the weights and KV", "--max-total-tokens, --context-length"):
-        runner = _build(settings, kernels)
+        model = load_model(settings, kernels, groups, positions)
+        state = new_state(
+            slots, positions, settings.page_size, kernels.device, len(groups.in_order)
+        )
+    runner = Runner(model, kernels, state, transfers_for(kernels.device), dp_group=0)
     prepare = _prepare_cpu if kernels.device.type == "cpu" else _prepare_gpu
     prepare(runner, settings)
     return runner
-
-
-def _build(settings: Settings, kernels: Kernels) -> Runner:
-    dtype = getattr(torch, settings.dtype)
-    weights: Weights = (
-        DummyWeights(dtype, kernels.device)
-        if settings.load_format == "dummy"
-        else CheckpointWeights(Path(settings.model_folder), dtype)
-    )
-    positions = min(settings.context_length, settings.max_total_tokens)
-    cache_slots = settings.max_total_tokens + settings.page_size  # With page 0.
-    scope = Scope(kernels, weights, cache_slots, getattr(torch, settings.kv_cache_dtype), positions)
-    model = MODELS[settings.model.architecture](scope, settings.model)
-    slots = settings.max_running_requests + 1  # With slot 0.
-    state = new_state(slots, positions, settings.page_size, kernels.device)
-    return Runner(model, kernels, state, transfers_for(kernels.device), dp_group=0)
 
 
 def _prepare_cpu(runner: Runner, settings: Settings) -> None:
@@ -63,7 +61,8 @@ def _prepare_gpu(runner: Runner, settings: Settings) -> None:
     rows = settings.max_running_requests
     chunk = min(settings.chunked_prefill_size, settings.max_total_tokens)
     with _needing_memory(settings, "a full step", "--chunked-prefill-size, --max-running-requests"):
-        runner.rehearse(Shape(rows, chunk + rows, rows, widest=chunk))
+        runner.rehearse(Shape(rows, chunk + rows, max(rows, SCORE_ROWS), widest=chunk))
+        runner.rehearse(Shape.decode(1))  # Small steps have kernels of their own.
         runner.rehearse_replays()
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.synchronize()  # A kernel's fault shows now, and not in the first request.

@@ -6,7 +6,7 @@ from typing import assert_never
 import torch
 from torch import Tensor
 
-from outrider.protocol.settings import (
+from outrider.protocol.models import (
     LinearScaling,
     Llama3Scaling,
     RopeScaling,

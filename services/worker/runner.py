@@ -12,9 +12,9 @@ from outrider.protocol.base import Int32
 from outrider.protocol.codec import ProtocolError
 from outrider.protocol.scores import SCORE_ROWS
 from outrider.protocol.steps import Chunk, Plan, Trim
+from outrider.worker.decoder import Model
 from outrider.worker.kernels.interface import Kernels, NotRecordable, Recording, RowState
 from outrider.worker.layout import Layout, Shape, StepInputs, lay_out
-from outrider.worker.models import Model
 from outrider.worker.results import Labels, Launched
 from outrider.worker.state import Slots
 from outrider.worker.transfers import Transfers
@@ -54,9 +54,7 @@ class Runner:
         return Launched(plan.header, self._dp_group, sampled, scored, download(outputs))
 
     def trim(self, trim: Trim) -> None:
-        (pages,), size = trim.pages, self._state.page_size
-        runs = np.split(pages, np.flatnonzero(np.diff(pages) != 1) + 1) if len(pages) else []
-        self._kernels.trim([range(int(run[0]) * size, int(run[-1] + 1) * size) for run in runs])
+        self._kernels.trim([_slot_ranges(pages, self._state.page_size) for pages in trim.pages])
 
     def record(self, shape: Shape) -> bool:
         """Records steps of this shape, once. False if this model can only run eagerly."""
@@ -126,3 +124,8 @@ class Runner:
 
     def _labels(self, slots: Int32) -> Labels:
         return Labels(slots, self._slots.admissions[slots], self._slots.top_counts[slots])
+
+
+def _slot_ranges(pages: Int32, size: int) -> list[range]:
+    runs = np.split(pages, np.flatnonzero(np.diff(pages) != 1) + 1) if len(pages) else []
+    return [range(int(run[0]) * size, int(run[-1] + 1) * size) for run in runs]

@@ -10,11 +10,11 @@ import zmq
 
 from outrider.launch.contract import ServiceContext
 from outrider.protocol.codec import ProtocolError
-from outrider.protocol.control import Capacity, FullCache, Ready
+from outrider.protocol.control import Capacity, Ready
 from outrider.protocol.sockets import Client
 from outrider.protocol.steps import Plan, Trim
 from outrider.worker.kernels.select import KernelChoice, open_kernels
-from outrider.worker.loading import load_runner
+from outrider.worker.loading import load_runner, size_caches
 from outrider.worker.results import Launched
 from outrider.worker.runner import Runner
 
@@ -31,17 +31,18 @@ def run(context: ServiceContext) -> None:
     # Beside the native kernels, torch's own threads would only spin on the same cores.
     torch.set_num_threads(1 if settings.kernel_backend == "native" else settings.cpu_threads)
     kernels = open_kernels(KernelChoice.of(settings, context.process.rank))
-    runner = load_runner(settings, kernels)
+    groups = size_caches(settings)
+    runner = load_runner(settings, kernels, groups)
     log.info(
         "Loaded the model",
         seconds=round(time.monotonic() - started, 2),
         dtype=settings.dtype,
+        quantization=settings.quantization,
         kernels=f"{settings.kernel_backend} ({kernels.variant})",
         threads=settings.cpu_threads,
-        kv_tokens=settings.max_total_tokens,
+        kv_tokens=groups.full.pages * settings.page_size,
     )
-    pages = settings.max_total_tokens // settings.page_size
-    scheduler.send(Ready(Capacity((FullCache(pages),), kernels.variant)))
+    scheduler.send(Ready(Capacity(groups, kernels.variant)))
     context.started()
     _serve(scheduler, runner)
 

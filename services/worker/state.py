@@ -13,7 +13,9 @@ from outrider.worker.kernels.interface import RowState
 from outrider.worker.transfers import Transfers
 
 
-def new_state(slots: int, context: int, page_size: int, device: torch.device) -> RowState:
+def new_state(
+    slots: int, context: int, page_size: int, device: torch.device, groups: int = 1
+) -> RowState:
     """Every slot starts empty and greedy, which is how slot 0 stays."""
 
     def ints(*shape: int) -> Tensor:
@@ -25,7 +27,9 @@ def new_state(slots: int, context: int, page_size: int, device: torch.device) ->
     return RowState(
         tokens=ints(context + 1),
         computed=ints(),
-        page_table=ints(-(-context // page_size)),
+        page_table=torch.zeros(
+            groups, slots, -(-context // page_size), dtype=torch.int32, device=device
+        ),
         page_size=page_size,
         prompt_length=ints(),
         seed=ints().long(),
@@ -51,12 +55,12 @@ class Slots:
         """A released slot needs no clearing: the next admission rewrites all that is read."""
         if plan.admit:
             self._admit(plan.admit)
-        (new,) = plan.pages
-        if len(new.slots):
-            slots, indices, pages = self._transfers.upload(
-                np.stack([new.slots, new.indices, new.pages])
-            )
-            self.state.page_table[slots, indices] = pages
+        for table, new in zip(self.state.page_table, plan.pages, strict=True):
+            if len(new.slots):
+                slots, indices, pages = self._transfers.upload(
+                    np.stack([new.slots, new.indices, new.pages])
+                )
+                table[slots, indices] = pages
 
     def _admit(self, admits: Sequence[Admit]) -> None:
         for admit in admits:

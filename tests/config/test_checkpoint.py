@@ -1,5 +1,6 @@
 """Broken and unsupported checkpoints are refused before any weight loads."""
 
+import json
 import shutil
 from unittest import mock
 
@@ -16,7 +17,10 @@ from tests.support.engine import settings_for
     [
         ({"model_type": "gpt2", "architectures": ["GPT2"]}, "unsupported architecture 'GPT2'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported architecture"),
-        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quant_method 'awq' is not supported"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "needs .* a weight_block_size"),
+        ({"quantization_config": {"quant_algo": "FP8"}}, "quant_algo 'FP8'"),
+        ({"quantization_config": 4}, "Expected `object`"),
         ({"hidden_size": None}, "missing required field `hidden_size`"),
         ({"vocab_size": "many"}, "vocab_size"),
         ({"num_key_value_heads": 4}, "not a multiple"),
@@ -50,6 +54,23 @@ def test_a_missing_or_truncated_file(tiny, tmp_path, name, keep, message):
         path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(UserError, match=message):
         settings_for(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "message"),
+    [
+        ("deepseek_v3", {"n_group": 3}, "16 experts cannot form n_group 3"),
+        ("deepseek_v3", {"num_experts_per_tok": 9}, "only 8 experts to choose from"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("glm_moe_dsa", {"index_topk_freq": 4}, "reuse another's choice"),
+        ("glm_moe_dsa", {"indexer_types": ["full", "shared", "full"]}, "reuse another's choice"),
+        ("mimo_v2_flash", {"num_hidden_layers": 7}, "hybrid_layer_pattern has 6 entries for 7"),
+        ("mimo_v2_flash", {"swa_num_key_value_heads": 3}, "not a multiple"),
+    ],
+)
+def test_an_unsupported_moe_config(families, name, fields, message):
+    with pytest.raises(UserError, match=f"config.json: .*{message}"):
+        settings_for(families[name], "--json-model-override-args", json.dumps(fields))
 
 
 def test_a_missing_shard(tmp_path):

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from structlog.testing import capture_logs
 
 from outrider.config import flags, machine, reference
 from outrider.config.arguments import parse
 from outrider.config.resolve import notices, resolve
 from outrider.errors import UserError
 from outrider.selftest.checkpoints import REAL, write_description
+from outrider.worker.loading import size_caches
 from tests.support.checkpoints import edited_copy
 from tests.support.engine import CPU, settings_for
 
@@ -23,6 +25,8 @@ VALUES = {
     flags.KV_CACHE_DTYPE: "float16",
     flags.MODEL_OVERRIDES: '{"rms_norm_eps": 0.5}',
     flags.CHAT_TEMPLATE: "{{ messages }}",
+    flags.QUANTIZATION: "int8",
+    flags.EXTERNAL_MODEL_PACKAGE: "ops.example_plugin.outrider_example",
     flags.HOST: "localhost",
     flags.KERNEL_BACKEND: "torch",
     flags.MEM_FRACTION: "0.25",
@@ -75,7 +79,9 @@ def test_the_pool_fills_its_share_of_memory(smol_folder):
 def test_a_pool_smaller_than_asked_or_than_the_context_is_announced(tiny):
     settings, lines = outcome(tiny, "--max-total-tokens", 1000)
     assert settings.max_total_tokens == 992
-    assert len(lines) == 2 and all("992" in line for line in lines)
+    with capture_logs() as logs:
+        size_caches(settings)
+    assert ["992" in line for line in (*lines, logs[0]["event"])] == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -85,13 +91,14 @@ def test_a_pool_smaller_than_asked_or_than_the_context_is_announced(tiny):
         ("--max-total-tokens 8", "less than --page-size 16"),
         ("--chunked-prefill-size 0", "positive number, or -1"),
         ("--mem-fraction-static 0.00001", "does not fit.*--mem-fraction-static"),
+        ("--quantization fp8", "is not quantised, and only int8 is made"),
         ("--chat-template missing.jinja", "neither a file nor Jinja text"),
         ("--kernel-backend torch --enable-deterministic-inference", "is refused"),
     ],
 )
 def test_contradictions_are_refused(tiny, words, message):
     with pytest.raises(UserError, match=message):
-        settings_for(tiny, *words.split())
+        size_caches(settings_for(tiny, *words.split()))
 
 
 def test_without_the_compiled_library_the_reference_is_used(tiny):
@@ -131,7 +138,8 @@ def test_a_gpu_keeps_room_for_its_largest_step(tmp_path):
         gpu = replace(GPU, memory_bytes=memory_gib << 30)
         settings = settings_for(folder, "--load-format", "dummy", *words, machine=gpu)
         assert settings.model.matrix_parameters == pytest.approx(8.19e9, rel=1e-3)
-        return memory_gib - (2 * 8.19e9 + settings.max_total_tokens * 147_456) / 2**30
+        tokens = size_caches(settings).full.pages * settings.page_size
+        return memory_gib - (2 * 8.19e9 + 40960 * 512 + tokens * 147_456) / 2**30
 
     assert spare_gib(79) == pytest.approx(7.9, abs=0.02)
     assert spare_gib(79, "--mem-fraction-static", 0.5) == pytest.approx(39.5, abs=0.02)

@@ -15,7 +15,7 @@ from tests.gpu.stand_in import gpu_engine, guarded, run_traffic
 if __name__ == "__main__":
     platform, late = Offline(sys.argv[1]), []
     with tempfile.TemporaryDirectory() as scratch:
-        folder = write_description(Path(scratch), REAL["Qwen3-8B"] | {"num_hidden_layers": 1})
+        folder = write_description(Path(scratch), REAL[sys.argv[2]] | {"num_hidden_layers": 2})
         # With one graph, start-up sees so few sizes that a kernel specialised by size must show.
         flags = "--load-format", "dummy", "--chunked-prefill-size", 200, "--cuda-graph-bs", 4
         for kind in (TritonKernels, DeterministicTritonKernels):

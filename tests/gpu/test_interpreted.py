@@ -2,26 +2,40 @@
 
 import mmap
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from outrider.protocol.settings import Unscaled
-from outrider.worker.kernels.interface import KvCache, Matrix, NotRecordable
+from outrider.protocol.models import Unscaled
+from outrider.worker.formats import FP8, block_fp8
+from outrider.worker.kernels.interface import (
+    CacheShape,
+    KeyNorm,
+    KvCache,
+    NotRecordable,
+    Rotary,
+    RowCache,
+    pack,
+)
 from outrider.worker.rope import rotations
 from tests.support.engine import Engine
+from tests.support.families import FAMILIES, write_family
 from tests.support.messages import GREEDY, submit
 from tests.support.messages import replace as changed
 from tests.support.oracle import Oracle
 from tests.support.server import Server
-from tests.worker.cases import REFERENCE, interpreted, ints, next_batch, noise, paged_state
-from tests.worker.test_attention_kernels import RAGGED, attend
+from tests.worker.cases import REFERENCE, interpreted, ints, next_batch, noise, packed, paged_state
+from tests.worker.test_attention_kernels import RAGGED
+from tests.worker.test_attention_kernels import attend as attend_rows
+from tests.worker.test_dense_kernels import uneven
 from tests.worker.test_layout import plan_of
 from tests.worker.test_sampling_kernels import RULES, sampling_state
 
 pytest.importorskip("triton")
 
+from outrider.worker.kernels.triton import matmul
 from outrider.worker.kernels.triton.backend import TritonKernels
 from outrider.worker.kernels.triton.platforms import Interpreter
 
@@ -48,7 +62,40 @@ def test_a_served_model_gives_the_references_tokens(tiny):
         Oracle(tiny).check_greedy(prompt, reply["output_ids"], output)
 
 
-def test_deterministic_attention_is_right_whatever_the_chunks_and_pages():
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_moe_family_equals_transformers(tmp_path, name):
+    """A dense layer and one with experts; the prompt passes the window and the index's top-k."""
+    oracle, prompt = Oracle(write_family(tmp_path, name, num_hidden_layers=2)), [*range(40, 59)]
+    flags = "--kernel-backend", "triton", "--chunked-prefill-size", 17, "--cuda-graph-bs", 2
+    engine = Engine(tmp_path, *flags)
+    (answer,) = engine.run(submit(0, prompt, 2, score_from=1))
+    oracle.check_greedy(prompt, answer.tokens, answer.logprobs)
+    assert answer.prompt_logprobs == pytest.approx(oracle.logprobs(prompt).tolist(), abs=1e-3)
+    assert engine.plans[-1].header.replay and engine.runner._replays
+
+
+@pytest.mark.parametrize("fp8", [FP8, torch.float8_e4m3fnuz])
+def test_where_the_gpu_multiplies_fp8_activations_are_rounded_by_token_and_block(fp8):
+    platform = Interpreter()
+    platform.hardware = replace(platform.hardware, fp8=fp8)
+    rows, x = uneven(40, 300, block_fp8()), (noise(5, 300) * noise(5, 1).exp()).bfloat16()
+    rows.values[0, :2] = torch.tensor([-0.0, -448])  # The first is NaN in AMD's variant.
+    blocks = x.float().split(128, 1)
+    scales = [block.abs().amax(1, keepdim=True) / 448 for block in blocks]
+    rounded = torch.cat(
+        [(b / s).to(FP8).float() * s for b, s in zip(blocks, scales, strict=True)], 1
+    )
+    for dtype, seen in [(torch.bfloat16, rounded), (torch.float32, x.float())]:
+        kernels = TritonKernels(platform, dtype)
+        matrix = pack(kernels, rows)
+        assert matrix.weight.dtype == fp8
+        product = kernels.linear(x.to(dtype), matrix)
+        assert_close(product, (seen @ rows.weights().T).to(dtype), atol=1e-4, rtol=2**-7)
+
+
+@pytest.mark.parametrize("window", [None, 70])
+def test_deterministic_attention_is_right_whatever_the_chunks_and_pages(window):
+    attend = partial(attend_rows, window=window)
     kernels, dtype = interpreted(deterministic=True), torch.bfloat16
     ragged = attend(kernels, RAGGED, dtype, 5, ONE_HEAD, padding=2)
     assert_close(ragged, attend(REFERENCE, RAGGED, dtype, 5, ONE_HEAD), atol=2e-5, rtol=1e-4)
@@ -61,7 +108,7 @@ def test_the_deterministic_matmul_is_right_whatever_the_rows(dtype):
     kernels = interpreted(dtype, deterministic=True)
     # Enough rows for a second, shorter band of tiles.
     x, weight, bias = (t.to(dtype) for t in (noise(1100, 140)[:, 3:], noise(70, 137), noise(70)))
-    matrix = kernels.pack(weight, bias)
+    matrix = packed(kernels, weight, bias)
     whole = kernels.linear(x, matrix)
     assert_close(whole, (x.double() @ weight.double().T + bias.double()).to(dtype))
     for span in (slice(0, 0), slice(1099, 1100), slice(3, 70)):
@@ -80,9 +127,9 @@ def random_cache_attention(kernels, widths, context):
     state = paged_state(len(widths), context, 16)
     state.computed[1:] = context - ints(widths)
     slots = (int(state.page_table.max()) + 1) * 16
-    cache = KvCache(noise(slots, 1, 16), noise(slots, 1, 16, seed=1), 1, 16)
+    cache = KvCache(noise(slots, 1, 16), noise(slots, 1, 16, seed=1), CacheShape(1, 16, 16))
     batch = next_batch(kernels, state, dict(enumerate(widths, 1)), padding=1)
-    return kernels.attend(noise(len(batch.positions), 5, 16, seed=2), cache, batch, 1.0)
+    return kernels.attend(noise(len(batch.positions), 5, 16, seed=2), cache, batch, 1.0, None)
 
 
 @pytest.mark.parametrize(
@@ -140,18 +187,26 @@ def far_apart(x):
 def test_offsets_past_2_to_the_31_in_the_cache_and_the_row_tables(deterministic):
     def run(kernels, first_page):
         state = paged_state(2, 32, 16)
-        state.page_table[1:] += first_page
+        state.page_table[0, 1:] += first_page
         state.tokens[:] = torch.arange(33)
         state = replace(
-            state, tokens=far_apart(state.tokens), page_table=far_apart(state.page_table)
+            state, tokens=far_apart(state.tokens), page_table=far_apart(state.page_table[0])[None]
         )
         pools = (sparse((first_page + 5) * 16, 2, 16, dtype=torch.bfloat16) for _ in range(2))
-        cache, table, seen = KvCache(*pools, 2, 16), rotations(16, 1e4, Unscaled(), 32), []
+        cache, seen = KvCache(*pools, CacheShape(2, 16, 16)), []
+        rotary = Rotary(rotations(16, 1e4, Unscaled(), 32))
+        rows = RowCache(sparse((first_page + 5) * 16, 32, dtype=torch.bfloat16))
         for widths in ({2: 10}, {2: 1, 1: 1}):
             batch = next_batch(kernels, state, widths)
             q, k, v = noise(len(batch.positions), 6, 16).chunk(3, 1)
-            q = kernels.rotate_and_store(q, k, v, None, table, cache, batch)
-            seen += [batch.token_ids, kernels.attend(q, cache, batch, 1.0)]
+            q = kernels.rotate_and_store(q, k, v, None, rotary, 1.0, cache, batch)
+            seen += [batch.token_ids, kernels.attend(q, cache, batch, 1.0, None)]
+            norm = KeyNorm(torch.ones(16), None, 1.0)
+            q = kernels.rotate_and_store_row(q, k.flatten(1), norm, rotary, 16, rows, batch)
+            selected = kernels.select_keys(
+                v.flatten(1)[:, None].contiguous(), q[:, 0, :1], rows, batch, 4
+            )
+            seen += [selected, kernels.attend_latent(q, q, rows, batch, 1.0, selected)]
         kernels.append(state, ints([2]), ints([77]))
         return [*seen, state.tokens.clone(), cache.values[-64:].count_nonzero()]
 
@@ -162,11 +217,23 @@ def test_offsets_past_2_to_the_31_in_weights_and_activations():
     kernels, x, gains = interpreted(deterministic=True), noise(3, 32), noise(32)
     table = sparse(2**26 + 1, 32, dtype=torch.float32)
     table[-1] = gains
-    assert torch.equal(kernels.embed(Matrix(table, None, *table.shape), ints([2**26]))[0], gains)
+    far = replace(packed(kernels, noise(1, 32)), weight=table[None], outputs=len(table))
+    assert torch.equal(kernels.embed(far, ints([2**26]))[0], gains)
+
+    near = packed(kernels, noise(32, 32))
+    # Two experts in front of the last one take 2^31 elements, as they do in DeepSeek's layers.
+    large = sparse(3, 2**25, 32, dtype=torch.float32)
+    large[2, :32] = near.weight[0]
+    order, offsets, out = ints([0]), ints([0, 0, 0, 1]), sparse(1, 2**25, dtype=torch.float32)
+    matmul.linear_by_expert[(1,)](
+        *(x, None, 32, order, offsets, large, near.scales, near.gains, out),
+        *(1, 3, 16, 2**25, 32, "plain", 1, 1, 16, 32, 32),
+    )
+    assert_close(out[0, :32], near.weight[0] @ x[0])
 
     state, slots = sampling_state(3, 32, temperature=1, frequency_penalty=1)
     far_state = replace(state, tokens=far_apart(state.tokens))
-    matrix = kernels.pack(noise(16, 32), None)
+    matrix = packed(kernels, noise(16, 32))
     for call in (
         lambda rows, _: kernels.linear(rows, matrix),
         lambda rows, _: kernels.rms_norm(rows, gains, 1e-5),

@@ -10,11 +10,11 @@ triton = pytest.importorskip("triton")
 
 from ops.gpu.offline import TARGETS  # noqa: E402
 from outrider.errors import UserError  # noqa: E402
+from outrider.selftest.checkpoints import TINY, write_description  # noqa: E402
 from outrider.worker.kernels.interface import Recording  # noqa: E402
-from outrider.worker.kernels.reference import ReferenceKernels  # noqa: E402
+from outrider.worker.kernels.reference.backend import ReferenceKernels  # noqa: E402
 from outrider.worker.kernels.triton import backend, platforms  # noqa: E402
 from tests.gpu.stand_in import Forbidden, gpu_engine, guarded, run_traffic  # noqa: E402
-from tests.support.checkpoints import write_checkpoint  # noqa: E402
 
 META = torch.device("meta")
 
@@ -40,12 +40,14 @@ class Checked:
         return Recording(step, step())
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", TINY)
 @pytest.mark.parametrize("kind", [backend.TritonKernels, backend.DeterministicTritonKernels])
 @pytest.mark.parametrize("graphs", [[], ["--disable-cuda-graph"]])
 def test_the_host_never_waits_inside_a_step(tmp_path, family, kind, graphs):
-    platform, flags = Checked(), ["--chunked-prefill-size", 200, *graphs]
-    engine = gpu_engine(kind(platform, torch.bfloat16), write_checkpoint(tmp_path, family), *flags)
+    platform, flags = Checked(), ["--chunked-prefill-size", 200, "--load-format", "dummy", *graphs]
+    engine = gpu_engine(
+        kind(platform, torch.bfloat16), write_description(tmp_path, TINY[family]), *flags
+    )
     at_start = platform.recorded, set(platform.launched)
     with guarded() as guard:
         answers = run_traffic(engine)
@@ -90,9 +92,9 @@ def test_the_reference_keeps_its_weights_and_state_on_the_device(tiny):
     with mock.patch("outrider.worker.loading._prepare_gpu"):
         runner = gpu_engine(ReferenceKernels(META, torch.bfloat16), tiny).runner.real
     block = runner._model.blocks[0]
-    attention = block.attention.attend
+    attention = block.attention
     tensors = block.mlp.down.matrix.weight, block.mlp_norm.weight, runner._state.page_table
-    assert all(t.is_meta for t in (*tensors, attention.cache.keys, attention.rotations))
+    assert all(t.is_meta for t in (*tensors, attention.cache.keys, attention.rotary.table))
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,12 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from outrider.checkpoint.families import DIALECTS
 from outrider.cli import main
 from outrider.selftest import command, families
 from outrider.selftest.checkpoints import TINY
@@ -16,12 +18,11 @@ from outrider.selftest.timing import Peaks
 from outrider.worker.kernels.interface import Kernels
 from outrider.worker.kernels.native.backend import NativeKernels
 from outrider.worker.kernels.select import KernelChoice
-from outrider.worker.models import MODELS
 from tests.support.server import run_outrider
 from tests.worker.cases import HOST, interpreted
 
 SMALL = command.scale_for(KernelChoice("triton", HOST, torch.float32, 1, False, 16))
-NOT_KERNELS = {"pack", "allocate_cache", "trim", "record"}
+NOT_KERNELS = {"record"}
 
 
 class NoClock:
@@ -53,7 +54,7 @@ def test_it_passes_offline_and_names_every_kernel_and_family():
         run_outrider("selftest", "--json", env=os.environ | {"HF_HUB_OFFLINE": "1"})
     )
     assert report["ok"] and report["kernel_backend"] == "native"
-    assert len(TINY) == len(MODELS)
+    assert set(TINY) == {dialect.model_type for dialect in DIALECTS.values()}
 
 
 @pytest.mark.slow
@@ -63,8 +64,15 @@ def test_it_passes_in_the_interpreter(mode):
     check_json(subprocess.run([*words, *mode], capture_output=True, text=True))
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("dtype", "deterministic"),
+    [
+        (torch.bfloat16, False),
+        (torch.float16, True),
+        pytest.param(torch.bfloat16, True, marks=pytest.mark.slow),
+        pytest.param(torch.float16, False, marks=pytest.mark.slow),
+    ],
+)
 def test_the_triton_kernels_pass_in_16_bits(dtype, deterministic):
     assert failures(interpreted(dtype, deterministic), dtype) == set()
 
@@ -73,8 +81,8 @@ def test_wrong_and_crashing_kernels_fail_it(monkeypatch, capsys):
     def crash(*_):
         raise RuntimeError("illegal memory access")
 
-    def too_sharp(self, q, cache, batch, scale):
-        return attend(self, q, cache, batch, scale * 1.05)
+    def too_sharp(self, q, cache, batch, scale, sinks):
+        return attend(self, q, cache, batch, scale * 1.05, sinks)
 
     attend = NativeKernels.attend
     monkeypatch.setattr(NativeKernels, "attend", too_sharp)
@@ -83,7 +91,7 @@ def test_wrong_and_crashing_kernels_fail_it(monkeypatch, capsys):
     monkeypatch.setattr(command, "check_families", lambda *_: [])
     monkeypatch.setattr(command.logs, "configure", lambda *_: None)
     monkeypatch.setattr(sys, "argv", ["outrider", "selftest", "--json"])
-    with torch.no_grad(), pytest.raises(SystemExit, match=r"failed: attend, silu_mul$"):
+    with torch.no_grad(), pytest.raises(SystemExit, match=r"failed: silu_mul, attend, experts$"):
         main()
     output = capsys.readouterr()
     assert not json.loads(output.out)["ok"]
@@ -91,14 +99,16 @@ def test_wrong_and_crashing_kernels_fail_it(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("flags", "problem"),
+    ("name", "flags", "problem"),
     [
-        (["--json-model-override-args", '{"rope_theta": 50}'], "from the reference's"),
-        (["--page-size", "0"], "did not start"),
+        ("llama", ["--json-model-override-args", '{"rope_theta": 50}'], "from the reference's"),
+        ("glm_moe_dsa", ["--hf-overrides", '{"routed_scaling_factor": 2}'], "from the reference's"),
+        ("llama", ["--page-size", "0"], "did not start"),
     ],
 )
-def test_a_wrong_or_failing_server_fails_its_family(flags, problem):
-    report = next(families.check_families(flags, "bfloat16", exact=True, longest=30))
+def test_a_wrong_or_failing_server_fails_its_family(name, flags, problem):
+    with mock.patch.object(families, "TINY", {name: TINY[name]}):
+        (report,) = families.check_families(flags, "bfloat16", exact=True, longest=30)
     assert not report.ok and problem in report.problems[0]
 
 

@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SERVICES = {f"outrider.{name}" for name in ("tokenizer", "scheduler", "worker", "detokenizer")}
+TOOLS = {"outrider.selftest", "outrider.plan"}
 
 
 def imports(*paths):
@@ -29,13 +30,14 @@ def parts():
     return {f"outrider.{folder.name}": folder for folder in folders}
 
 
-@pytest.mark.parametrize("name", sorted(parts().keys() - {"outrider.selftest"}))
+@pytest.mark.parametrize("name", sorted(parts().keys() - TOOLS))
 def test_nothing_imports_another_service(name):
     assert imports(parts()[name]) & SERVICES <= {name}
 
 
-def test_the_selftest_imports_only_the_worker():
-    assert imports(parts()["outrider.selftest"]) & SERVICES == {"outrider.worker"}
+@pytest.mark.parametrize("name", sorted(TOOLS))
+def test_tools_import_only_the_worker(name):
+    assert imports(parts()[name]) & SERVICES == {"outrider.worker"}
 
 
 def test_the_protocol_stands_alone():

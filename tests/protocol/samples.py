@@ -46,13 +46,14 @@ STATES = [
 LOGPROBS = (outputs.Logprob(5, -0.5, ((5, -0.5), (9, -3.0))),)
 USAGE = outputs.Usage(1, 2, 3, 4, 5, 6)
 COUNTS = int32([1, 2]), int32([0, 1]), int32([0, 1])
+GROUPS = control.CacheGroups(control.FullCache(100, 512), (control.WindowCache(9, 256, 129),))
 
 MESSAGES = [
     control.Hello(VERSION, PROCESS, {"page_size": "16"}),
     control.Welcome(),
     control.Refused("why"),
-    control.Ready(control.Capacity((control.FullCache(100),), "avx2")),
-    control.Status(1, 7, (PROCESS,), control.PageCounts(100, 60, 30), 2, 3, 4, 0.5, 99.5),
+    control.Ready(control.Capacity(GROUPS, "avx2")),
+    control.Status(1, 7, (PROCESS,), (control.PageCounts(100, 60, 30),), 2, 3, 4, 0.5, 99.5),
     SUBMIT,
     requests.Abort(9),
     requests.Stop(9),

@@ -5,9 +5,10 @@ import pytest
 from outrider.scheduler.memory import Memory
 from outrider.scheduler.pages import PageHashes, PagePool
 from outrider.scheduler.simulator.run import simulate
+from outrider.scheduler.windows import Window
 
 EXERCISED = ["preemptions", "prefix hits", "Aborted", "Failed"]
-EXERCISED += ["mixed steps", "overlapped steps", "padded steps", "trims"]
+EXERCISED += ["mixed steps", "overlapped steps", "padded steps", "trims", "hits past a window"]
 
 
 def test_every_answer_is_right_under_random_schedules():
@@ -26,7 +27,7 @@ def test_a_seed_repeats():
 
 
 def free_pages_at_once(memory, row, newest_step):
-    memory.pool.release(row.pages)
+    memory._release([row.pages, *(window.held.pop(row.slot) for window in memory._windows)])
 
 
 def hash_pages_alone(hashes, tokens):
@@ -43,10 +44,12 @@ def hash_pages_alone(hashes, tokens):
         (Memory, "release", free_pages_at_once),
         (PageHashes, "extend", hash_pages_alone),
         (PagePool, "release", lambda pool, pages: None),
+        (Window, "slide", lambda window, slots: None),
+        (Window, "longest_hit", lambda window, hashes, most: most),
     ],
 )
 def test_the_simulator_finds_a_planted_fault(monkeypatch, fault):
     monkeypatch.setattr(*fault)
-    with pytest.raises(AssertionError, match="simulator seed"):
+    with pytest.raises((AssertionError, IndexError), match="simulator seed"):
         for seed in range(50):
             simulate(seed)

@@ -7,12 +7,12 @@ from outrider.config.arguments import parse
 from outrider.config.machine import Machine
 from outrider.config.resolve import resolve
 from outrider.protocol.codec import decode, encode
-from outrider.protocol.control import Capacity, FullCache
+from outrider.protocol.control import Capacity
 from outrider.protocol.outputs import Admitted, Closed, PromptScored
 from outrider.scheduler.core import Core
 from outrider.scheduler.limits import Limits
 from outrider.worker.kernels.select import KernelChoice, open_kernels
-from outrider.worker.loading import load_runner
+from outrider.worker.loading import load_runner, size_caches
 
 CPU = Machine("cpu", memory_bytes=4 << 30, cores=2, native_kernels=True, triton="interpreter")
 
@@ -37,9 +37,10 @@ class Answer:
 class Engine:
     def __init__(self, folder, *flags, machine=CPU, kernels=None):
         settings = settings_for(folder, "--max-total-tokens", 4096, *flags, machine=machine)
-        self.runner = load_runner(settings, kernels or open_kernels(KernelChoice.of(settings, 0)))
-        pages = FullCache(settings.max_total_tokens // settings.page_size)
-        self.core = Core(Limits.of(settings, Capacity((pages,), "")), epoch=1)
+        groups = size_caches(settings)
+        kernels = kernels or open_kernels(KernelChoice.of(settings, 0))
+        self.runner = load_runner(settings, kernels, groups)
+        self.core = Core(Limits.of(settings, Capacity(groups, "")), epoch=1)
         self.plans = []
 
     def run(self, *submits):

@@ -5,7 +5,9 @@ from itertools import accumulate
 import pytest
 import torch
 
-from outrider.worker.kernels.reference import ReferenceKernels
+from outrider.worker.formats import Rows
+from outrider.worker.kernels.interface import pack
+from outrider.worker.kernels.reference.backend import ReferenceKernels
 from outrider.worker.kernels.select import KernelChoice, open_kernels
 from outrider.worker.state import new_state
 
@@ -27,13 +29,16 @@ def noise(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def paged_state(rows, context, page_size, seed=0):
+def packed(kernels, weight, bias=None):
+    return pack(kernels, Rows.of(weight), bias=bias)
+
+
+def paged_state(rows, context, page_size, groups=1):
     """Slots 1 to `rows` each own a full context of pages, in a shuffled order."""
-    state = new_state(rows + 1, context, page_size, HOST)
-    pages = torch.randperm(
-        state.page_table[1:].numel(), generator=torch.Generator().manual_seed(seed)
-    )
-    state.page_table[1:] = pages.view(rows, -1) + 1
+    state = new_state(rows + 1, context, page_size, HOST, groups)
+    for group, table in enumerate(state.page_table[:, 1:]):
+        pages = torch.randperm(table.numel(), generator=torch.Generator().manual_seed(group))
+        table[:] = pages.view_as(table) + 1
     return state
 
 

@@ -1,66 +1,107 @@
 """RoPE, the cache and paged attention of each back end and instruction set."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from outrider.protocol.settings import Unscaled
-from outrider.worker.kernels.interface import HeadNorms
+from outrider.protocol.models import Unscaled
+from outrider.worker.formats import FP8
+from outrider.worker.kernels.interface import CacheShape, HeadNorms, Rotary
 from outrider.worker.rope import rotations
-from tests.worker.cases import DTYPES, REFERENCE, next_batch, noise, paged_state
+from tests.worker.cases import DTYPES, REFERENCE, interpreted, next_batch, noise, paged_state
 
 CONTEXT = 300
 # Each step maps slots to widths: prefill across key blocks, mixed with decodes and empty rows.
 RAGGED = [{1: 131, 2: 1, 3: 16}, {3: 1, 1: 130, 2: 0}, {}, {2: 5, 1: 1, 3: 1}]
 
 
-def attend(kernels, steps, dtype, page_size=16, heads=(6, 2, 24), padding=0, edit=lambda qkv: None):
-    """Each slot's outputs, in order of position."""
+def attend(
+    kernels, steps, dtype, page_size=16, heads=(6, 2, 24), padding=0, edit=lambda qkv: None,
+    window=None,
+):  # fmt: skip
+    """Each slot's outputs, in order of position. A window comes with all else that MiMo has."""
     q_heads, kv_heads, dim = heads
-    state = paged_state(3, CONTEXT, page_size)
-    cache = kernels.allocate_cache(4 * (CONTEXT + page_size), kv_heads, dim, dtype)
-    table = rotations(dim, 10000.0, Unscaled(), CONTEXT)
-    qkv = noise(4, CONTEXT, q_heads + 2 * kv_heads, dim)
+    state, group = paged_state(3, CONTEXT, page_size, groups=2), int(bool(window))
+    shape = CacheShape(kv_heads, dim, dim - 2 * group, group, window)
+    cache = kernels.allocate_cache(4 * (CONTEXT + page_size), shape, dtype)
+    table = rotations(dim - 4 * group, 10000.0, Unscaled(), CONTEXT)
+    qkv, sinks = noise(4, CONTEXT, q_heads + 2 * kv_heads, dim), None
+    if window:
+        cache, sinks = replace(cache, key_scale=2.0, value_scale=0.25), 3 * noise(q_heads)
     edit(qkv)
     # In a 16-bit cache, a norm's last bit could round a key the other way.
     normed = kv_heads == 1 and dtype == torch.float32
     norms = HeadNorms(noise(dim, seed=1), noise(dim, seed=2), 0.1) if normed else None
     outputs = {slot: [] for slot in (1, 2, 3)}
     for widths in steps:
+        for slot in widths if window else ():  # Pages that the window has left hold anything.
+            state.page_table[1, slot, : max(0, state.computed[slot] - window + 1) // page_size] = 0
         batch = next_batch(kernels, state, widths, padding)
         owners = [slot for slot, width in widths.items() for _ in range(width)] + [0] * padding
         q, k, v = qkv[owners, batch.positions].split([q_heads, kv_heads, kv_heads], dim=1)
-        q = kernels.rotate_and_store(q, k, v, norms, table, cache, batch)
-        *rows, rest = kernels.attend(q, cache, batch, 0.4).split([*widths.values(), padding])
+        v = v[..., : shape.value_dim].contiguous()
+        v[len(v) - padding :] = torch.nan
+        rotary, gain = Rotary(table, interleaved=window == 1), 0.7 if window else 1.0
+        q = kernels.rotate_and_store(q, k, v, norms, rotary, gain, cache, batch)
+        *rows, rest = kernels.attend(q, cache, batch, 0.4, sinks).split([*widths.values(), padding])
         assert not rest.any()
         for slot, row in zip(widths, rows, strict=True):
             outputs[slot].append(row.clone())
     return {slot: torch.cat(parts) for slot, parts in outputs.items() if parts}
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    ("page_size", "heads"), [(16, (6, 2, 24)), (1, (2, 2, 64)), (24, (7, 1, 6)), (64, (4, 1, 128))]
-)
-def test_attention_matches_the_reference(kernels, dtype, page_size, heads):
-    case = RAGGED, dtype, page_size, heads, 2
-    assert_close(attend(kernels, *case), attend(REFERENCE, *case), atol=2e-5, rtol=1e-4)
+FORMS = [
+    (16, (6, 2, 24), None), (1, (2, 2, 64), None), (24, (7, 1, 6), None), (64, (4, 1, 128), None),
+    (16, (3, 1, 24), 129), (5, (2, 1, 24), 17), (1, (1, 1, 24), 1),
+]  # fmt: skip
+TYPES = [*DTYPES, FP8]
+# Interpreting is slow, so each form meets one type by default, and the rest with `-m slow`.
+CASES = [
+    pytest.param(dtype, *form, marks=() if (i - j) % len(TYPES) == 0 else pytest.mark.slow)
+    for i, form in enumerate(FORMS)
+    for j, dtype in enumerate(TYPES)
+]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_attention_does_not_depend_on_chunks_pages_or_neighbours(native, dtype):
-    whole = attend(native, [{1: 262}], dtype)[1]
+def check_attention(kernels, dtype, page_size, heads, window):
+    ours, theirs = (
+        attend(k, RAGGED, dtype, page_size, heads, 2, window=window) for k in (kernels, REFERENCE)
+    )
+    assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(("page_size", "heads", "window"), FORMS)
+def test_native_attention_matches_the_reference(native, dtype, page_size, heads, window):
+    check_attention(native, dtype, page_size, heads, window)
+
+
+@pytest.mark.parametrize(("dtype", "page_size", "heads", "window"), CASES)
+def test_triton_attention_matches_the_reference(dtype, page_size, heads, window):
+    check_attention(interpreted(), dtype, page_size, heads, window)
+
+
+@pytest.mark.parametrize("window", [None, 3, 129])
+@pytest.mark.parametrize("dtype", TYPES)
+def test_attention_does_not_depend_on_chunks_pages_or_neighbours(native, dtype, window):
+    whole = attend(native, [{1: 262}], dtype, window=window)[1]
     decoded = [{1: 120}, *[{2: 2, 1: 1}] * 12, {1: 123}, *[{1: 1}] * 7]
     for steps, page_size in [(RAGGED, 16), (decoded, 16), ([{1: 97}, {1: 165}], 1), (RAGGED, 5)]:
-        assert torch.equal(attend(native, steps, dtype, page_size, padding=1)[1], whole)
+        assert torch.equal(
+            attend(native, steps, dtype, page_size, padding=1, window=window)[1], whole
+        )
 
 
-def test_a_token_that_is_not_finite_spoils_only_those_after_it(kernels):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
+def test_a_token_that_is_not_finite_spoils_only_those_after_it(kernels, dtype):
     def spoil(qkv):
         qkv[1, 130] = float("nan")
 
-    clean = attend(kernels, RAGGED, torch.bfloat16)
-    spoilt = attend(kernels, RAGGED, torch.bfloat16, edit=spoil)
+    steps = [{1: 135, 2: 1}, {2: 1, 1: 1}]
+    clean = attend(kernels, steps, dtype, heads=(3, 1, 24))
+    spoilt = attend(kernels, steps, dtype, heads=(3, 1, 24), edit=spoil)
     assert spoilt[1][130:].isnan().all()
     assert torch.equal(spoilt[1][:130], clean[1][:130])
     assert torch.equal(spoilt[2], clean[2])
@@ -68,13 +109,19 @@ def test_a_token_that_is_not_finite_spoils_only_those_after_it(kernels):
 
 def test_advance_and_append(kernels):
     def run(kernels):
-        state = paged_state(3, CONTEXT, 5)
+        state = paged_state(3, CONTEXT, 5, groups=2)
         state.tokens[:] = torch.arange(state.tokens.numel()).view_as(state.tokens)
         seen = []
         for widths in RAGGED:
             batch = next_batch(kernels, state, widths, padding=3)
             positions = kernels.append(state, batch.slots, batch.slots * 7)
-            seen += [batch.token_ids, batch.positions, batch.cache_slots, positions]
+            seen += [
+                batch.token_ids,
+                batch.positions,
+                batch.token_slots,
+                batch.cache_slots,
+                positions,
+            ]
         return [*seen, state.tokens, state.computed]
 
     assert_close(run(kernels), run(REFERENCE), atol=0, rtol=0)

@@ -4,14 +4,16 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.worker.cases import DTYPES, REFERENCE, ints, noise
+from outrider.worker.formats import FP8, INT8, NVFP4, Rows, block_fp8, plain
+from outrider.worker.kernels.interface import pack
+from tests.worker.cases import DTYPES, REFERENCE, ints, noise, packed
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 32), (301, 77)])
 def test_linear_matches_at_every_tile_height(kernels, dtype, outputs, inputs):
     weight, bias = noise(outputs, inputs).to(dtype), noise(outputs, seed=1)
-    matrix = kernels.pack(weight, bias)
+    matrix = packed(kernels, weight, bias)
     for rows in [*range(14), 40]:
         x = noise(rows, inputs + 3, seed=rows)[:, 3:]
         rounds = kernels.variant == "avx512bf16" and dtype == torch.bfloat16
@@ -23,9 +25,9 @@ def test_linear_matches_at_every_tile_height(kernels, dtype, outputs, inputs):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_row_of_a_matmul_does_not_depend_on_the_others(native, dtype):
     # So deep that the rows are cut into several blocks.
-    matrix, x = native.pack(noise(70, 3001).to(dtype), None), noise(67, 3001, seed=1)
+    matrix, x = packed(native, noise(70, 3001).to(dtype)), noise(67, 3001, seed=1)
     whole = native.linear(x, matrix)
-    for start, rows in [(66, 1), (5, 2), (9, 3), (0, 4), (1, 5), (2, 6), (3, 7), (20, 16), (4, 29)]:
+    for start, rows in [(66, 1), (5, 2), (9, 3), (0, 4), (1, 5), (2, 6), (3, 7), (20, 16), (4, 39)]:
         span = slice(start, start + rows)
         assert torch.equal(native.linear(x[span], matrix), whole[span])
 
@@ -34,7 +36,7 @@ def test_a_row_of_a_matmul_does_not_depend_on_the_others(native, dtype):
 def test_embedding_reads_a_packed_matrix_back(kernels, dtype):
     weight, ids = noise(301, 77).to(dtype), ints([0, 300, 15, 16, 16, 64])
     weight[0, :4] = torch.tensor([6e-8, -3e-5, 65504, float("inf")])  # float16's extremes
-    assert torch.equal(kernels.embed(kernels.pack(weight, None), ids), weight[ids].float())
+    assert torch.equal(kernels.embed(packed(kernels, weight), ids), weight[ids].float())
 
 
 @pytest.mark.parametrize("rows", [0, 1, 150])
@@ -55,6 +57,59 @@ def test_norms(kernels, rows, width):
 def test_silu_mul(kernels, rows, width, scale):
     x = noise(rows, 2 * width + 5)[:, 5:] * scale
     assert_close(kernels.silu_mul(x), REFERENCE.silu_mul(x))
+
+
+QUANTISED = [block_fp8(), block_fp8(32), NVFP4, INT8]
+
+
+def uneven(outputs, inputs, format, seed=0):
+    """Blocks and rows differ widely in size, so that a wrong scale shows."""
+    sizes = noise(outputs, 1, seed=1).exp() * noise(inputs, seed=2).exp() / inputs**0.5
+    return Rows.of(noise(outputs, inputs, seed=seed) * sizes).to(format)
+
+
+@pytest.mark.parametrize("format", QUANTISED, ids=lambda format: f"{format.name}-{format.block}")
+def test_quantised_matrices(kernels, format):
+    rows, bias = uneven(70, 432 if format is NVFP4 else 433, format), noise(70)
+    weight, matrix = rows.weights(), pack(kernels, rows, bias=bias)
+    x, ids = noise(40, weight.shape[1] + 3)[:, 3:], ints([69, 0, 17])
+    whole = kernels.linear(x, matrix)
+    # The native kernels round int8's activations to 16 bits.
+    assert_close(whole, x @ weight.T + bias, atol=3e-3 if format is INT8 else 1e-4, rtol=0)
+    for count in [0, 1] if kernels.variant == "interpreter" else range(9):
+        assert torch.equal(kernels.linear(x[5 : 5 + count], matrix), whole[5 : 5 + count])
+    assert_close(kernels.embed(matrix, ids), weight[ids])
+
+
+@pytest.mark.parametrize(("format", "error"), [(block_fp8(), 0.04), (NVFP4, 0.12), (INT8, 0.01)])
+def test_quantising_keeps_the_weights(format, error):
+    weight = noise(40, 208)
+    weight[3] = 0
+    assert (Rows.of(weight).to(format).weights() - weight).norm() < error * weight.norm()
+
+
+def test_every_fp8_and_fp4_code_is_read_exactly(kernels):
+    codes = torch.arange(256, dtype=torch.uint8)[None]
+    ones, first = torch.ones(1, 32), ints([0])
+    fp8 = Rows(block_fp8(), codes.view(FP8), ones[:, :2], ones[:, :0])
+    for rows in (fp8, Rows(NVFP4, codes, ones.to(FP8), ones[:, :1])):
+        read = kernels.embed(pack(kernels, rows), first)
+        assert_close(read, rows.weights(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_a_row_that_is_not_finite_stays_so_in_int8(kernels):
+    x = noise(3, 200)
+    x[0, 199], x[2, 0] = torch.nan, torch.inf
+    finite = kernels.linear(x, pack(kernels, uneven(5, 200, INT8))).isfinite()
+    assert finite.sum(1).tolist() == [0, 5, 0]
+
+
+@pytest.mark.parametrize("format", [plain(torch.float32), INT8], ids=lambda format: format.name)
+@pytest.mark.parametrize("tokens", [0, 1, 41])
+def test_linear_by_head(kernels, format, tokens):
+    heads, x = [uneven(70, 24, format, seed) for seed in range(3)], noise(tokens, 3, 40)[..., :24]
+    ours, theirs = (k.linear_by_head(x, pack(k, *heads)) for k in (kernels, REFERENCE))
+    assert_close(ours, theirs, atol=3e-3 if format is INT8 else 1e-4, rtol=0)
 
 
 def test_gather(kernels):

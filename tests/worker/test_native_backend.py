@@ -9,18 +9,18 @@ import torch
 from structlog.testing import capture_logs
 
 from outrider.errors import UserError
-from outrider.worker.kernels.interface import NotRecordable
+from outrider.worker.kernels.interface import CacheShape, NotRecordable
 from outrider.worker.kernels.native import library
 from outrider.worker.kernels.native.backend import NativeKernels
 from outrider.worker.kernels.select import ISA_VARIABLE
 from tests.support.engine import kernels_for
 from tests.support.programs import require
-from tests.worker.cases import noise
+from tests.worker.cases import noise, packed
 from tests.worker.remote import RemoteExecutor, build
 
 
 def test_a_replay_reads_its_inputs_anew(native):
-    matrix, x = native.pack(noise(64, 32), None), torch.zeros(3, 32)
+    matrix, x = packed(native, noise(64, 32)), torch.zeros(3, 32)
 
     def step():
         return native.linear(native.silu_mul(native.linear(x, matrix)), matrix)
@@ -41,7 +41,7 @@ def test_a_torch_operation_fails_the_recording(native):
 
 def test_the_cache_takes_no_memory_until_it_is_written(tiny):
     kernels, before = kernels_for(tiny), psutil.Process().memory_info().rss
-    cache = kernels.allocate_cache(1 << 20, 4, 128, torch.bfloat16)
+    cache = kernels.allocate_cache(1 << 20, CacheShape(4, 128, 128), torch.bfloat16)
     assert cache.keys.nbytes == 1 << 30
     assert psutil.Process().memory_info().rss - before < 100 << 20
 
@@ -72,5 +72,5 @@ def test_the_installed_library_runs_on_older_cpus(tmp_path, cpu, runnable):
     with executor.process:
         assert executor.runnable == runnable
         kernels, x, weight = NativeKernels(executor), noise(7, 32), noise(64, 32).half()
-        product = kernels.linear(x, kernels.pack(weight, None))
+        product = kernels.linear(x, packed(kernels, weight))
     torch.testing.assert_close(product, x @ weight.float().T)

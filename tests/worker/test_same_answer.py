@@ -63,6 +63,20 @@ def test_after_preemption(tiny, alone, flags):
     assert engine.core.preemptions
 
 
+@pytest.mark.parametrize(
+    "form", ["--dtype bfloat16", "--quantization int8 --kv-cache-dtype fp8_e4m3"], ids=["16", "8"]
+)
+def test_each_moe_family(family, form):
+    engine = Engine(family, *form.split(), "--disable-radix-cache")
+    alone = [engine.run(one)[0] for one in requests()[:8]]
+    for flags in (SCHEDULES[2], SCHEDULES[4], "--max-total-tokens 272"):
+        engine = Engine(family, *form.split(), *flags.split())
+        assert engine.run(*requests()[:8]) == alone
+        assert (warm := engine.run(*requests()[:8])) == alone
+        assert any(answer.cached_tokens for answer in warm)
+    assert engine.core.preemptions
+
+
 def test_when_resumed_on_another_worker(tiny, alone):
     for whole, request in zip(alone, requests(), strict=True):
         half = len(whole.tokens) // 2

@@ -1,16 +1,18 @@
 """One simulation. Every choice comes from the seed, so a failure repeats."""
 
 from collections import Counter, deque
+from dataclasses import replace
 from random import Random
 from typing import TypeVar
 
 from outrider.protocol.codec import Message, decode, encode
+from outrider.protocol.control import WindowCache, window_pages
 from outrider.protocol.outputs import Admitted, Closed, PromptScored, Tokens
 from outrider.protocol.steps import Plan, Result
 from outrider.scheduler.core import Core
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.simulator.clients import Client, random_client
-from outrider.scheduler.simulator.worker import FakeWorker
+from outrider.scheduler.simulator.worker import FakeWorker, Page
 
 REQUESTS = 30
 MAX_TICKS = 50_000
@@ -29,7 +31,7 @@ def simulate(seed: int) -> Counter[str]:
 
 def _random_limits(random: Random) -> Limits:
     page_size = random.choice([1, 1, 2, 3, 16, 64])
-    return Limits(
+    limits = Limits(
         pages=max(1, random.choice([24, 70, 130, 130, 250, 2000]) // page_size),
         page_size=page_size,
         context_length=random.choice([40, 128, 128]),
@@ -41,6 +43,12 @@ def _random_limits(random: Random) -> Limits:
         recorded_sizes=random.choice([(), (1, 2, 4), (8,)]),
         trim_tokens=random.choice([1, 20]),
     )
+    windows = []
+    for window in random.sample([1, 2, 5, 17, 70], random.choice([0, 0, 1, 1, 2])):
+        rows = limits.max_running * random.choice([1, 1, 4])
+        pages = window_pages(window, page_size, rows, limits.chunk_tokens)
+        windows.append(WindowCache(pages, 1, window))
+    return replace(limits, windows=tuple(windows))
 
 
 def _over_the_wire(message: M) -> M:
@@ -56,7 +64,7 @@ class _Simulation:
         self._core = Core(limits, epoch=1)
         self._worker = FakeWorker(limits)
         self._clients: list[Client] = []
-        self._in_flight: deque[tuple[Result, set[int]]] = deque()
+        self._in_flight: deque[tuple[Result, set[Page]]] = deque()
         self._seen: Counter[str] = Counter()
 
     def run(self) -> Counter[str]:
@@ -84,18 +92,18 @@ class _Simulation:
     def _finish(self) -> Counter[str]:
         for client in self._clients:
             client.check()
-        kv = self._core.memory.pool.counts()
-        assert kv.free_pages + kv.cached_pages == kv.total_pages, "a page has leaked"
+        for kv in (pool.counts() for pool in self._core.memory.pools):
+            assert kv.free_pages + kv.cached_pages == kv.total_pages, "a page has leaked"
         self._seen["preemptions"] = self._core.preemptions
         return self._seen
 
     def _start(self, plan: Plan) -> None:
-        (new,) = plan.pages
         shared = {a.slot: a.computed // self._core.limits.page_size for a in plan.admit}
-        for slot, index, page in zip(new.slots, new.indices, new.pages, strict=True):
-            if index >= shared.get(slot, 0):
-                in_use = any(page in touched for _, touched in self._in_flight)
-                assert not in_use, "a page is reused while a plan in flight touches it"
+        for group, new in enumerate(plan.pages):
+            for slot, index, page in zip(new.slots, new.indices, new.pages, strict=True):
+                if index >= shared.get(slot, 0):
+                    in_use = any((group, page) in touched for _, touched in self._in_flight)
+                    assert not in_use, "a page is reused while a plan in flight touches it"
         self._seen["mixed steps"] += bool(plan.chunks and len(plan.decodes))
         self._seen["overlapped steps"] += bool(self._in_flight)
         self._seen["padded steps"] += plan.header.padded_rows > len(plan.chunks) + len(plan.decodes)
@@ -109,6 +117,10 @@ class _Simulation:
                 client.received_scores += notice.scores.logprobs.tolist()
             elif isinstance(notice, Admitted):
                 self._seen["prefix hits"] += notice.cached_tokens > 0
+                windows = self._core.limits.windows
+                self._seen["hits past a window"] += any(
+                    notice.cached_tokens > w.window for w in windows
+                )
             elif isinstance(notice, Closed):
                 client.closed = True
                 self._seen[type(notice.state).__name__] += 1
@@ -142,4 +154,4 @@ class _Simulation:
         return chosen
 
     def _flush(self) -> None:
-        self._core.memory.pool.flush()
+        self._core.memory.flush()

@@ -12,6 +12,8 @@ from outrider.scheduler.limits import Limits
 
 POISON_SEED = 13  # Rows with this seed fail when they sample.
 
+Page = tuple[int, int]  # Its cache group, and its number there.
+
 
 def kv_entry(before: Sequence[int], token: int) -> int:
     """Depends on the whole context, as attention does."""
@@ -37,23 +39,24 @@ class _Row:
     admit: Admit
     tokens: list[int]
     computed: int
-    pages: dict[int, int] = field(default_factory=dict)
+    pages: dict[tuple[int, int], int] = field(default_factory=dict)  # By group and index.
 
 
 class FakeWorker:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._rows: dict[int, _Row] = {}
-        self._cache: dict[tuple[int, int], int] = {}
+        self._cache: dict[tuple[Page, int], int] = {}
 
-    def run(self, plan: Plan) -> tuple[Result, set[int]]:
+    def run(self, plan: Plan) -> tuple[Result, set[Page]]:
         """The step's result, and the pages that it read or wrote."""
         self._apply(plan)
         spans = [(chunk.slot, chunk.width) for chunk in plan.chunks]
         spans += [(slot, 1) for slot in plan.decodes.tolist()]
         for chunk in plan.chunks:
             assert self._rows[chunk.slot].computed == chunk.start
-        kv = {slot: self._forward(self._rows[slot], width) for slot, width in spans}
+        touched: set[Page] = set()
+        kv = {slot: self._forward(self._rows[slot], width, touched) for slot, width in spans}
 
         prompt_scores = []
         for chunk in plan.chunks:
@@ -92,10 +95,10 @@ class FakeWorker:
                 if row.admit.sampling.seed == POISON_SEED
             ),
         )
-        return result, {page for slot in kv for page in self._rows[slot].pages.values()}
+        return result, touched
 
     def trim(self, trim: Trim) -> None:
-        lost = set(trim.pages[0].tolist())
+        lost = {(group, page) for group, pages in enumerate(trim.pages) for page in pages.tolist()}
         self._cache = {place: kv for place, kv in self._cache.items() if place[0] not in lost}
 
     def _apply(self, plan: Plan) -> None:
@@ -104,19 +107,27 @@ class FakeWorker:
         for admit in plan.admit:
             assert admit.slot not in self._rows, "a slot is admitted to without being released"
             self._rows[admit.slot] = _Row(admit, admit.tokens.tolist(), admit.computed)
-        (new,) = plan.pages
-        for slot, index, page in np.stack([new.slots, new.indices, new.pages], 1).tolist():
-            assert 1 <= page <= self._limits.pages
-            self._rows[slot].pages[index] = page
+        sizes = self._limits.pages, *(cache.pages for cache in self._limits.windows)
+        for group, (new, size) in enumerate(zip(plan.pages, sizes, strict=True)):
+            for slot, index, page in np.stack([new.slots, new.indices, new.pages], 1).tolist():
+                assert 1 <= page <= size
+                self._rows[slot].pages[group, index] = page
 
-    def _forward(self, row: _Row, width: int) -> list[int]:
-        def place(position: int) -> tuple[int, int]:
+    def _forward(self, row: _Row, width: int, touched: set[Page]) -> list[int]:
+        def place(group: int, position: int) -> tuple[Page, int]:
             index, offset = divmod(position, self._limits.page_size)
-            return row.pages[index], offset
+            touched.add(page := (group, row.pages.get((group, index), 0)))
+            return page, offset
 
-        kv = [self._cache.get(place(position), 0) for position in range(row.computed)]
-        for position in range(row.computed, row.computed + width):
+        start, windows = row.computed, self._limits.windows
+        kv = [self._cache.get(place(0, position), 0) for position in range(start)]
+        for group, cache in enumerate(windows, 1):
+            for position in range(max(0, start - cache.window + 1), start):
+                assert self._cache.get(place(group, position)) == kv[position], "a window is wrong"
+        for position in range(start, start + width):
             kv.append(kv_entry(kv, row.tokens[position]))
-            self._cache[place(position)] = kv[-1]
+            for group in range(1 + len(windows)):
+                assert place(group, position)[0][1], "a position has no page"
+                self._cache[place(group, position)] = kv[-1]
         row.computed += width
         return kv

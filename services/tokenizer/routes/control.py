@@ -66,16 +66,27 @@ async def model_info(request: web.Request) -> web.Response:
 
 async def server_info(request: web.Request) -> web.Response:
     front = frontend(request)
-    status = await front.engine.status()
+    status, groups = await front.engine.status(), front.capacity.cache_groups
+    counts = [msgspec.structs.asdict(group) for group in status.kv]
+    tokens = groups.full.pages * front.settings.page_size
     return json_reply(
         {
             **msgspec.structs.asdict(front.settings),
             "version": __version__,
             "kernel_variant": front.capacity.kernel_variant,
-            "max_total_num_tokens": status.kv.total_pages * front.settings.page_size,
+            "max_total_tokens": tokens,
+            "max_total_num_tokens": tokens,
             "enable_dp_attention": False,
             "processes": [msgspec.structs.asdict(process) for process in status.processes],
-            "kv": msgspec.structs.asdict(status.kv),
+            "kv": {name: sum(group[name] for group in counts) for name in counts[0]},
+            "kv_groups": [
+                {
+                    "window": getattr(cache, "window", None),
+                    "token_bytes": cache.token_bytes,
+                    **group,
+                }
+                for cache, group in zip(groups.in_order, counts, strict=True)
+            ],
             "internal_states": [
                 {
                     "last_gen_throughput": status.tokens_per_s,

@@ -1,78 +1,10 @@
-// Paged attention, and the cache that it reads.
+// Paged, grouped-query attention.
 //
-// Cache slots are grouped by 16, [group][head][keys, values]. The keys are a matmul panel whose
-// columns are the slots; the values are 16 plain rows, padded to whole panels.
 // Softmax runs over blocks of keys at fixed positions, so prefill and decode do the same arithmetic.
 
 constexpr Int kKeyBlock = 128;
 constexpr Int kBlockPanels = kKeyBlock / kPanel;
 constexpr Int kTaskQueries = 12 * kTileRows;  // Query vectors that share one pass over the keys.
-
-struct Cache {
-  void* data;
-  DType type;
-  Int heads, dim;
-
-  Int width() const { return round_up(dim, kPanel); }
-
-  template <class W>
-  W* key_panel(Int slot, Int head) const {
-    return (W*)data + (slot / kPanel * heads + head) * kPanel * (dim + width());
-  }
-
-  template <class W>
-  W* value_row(Int slot, Int head) const {
-    return key_panel<W>(slot, head) + kPanel * dim + slot % kPanel * width();
-  }
-};
-
-struct RotateAndStore {
-  const float* q;  // [tokens, heads, dim]
-  Int q_stride;
-  const float* k;  // [tokens, cache.heads, dim], as is v
-  Int k_stride;
-  const float* v;
-  Int v_stride;
-  const float* rotations;  // [position, dim]: the cosines, then the sines
-  const int32_t* positions;
-  const int32_t* cache_slots;
-  Cache cache;
-  float* out;  // [tokens, heads, dim]
-  Int tokens, heads;
-};
-
-INLINE void rotate(const float* x, const float* rotation, Int half, float* out) {
-  for (Int i = 0; i < half; i += kLanes) {
-    const Int left = half - i;
-    const Vec cos = load(rotation + i, left, 0), sin = load(rotation + half + i, left, 0);
-    const Vec low = load(x + i, left, 0), high = load(x + half + i, left, 0);
-    store(out + i, low * cos - high * sin, left);
-    store(out + half + i, high * cos + low * sin, left);
-  }
-}
-
-inline void rotate_and_store(Pool& pool, const RotateAndStore& a) {
-  const Int dim = a.cache.dim;
-  with_type(a.cache.type, [&](auto w) {
-    using W = decltype(w);
-    // Tasks of 16 tokens or more, since neighbouring tokens write to the same cache lines.
-    for_rows(pool, a.tokens, 512, [&](Int t) {
-      const float* rotation = a.rotations + a.positions[t] * dim;
-      for (Int h = 0; h < a.heads; ++h)
-        rotate(a.q + t * a.q_stride + h * dim, rotation, dim / 2, a.out + (t * a.heads + h) * dim);
-      const Int slot = a.cache_slots[t];
-      float* key = static_cast<float*>(scratch(dim * sizeof(float)));
-      for (Int h = 0; h < a.cache.heads; ++h) {
-        rotate(a.k + t * a.k_stride + h * dim, rotation, dim / 2, key);
-        W* panel = a.cache.key_panel<W>(slot, h);
-        for (Int d = 0; d < dim; ++d) narrow(key[d], panel[panel_index<W>(d, slot % kPanel)]);
-        W* value = a.cache.value_row<W>(slot, h);
-        const float* v = a.v + t * a.v_stride + h * dim;
-        for (Int d = 0; d < dim; ++d) narrow(v[d], value[d]);
-      }
-    });
-  });
-}
 
 struct Attend {
   const float* q;  // [tokens, heads, dim]
@@ -82,8 +14,10 @@ struct Attend {
   const int32_t* positions;
   const int32_t* page_table;
   Int table_stride, page_size;
-  double scale;
-  float* out;  // [tokens, heads, dim]
+  Int window;
+  const float* sinks;  // [heads], or null
+  double scale, gain;  // Of the scores, and of the output.
+  float* out;          // [tokens, heads, cache.value_dim]
   Int rows, tokens, heads;
 };
 
@@ -128,17 +62,24 @@ struct KeyBlock {
   }
 };
 
+// The keys of a block that a query sees.
+struct Span {
+  Int from, to;
+};
+
 // A query's softmax so far: its weights are exp(score - peak), and `total` sums them by lane.
 struct Softmax {
   Vec total;
   float peak;
 
   // Turns a block's scores into weights, and rescales what earlier blocks left in `sums`.
-  INLINE void add_block(float* scores, Int visible, float* sums, Int width) {
-    const Int end = round_up(visible, kLanes);
-    for (Int i = visible; i < end; ++i) scores[i] = -kInfinity;
+  INLINE void add_block(float* scores, Span seen, float* sums, Int width) {
+    if (seen.from >= seen.to) return;
+    const Int begin = seen.from / kLanes * kLanes, end = round_up(seen.to, kLanes);
+    for (Int i = begin; i < seen.from; ++i) scores[i] = -kInfinity;
+    for (Int i = seen.to; i < end; ++i) scores[i] = -kInfinity;
     Vec peaks = splat(peak);
-    for (Int i = 0; i < end; i += kLanes) peaks = max(peaks, load(scores + i));
+    for (Int i = begin; i < end; i += kLanes) peaks = max(peaks, load(scores + i));
     const float raised = max_lanes(peaks);
     if (raised != peak) {
       const Vec decay = exp(splat(peak - raised));
@@ -147,7 +88,7 @@ struct Softmax {
       peak = raised;
     }
     Vec sum = total;
-    for (Int i = 0; i < end; i += kLanes) {
+    for (Int i = begin; i < end; i += kLanes) {
       const Vec weights = exp(load(scores + i) - raised);
       store(scores + i, weights);
       sum += weights;
@@ -177,36 +118,40 @@ template <class W>
 void attend_tokens(const Attend& a, Int row, Int head, Int first, Int count) {
   const Int dim = a.cache.dim, width = a.cache.width(), group = a.heads / a.cache.heads;
   const Int queries = count * group, position = a.positions[first];
-  const Int floats = queries * 2 * width + kTileRows * kKeyBlock;
+  const Int floats = queries * (round_up(dim, kPanel) + width) + kTileRows * kKeyBlock;
   auto* softmax = static_cast<Softmax*>(scratch(queries * sizeof(Softmax) + floats * sizeof(float) +
                                                 kBlockPanels * panel_size<W>(dim) * sizeof(W)));
   float* q = reinterpret_cast<float*>(softmax + queries);
-  float* sums = q + queries * width;
+  float* sums = q + queries * round_up(dim, kPanel);
   float* scores = sums + queries * width;
   W* spare = reinterpret_cast<W*>(q + floats);
-  const auto offset = [&](Int i) {
-    return ((first + i / group) * a.heads + head * group + i % group) * dim;
-  };
+  const auto head_of = [&](Int i) { return head * group + i % group; };
+  const auto place = [&](Int i) { return (first + i / group) * a.heads + head_of(i); };
 
   std::fill_n(sums, queries * width, 0.0f);
   for_row_tiles(queries, [&](Int top, Int height) {  // Each tile's queries lie as [dim][height].
     for (Int r = 0; r < height; ++r) {
-      const float* from = a.q + offset(top + r);
+      const float* from = a.q + place(top + r) * dim;
       for (Int d = 0; d < dim; ++d) q[top * dim + d * height + r] = from[d] * float(a.scale);
-      softmax[top + r] = {Vec{}, -kInfinity};
+      softmax[top + r] = a.sinks ? Softmax{Vec{1}, a.sinks[head_of(top + r)]}
+                                 : Softmax{Vec{}, -kInfinity};
     }
   });
 
   KeyBlock<W> block;
   const int32_t* pages = a.page_table + a.slots[row] * a.table_stride;
-  for (Int start = 0; start < position + count; start += kKeyBlock) {
+  // Pages that the window has left belong to others by now. They are read, but their scores masked.
+  const Int oldest = std::max<Int>(0, position + 1 - a.window) / kKeyBlock * kKeyBlock;
+  for (Int start = oldest; start < position + count; start += kKeyBlock) {
     block.locate(a, pages, head, start, std::min(kKeyBlock, position + count - start), spare);
     for_row_tiles(queries, [&](Int top, auto height) {
       constexpr int R = decltype(height)::value, P = tile_panels(R);
-      Int visible[R];
-      for (int r = 0; r < R; ++r)
-        visible[r] = std::clamp<Int>(position + (top + r) / group + 1 - start, 0, kKeyBlock);
-      for (Int p = 0; p * kPanel < visible[R - 1]; p += P) {
+      Span seen[R];
+      for (int r = 0; r < R; ++r) {
+        const Int end = position + (top + r) / group + 1 - start;
+        seen[r] = {std::clamp<Int>(end - a.window, 0, kKeyBlock), std::clamp<Int>(end, 0, kKeyBlock)};
+      }
+      for (Int p = seen[0].from / (P * kPanel) * P; p * kPanel < seen[R - 1].to; p += P) {
         Tile<R, P> tile;
         tile.clear();
         if (top == 0) {  // The first tile brings the block in from memory.
@@ -225,21 +170,24 @@ void attend_tokens(const Attend& a, Int row, Int head, Int first, Int count) {
       }
       float* out = sums + top * width;
       for (int r = 0; r < R; ++r)
-        softmax[top + r].add_block(scores + r * kKeyBlock, visible[r], out + r * width, width);
-      // No query touches a later token's value: were it not finite, a zero weight would not hide it.
-      add_values<R, P>(scores, block.values, 0, visible[0], out, width);
-      for (int r = 1; r < R; ++r) {
-        if (visible[r] == visible[0]) continue;
-        add_values<1, tile_panels(1)>(scores + r * kKeyBlock, block.values, visible[0], visible[r],
-                                      out + r * width, width);
-      }
+        softmax[top + r].add_block(scores + r * kKeyBlock, seen[r], out + r * width, width);
+      // No query touches a value that it does not see: a zero weight would not hide a NaN.
+      const Span all{seen[R - 1].from, std::max(seen[R - 1].from, seen[0].to)};
+      const auto alone = [&](int r, Int from, Int to) {
+        if (from >= to) return;
+        const float* weights = scores + r * kKeyBlock;
+        add_values<1, tile_panels(1)>(weights, block.values, from, to, out + r * width, width);
+      };
+      for (int r = 0; r < R; ++r) alone(r, seen[r].from, std::min(all.from, seen[r].to));
+      add_values<R, P>(scores, block.values, all.from, all.to, out, width);
+      for (int r = 0; r < R; ++r) alone(r, all.to, seen[r].to);
     });
   }
 
   for (Int i = 0; i < queries; ++i) {
-    const float share = 1 / sum_lanes(softmax[i].total);
-    float* to = a.out + offset(i);
-    for (Int d = 0; d < dim; ++d) to[d] = sums[i * width + d] * share;
+    const float share = float(a.gain) / sum_lanes(softmax[i].total);
+    float* to = a.out + place(i) * a.cache.value_dim;
+    for (Int d = 0; d < a.cache.value_dim; ++d) to[d] = sums[i * width + d] * share;
   }
 }
 
@@ -259,6 +207,6 @@ inline void attend(Pool& pool, const Attend& a) {
       attend_tokens<decltype(w)>(a, task.row, task.head, task.first, task.count);
     });
   });
-  const Int per_token = a.heads * a.cache.dim;
+  const Int per_token = a.heads * a.cache.value_dim;
   std::fill(a.out + a.offsets[a.rows] * per_token, a.out + a.tokens * per_token, 0.0f);
 }

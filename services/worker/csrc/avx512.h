@@ -10,3 +10,9 @@ INLINE Vec load(const F16* p) { return _mm512_cvtph_ps(_mm256_loadu_si256((const
 INLINE Vec load(const Bf16* p) {
   return (Vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p)), 16);
 }
+INLINE Vec load_int_pairs(const int8_t* p) {
+  return (Vec)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)p));
+}
+INLINE Vec add_int_products(Vec sums, Vec a, Vec b) {
+  return (Vec)_mm512_add_epi32((__m512i)sums, _mm512_madd_epi16((__m512i)a, (__m512i)b));
+}

@@ -9,6 +9,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <type_traits>
 #include <vector>
@@ -29,9 +30,11 @@
 
 namespace outrider {
 
-enum class DType : Int { kFloat32, kBFloat16, kFloat16 };
+enum class DType : Int { kFloat32, kBFloat16, kFloat16, kFp8, kInt8, kFp4 };
 struct Bf16 { uint16_t bits; };
 struct F16 { uint16_t bits; };
+struct Fp8 { uint8_t bits; };  // e4m3
+struct Fp4 { uint32_t eight; };  // e2m1, the first in the lowest bits
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -63,6 +66,8 @@ INLINE To bit_cast(From from) {
   return to;
 }
 
+INLINE float or_least(float x) { return x == x ? x : -kInfinity; }
+
 INLINE float widen(float x) { return x; }
 INLINE float widen(Bf16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 INLINE float widen(F16 x) {
@@ -91,6 +96,19 @@ INLINE void narrow(float x, F16& to) {
     magnitude = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
   }
   to.bits = uint16_t(magnitude | (bit_cast<uint32_t>(x) >> 16 & 0x8000));
+}
+INLINE void narrow(float x, Fp8& to) {  // It saturates.
+  const float size = std::min(std::fabs(x), 448.0f);
+  const uint32_t bits = bit_cast<uint32_t>(size);
+  uint32_t magnitude;
+  if (size != size) {
+    magnitude = 0x7f;
+  } else if (size < 0x1p-6f) {
+    magnitude = bit_cast<uint32_t>(size + 0x1p14f) - bit_cast<uint32_t>(0x1p14f);
+  } else {
+    magnitude = (bits - (120u << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+  }
+  to.bits = uint8_t(magnitude | (bit_cast<uint32_t>(x) >> 24 & 0x80));
 }
 
 }  // namespace outrider

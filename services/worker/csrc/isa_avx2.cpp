@@ -21,6 +21,14 @@ INLINE Vec load(const F16* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __
 INLINE Vec load(const Bf16* p) {
   return (Vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p)), 16);
 }
+INLINE Vec load_int_pairs(const int8_t* p) {
+  return (Vec)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)p));
+}
+INLINE Vec add_int_products(Vec sums, Vec a, Vec b) {
+  Vec products;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+  return sums;
+}
 
 #include "kernels.h"
 

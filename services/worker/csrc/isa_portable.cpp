@@ -12,6 +12,16 @@ constexpr int streamed_panels(int rows) { return tile_panels(rows); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE Vec load(const F16* p) { return Vec{widen(p[0]), widen(p[1]), widen(p[2]), widen(p[3])}; }
 INLINE Vec load(const Bf16* p) { return Vec{widen(p[0]), widen(p[1]), widen(p[2]), widen(p[3])}; }
+INLINE Vec load_int_pairs(const int8_t* p) {
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  return (Vec)Shorts{p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7]};
+}
+INLINE Vec add_int_products(Vec sums, Vec a, Vec b) {
+  using Signed = int32_t __attribute__((vector_size(16)));
+  using Unsigned = uint32_t __attribute__((vector_size(16)));
+  const auto low = [](Vec v) { return (Signed)((Unsigned)v << 16) >> 16; };
+  return (Vec)((Signed)sums + low(a) * low(b) + ((Signed)a >> 16) * ((Signed)b >> 16));
+}
 
 #include "kernels.h"
 

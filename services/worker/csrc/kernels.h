@@ -1,6 +1,8 @@
 // Every kernel, compiled once for each instruction set. The including file defines:
 //   Vec                 a register of floats
 //   fma, load           multiply-add, and widening loads of F16 and Bf16
+//   load_int_pairs      two int8 for each lane, widened to int16
+//   add_int_products    int32 sums, plus each lane's two products of int16
 //   kTileRows           the most rows in a register tile
 //   tile_panels(rows)   its width in panels, when arithmetic is the limit: 1, 2 or 4
 //   streamed_panels     the same for a matmul of one tile, when memory is the limit
@@ -11,10 +13,18 @@
 
 #include "vector.h"
 
+#include "tile.h"
+
+#include "matrix.h"
+
+#include "elementwise.h"
 #include "matmul.h"
 
+#include "caches.h"
+
 #include "attention.h"
-#include "elementwise.h"
+#include "experts.h"
+#include "latent.h"
 #include "rows.h"
 #include "sampling.h"
 
@@ -31,6 +41,12 @@ constexpr Kernel kKernels[] = {
     KERNEL(embed, Embed),
     KERNEL(rotate_and_store, RotateAndStore),
     KERNEL(attend, Attend),
+    KERNEL(rotate_and_store_row, RotateAndStoreRow),
+    KERNEL(select_keys, SelectKeys),
+    KERNEL(attend_latent, AttendLatent),
+    KERNEL(route, Route),
+    KERNEL(sort_routes, SortRoutes),
+    KERNEL(combine, Combine),
     KERNEL(rms_norm, RmsNorm),
     KERNEL(add_rms_norm, AddRmsNorm),
     KERNEL(silu_mul, SiluMul),

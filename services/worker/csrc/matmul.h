@@ -1,239 +1,235 @@
-// Matrix products over packed weights.
-//
-// A matrix lies in panels of 16 output columns, [panel][k][16], so vector lanes are columns and an
-// output is one multiply-add chain over k ascending. bfloat16 interleaves two values of k,
-// [panel][k / 2][16][2]: a shift widens one of them and a mask the other.
-
-constexpr int kPanel = 16;
-constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int kMaxTilePanels = 4;  // Matrices are padded to a multiple of this many panels.
-
-template <class W>
-constexpr int kInterleave = std::is_same_v<W, Bf16> ? 2 : 1;
-
-template <class W>
-constexpr Int panel_size(Int depth) { return round_up(depth, kInterleave<W>) * kPanel; }
-
-template <class W>
-constexpr Int panel_index(Int k, Int column) {
-  return (k / kInterleave<W> * kPanel + column) * kInterleave<W> + k % kInterleave<W>;
-}
-
-INLINE Vec first_of(Bits pairs) { return (Vec)(pairs << 16); }
-INLINE Vec second_of(Bits pairs) { return (Vec)(pairs & 0xffff0000u); }
-
-// R rows by P panels of sums, held in registers.
-template <int R, int P>
-struct Tile {
-  static constexpr int kVectors = P * kPanelVectors;
-  Vec sums[R][kVectors];
-
-  INLINE void load_from(const float* from, Int stride) {
-    UNROLL for (int r = 0; r < R; ++r)
-      UNROLL for (int c = 0; c < kVectors; ++c) sums[r][c] = load(from + r * stride + c * kLanes);
-  }
-
-  INLINE void clear() {
-    UNROLL for (int r = 0; r < R; ++r)
-      UNROLL for (int c = 0; c < kVectors; ++c) sums[r][c] = Vec{};
-  }
-
-  INLINE void store_to(float* to, Int stride) const {
-    UNROLL for (int r = 0; r < R; ++r)
-      UNROLL for (int c = 0; c < kVectors; ++c) store(to + r * stride + c * kLanes, sums[r][c]);
-  }
-
-  // sums[r][c] += x[r * stride] * weights(c). The shorter side waits in registers.
-  template <class Weights>
-  INLINE void add(const float* x, Int stride, const Weights& weights) {
-    if constexpr (R < kVectors) {
-      Vec factors[R];
-      UNROLL for (int r = 0; r < R; ++r) factors[r] = splat(x[r * stride]);
-      UNROLL for (int c = 0; c < kVectors; ++c) {
-        const Vec w = weights(c);
-        UNROLL for (int r = 0; r < R; ++r) sums[r][c] = fma(factors[r], w, sums[r][c]);
-      }
-    } else {
-      Vec w[kVectors];
-      UNROLL for (int c = 0; c < kVectors; ++c) w[c] = weights(c);
-      UNROLL for (int r = 0; r < R; ++r) {
-        const Vec factor = splat(x[r * stride]);
-        UNROLL for (int c = 0; c < kVectors; ++c) sums[r][c] = fma(factor, w[c], sums[r][c]);
-      }
-    }
-  }
-
-  // sums += x times the panels, where x's element (r, k) lies at r * stride + k * step.
-  // fetch(i) is called as element i of each panel is read, to prefetch what comes later.
-  template <class X, class W, class Fetch>
-  INLINE void multiply(const X* x, Int stride, Int step, const W* const* from, Int depth,
-                       const Fetch& fetch) {
-    constexpr int kStep = kInterleave<W>;
-    const W* panels[P];
-    UNROLL for (int p = 0; p < P; ++p) panels[p] = from[p];
-    const auto at = [&](Int i, int c) __attribute__((always_inline)) {
-      return panels[c / kPanelVectors] + i + c % kPanelVectors * kLanes * kStep;
-    };
-    const Int end = depth / kStep * kStep * kPanel;
-    for (Int i = 0; i < end; i += kStep * kPanel, x += kStep * step) {
-      fetch(i);
-      if constexpr (std::is_same_v<X, Bf16>) {
-        Vec w[kVectors];
-        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)load_bits(at(i, c));
-        UNROLL for (int r = 0; r < R; ++r)
-          UNROLL for (int c = 0; c < kVectors; ++c)
-            sums[r][c] = add_pair_products(sums[r][c], x + r * stride, w[c]);
-      } else if constexpr (kStep == 2) {
-        add(x, stride, [&](int c) { return first_of(load_bits(at(i, c))); });
-        asm("" ::: "memory");  // Load them again, rather than hold them and run out of registers.
-        add(x + step, stride, [&](int c) { return second_of(load_bits(at(i, c))); });
-      } else {
-        add(x, stride, [&](int c) { return load(at(i, c)); });
-      }
-    }
-    if constexpr (kStep == 2 && std::is_same_v<X, float>) {
-      if (depth % 2) add(x, stride, [&](int c) { return first_of(load_bits(at(end, c))); });
-    }
-  }
-};
+// Matrix products over packed weights: by one matrix, one for each head, or one for each expert.
 
 struct Linear {
-  const float* x;  // [rows, depth]
-  Int x_stride;
-  const void* weights;
-  DType type;
-  const float* bias;  // [columns]; zeros for a layer without one
-  float* out;         // [rows, columns]
-  Int rows, depth, columns;  // Columns include the padding.
+  const float* x;  // [rows, heads, depth]
+  Int row_stride, head_stride;
+  Matrix matrix;
+  const int32_t* offsets;  // [groups + 1]: each group's rows. If null, the groups are the heads.
+  float* out;              // [rows, heads, columns]
+  Int rows, heads, groups;
+
+  // Input vectors are numbered head by head.
+  const float* input(Int vector) const {
+    return x + vector % rows * row_stride + vector / rows * head_stride;
+  }
 };
 
-template <class X, class W>
-void multiply_all(Pool& pool, const Linear& a, const X* x, Int x_stride, Int depth) {
+// A task: a block of one group's input vectors, times a few neighbouring panels.
+struct Strip {
+  Int vector, rows, panel;
+  bool lone;  // Its group has just one tile of rows, so memory is the limit.
+  const float* bias;
+  float* out;
+  Int out_stride;
+};
+
+constexpr int kWidePanels = tile_panels(kTileRows);
+constexpr Int kMaxBlockRows = 24 * kTileRows;
+
+template <class Body>
+void for_strips(Pool& pool, const Linear& a, Int row_bytes, int lone_panels(int), const Body& body) {
+  struct Product { Int end_task, group, vector, rows, block_rows, panels, strips; };
   // A thread keeps a block of rows in its L2 cache while the panels stream past.
-  constexpr Int kBlockBytes = 300 << 10;
-  const Int fitting = std::max<Int>(kTileRows, kBlockBytes / (depth * sizeof(X)));
-  const Int block_rows = round_up(ceil_div(a.rows, ceil_div(a.rows, fitting)), kTileRows);
-  const Int strip_panels = a.rows <= kTileRows ? streamed_panels(a.rows) : tile_panels(kTileRows);
-  const Int strips = a.columns / (strip_panels * kPanel);
-  const Int size = panel_size<W>(depth);
-  // One tile is bound by memory, and fetches just ahead of itself. Several have time to spare, and
-  // each fetches its share of the next strip, so that memory is read at an even pace.
-  const Int ahead = a.rows <= kTileRows ? 2048 / strip_panels : strip_panels * size * sizeof(W);
-  pool.parallel(ceil_div(a.rows, block_rows) * strips, [&](Int task) {
-    const Int top = task / strips * block_rows, left = task % strips * strip_panels;
-    const Int rows = std::min(block_rows, a.rows - top);
-    for_row_tiles(rows, [&](Int first, auto height) {
-      constexpr int R = decltype(height)::value;
-      const auto run = [&](auto width) {
-        constexpr int P = decltype(width)::value;
-        const W* panels[P];
-        for (int p = 0; p < P; ++p) panels[p] = (const W*)a.weights + (left + p) * size;
-        Int fetched = ahead + size * sizeof(W) * first / rows;
-        const Int pace = ceil_div(kInterleave<W> * kPanel * sizeof(W) * R, rows);
-        Tile<R, P> tile;
-        tile.load_from(a.bias + left * kPanel, 0);
-        tile.multiply(x + (top + first) * x_stride, x_stride, 1, panels, depth, [&](Int) {
-          UNROLL for (int p = 0; p < P; ++p) prefetch(panels[p], fetched);
-          fetched += pace;
-        });
-        tile.store_to(a.out + (top + first) * a.columns + left * kPanel, a.columns);
-      };
-      if (a.rows <= kTileRows) run(std::integral_constant<int, streamed_panels(R)>{});
-      else run(std::integral_constant<int, tile_panels(kTileRows)>{});
-    });
+  const Int fitting = std::clamp<Int>((200 << 10) / row_bytes, 8 * kTileRows, kMaxBlockRows);
+  const Int columns = a.matrix.columns;
+  std::vector<Product> products;
+  Int tasks = 0;
+  for (Int group = 0; group < a.groups; ++group) {
+    const Int vector = a.offsets ? a.offsets[group] : group * a.rows;
+    const Int rows = a.offsets ? a.offsets[group + 1] - vector : a.rows;
+    if (rows == 0) continue;
+    const Int block_rows = round_up(ceil_div(rows, ceil_div(rows, fitting)), kTileRows);
+    const Int panels = rows <= kTileRows ? lone_panels(rows) : kWidePanels;
+    const Int strips = ceil_div(columns, panels * kPanel);
+    tasks += ceil_div(rows, block_rows) * strips;
+    products.push_back({tasks, group, vector, rows, block_rows, panels, strips});
+  }
+  pool.parallel(tasks, [&](Int task) {
+    const auto product = std::partition_point(products.begin(), products.end(),
+                                              [&](const Product& p) { return p.end_task <= task; });
+    const Product& p = *product;
+    task -= product == products.begin() ? 0 : product[-1].end_task;
+    const Int top = task / p.strips * p.block_rows, panel = task % p.strips * p.panels;
+    const Int vector = p.vector + top, left = panel * kPanel, stride = a.heads * columns;
+    float* out = a.out + vector % a.rows * stride + vector / a.rows * columns + left;
+    Strip strip{vector, std::min(p.block_rows, p.rows - top), p.group * a.matrix.panels() + panel,
+                p.rows <= kTileRows, a.matrix.bias + left, out, stride};
+    alignas(64) float edge[kMaxBlockRows][kMaxTilePanels * kPanel];  // For a strip that overhangs.
+    const bool overhangs = left + p.panels * kPanel > columns;
+    if (overhangs) strip.out = edge[0], strip.out_stride = kMaxTilePanels * kPanel;
+    body(strip);
+    for (Int r = 0; overhangs && r < strip.rows; ++r)
+      std::copy_n(edge[r], columns - left, out + r * stride);
   });
 }
 
-// Widens values `first` .. `first + count` of k in one panel, to [count][16].
-template <class W>
-INLINE void widen_panel(const W* panel, Int first, Int count, float* to) {
-  const W* from = panel + first * kPanel;
-  if constexpr (kInterleave<W> == 2) {
-    for (Int i = 0; i < count * kPanel; i += 2 * kPanel) {
-      UNROLL for (int c = 0; c < kPanel; c += kLanes) {
-        const Bits pairs = load_bits(from + i + 2 * c);
-        store(to + i + c, first_of(pairs));
-        store(to + i + kPanel + c, second_of(pairs));
-      }
+// Calls body(first row, height, width) for each tile, the last two as compile-time constants.
+template <int kLonePanels(int), class Body>
+INLINE void for_tiles(const Strip& s, const Body& body) {
+  for_row_tiles(s.rows, [&](Int first, auto height) {
+    if (s.lone) body(first, height, std::integral_constant<int, kLonePanels(decltype(height)::value)>{});
+    else body(first, height, std::integral_constant<int, kWidePanels>{});
+  });
+}
+
+// A lone tile fetches just ahead of itself. Several have time to spare, and each fetches its share
+// of the next strip, so that memory is read at an even pace.
+template <int R, int P, class W>
+struct Fetcher {
+  const W* panels[P];
+  Int ahead, pace;
+
+  INLINE Fetcher(const Matrix& m, const Strip& s, Int first, Int step_bytes) {
+    for (int p = 0; p < P; ++p) panels[p] = m.panel<W>(s.panel + p);
+    const Int bytes = m.size<W>() * sizeof(W);
+    ahead = s.lone ? 2048 / P : P * bytes + bytes * first / s.rows;
+    pace = ceil_div(step_bytes * R, s.rows);
+  }
+
+  INLINE void step() {
+    UNROLL for (int p = 0; p < P; ++p) prefetch(panels[p], ahead);
+    ahead += pace;
+  }
+};
+
+// Weights are widened in registers, by each tile.
+template <class W, class X>
+void multiply_directly(const Matrix& m, const Strip& s, const X* x, Int stride, Int depth) {
+  for_tiles<streamed_panels>(s, [&](Int first, auto height, auto width) {
+    constexpr int R = decltype(height)::value, P = decltype(width)::value;
+    Fetcher<R, P, W> fetcher(m, s, first, kInterleave<W> * kPanel * sizeof(W));
+    Tile<R, P> tile;
+    tile.load_from(s.bias, 0);
+    tile.multiply(x + first * stride, stride, 1, fetcher.panels, depth, [&](Int) { fetcher.step(); });
+    tile.store_to(s.out + first * s.out_stride, s.out_stride);
+  });
+}
+
+using Widener = void (*)(const Matrix&, Int, Int, Int, float*);
+
+// A stretch of the strip is widened once, and stays in the L1 cache for all the tiles.
+inline void multiply_widened(const Matrix& m, const Strip& s, const float* x, Int stride,
+                             Widener widen, const char* next_strip, Int strip_bytes) {
+  constexpr Int kStretch = 12 * kWidenStep;
+  alignas(64) float widened[kStretch * kPanel];
+  const Int panels = s.lone ? tile_panels(s.rows) : kWidePanels, depth = kStretch / panels;
+  const Int share = s.lone ? 0 : strip_bytes / (ceil_div(m.depth, depth) * ceil_div(s.rows, kTileRows));
+  const float* parts[kMaxTilePanels];
+  for (Int k = 0; k < m.depth; k += depth) {
+    const Int count = std::min(depth, m.depth - k);
+    for (Int p = 0; p < panels; ++p) {
+      widen(m, s.panel + p, k, count, widened + p * depth * kPanel);
+      parts[p] = widened + p * depth * kPanel;
     }
-  } else {
-    for (Int i = 0; i < count * kPanel; i += kLanes) store(to + i, load(from + i));
+    for_tiles<tile_panels>(s, [&](Int first, auto height, auto width) {
+      for (Int i = 0; i < share; i += 64) prefetch(next_strip, i);
+      next_strip += share;
+      Tile<decltype(height)::value, decltype(width)::value> tile;
+      float* out = s.out + first * s.out_stride;
+      tile.load_from(k ? out : s.bias, k ? s.out_stride : 0);
+      tile.multiply(x + first * stride + k, stride, 1, parts, count, [](Int) {});
+      tile.store_to(out, s.out_stride);
+    });
   }
 }
 
-// For many rows: a stretch of each strip is widened once, and stays in the L1 cache for all tiles.
-template <class W>
-void multiply_widened(Pool& pool, const Linear& a) {
-  constexpr int P = tile_panels(kTileRows);
-  constexpr Int kDepth = 384 / P;
-  constexpr Int kBlockBytes = 200 << 10;
-  const Int fitting = std::max<Int>(8 * kTileRows, kBlockBytes / (a.depth * sizeof(float)));
-  const Int block_rows = round_up(ceil_div(a.rows, ceil_div(a.rows, fitting)), kTileRows);
-  const Int strips = a.columns / (P * kPanel), size = panel_size<W>(a.depth);
-  pool.parallel(ceil_div(a.rows, block_rows) * strips, [&](Int task) {
-    const Int top = task / strips * block_rows, left = task % strips * P;
-    const Int rows = std::min(block_rows, a.rows - top);
-    alignas(64) float widened[P][kDepth * kPanel];
-    const W* strip = (const W*)a.weights + left * size;
-    const float* panels[P];
-    for (int p = 0; p < P; ++p) panels[p] = widened[p];
-    const char* next = (const char*)(strip + P * size);
-    const Int pace = ceil_div(P * kPanel * sizeof(W), ceil_div(rows, kTileRows));
-    for (Int k = 0; k < a.depth; k += kDepth) {
-      const Int count = std::min(kDepth, a.depth - k);
-      for (int p = 0; p < P; ++p) widen_panel(strip + p * size, k, count, widened[p]);
-      for_row_tiles(rows, [&](Int first, auto height) {
-        Tile<decltype(height)::value, P> tile;
-        float* out = a.out + (top + first) * a.columns + left * kPanel;
-        if (k == 0) tile.load_from(a.bias + left * kPanel, 0);
-        else tile.load_from(out, a.columns);
-        for (const char* end = next + count * pace; next < end; next += 64) prefetch(next);
-        tile.multiply(a.x + (top + first) * a.x_stride + k, a.x_stride, 1, panels, count, [](Int) {});
-        tile.store_to(out, a.columns);
-      });
+INLINE Vec splat_pair(const int16_t* pair) {
+  int32_t both;
+  std::memcpy(&both, pair, sizeof both);
+  return (Vec)(both + Ints{});
+}
+
+// Inputs are int16, with a scale for each block of each row, and a block's sum is exact.
+inline void multiply_int8(const Matrix& m, const Strip& s, const int16_t* x, const float* x_scales) {
+  const Int depth = round_up(m.depth, 2), blocks = ceil_div(depth, m.block);
+  for_tiles<streamed_panels>(s, [&](Int first, auto height, auto width) {
+    constexpr int R = decltype(height)::value, P = decltype(width)::value;
+    Fetcher<R, P, int8_t> fetcher(m, s, first, 2 * kPanel);
+    const int16_t* inputs = x + first * depth;
+    float* out = s.out + first * s.out_stride;
+    for (Int block = 0, k = 0; block < blocks; ++block) {
+      const float* scales = (const float*)m.scales + (s.panel * blocks + block) * kPanel;
+      UNROLL for (int p = 0; p < P; ++p) prefetch(scales + p * blocks * kPanel);
+      Tile<R, P> tile;
+      tile.clear();
+      for (const Int end = std::min(depth, k + m.block); k < end; k += 2) {
+        fetcher.step();
+        tile.add_with(
+            [&](int r) { return splat_pair(inputs + r * depth + k); },
+            [&](int c) {
+              const int8_t* pairs = fetcher.panels[c / kPanelVectors] + k * kPanel;
+              return load_int_pairs(pairs + c % kPanelVectors * 2 * kLanes);
+            },
+            [&](Vec a, Vec b, Vec sums) { return add_int_products(sums, a, b); });
+      }
+      UNROLL for (int r = 0; r < R; ++r) {
+        const float x_scale = x_scales[(first + r) * blocks + block];
+        const float* before = block ? out + r * s.out_stride : s.bias;
+        UNROLL for (int c = 0; c < tile.kVectors; ++c) {
+          const Vec scale = load(scales + c / kPanelVectors * blocks * kPanel + c % kPanelVectors * kLanes);
+          const Vec sum = __builtin_convertvector((Ints)tile.sums[r][c], Vec);
+          store(out + r * s.out_stride + c * kLanes, fma(sum, scale * x_scale, load(before + c * kLanes)));
+        }
+      }
     }
   });
+}
+
+// Returns the scale, which is NaN if any value is not finite.
+INLINE float quantise(const float* x, Int count, int16_t* to) {
+  Vec peaks = splat(1e-30f), spoilt{};
+  for (Int i = 0; i < count; i += kLanes) {
+    const Vec v = load(x + i, count - i, 0);
+    peaks = max(max(v, -v), peaks), spoilt += v * 0.0f;
+  }
+  const float peak = max_lanes(peaks), factor = 32767 / peak;
+  // Adding this leaves the nearest integer in the low bits.
+  for (Int i = 0; i < count; ++i) to[i] = int16_t(bit_cast<int32_t>(x[i] * factor + 0x1.8p23f));
+  return peak / 32767 + sum_lanes(spoilt);
 }
 
 template <class W>
 void linear_as(Pool& pool, const Linear& a) {
-  if constexpr (kPairProducts && std::is_same_v<W, Bf16>) {
-    const Int depth = round_up(a.depth, 2);
-    W* rounded = static_cast<W*>(scratch(a.rows * depth * sizeof(W)));
-    for_rows(pool, a.rows, depth, [&](Int row) {
-      W* to = rounded + row * depth;
-      to[depth - 1] = W{};
-      for (Int k = 0; k < a.depth; ++k) narrow(a.x[row * a.x_stride + k], to[k]);
+  const Matrix& m = a.matrix;
+  const Int vectors = a.rows * a.heads, depth = round_up(m.depth, 2);
+  if constexpr (std::is_same_v<W, int8_t>) {
+    const Int blocks = ceil_div(depth, m.block);
+    auto* scales = static_cast<float*>(scratch(vectors * (4 * blocks + 2 * depth)));
+    auto* inputs = reinterpret_cast<int16_t*>(scales + vectors * blocks);
+    for_rows(pool, vectors, depth, [&](Int v) {
+      inputs[(v + 1) * depth - 1] = 0;
+      for (Int b = 0, k = 0; b < blocks; ++b, k += m.block) {
+        const Int count = std::min(m.block, m.depth - k);
+        scales[v * blocks + b] = quantise(a.input(v) + k, count, inputs + v * depth + k);
+      }
     });
-    multiply_all<W, W>(pool, a, rounded, depth, depth);
-  } else if (a.rows > 6 * kTileRows) {
-    multiply_widened<W>(pool, a);
+    for_strips(pool, a, 2 * depth, streamed_panels, [&](const Strip& s) {
+      multiply_int8(m, s, inputs + s.vector * depth, scales + s.vector * blocks);
+    });
+  } else if constexpr (kPairProducts && std::is_same_v<W, Bf16>) {
+    W* rounded = static_cast<W*>(scratch(vectors * depth * sizeof(W)));
+    for_rows(pool, vectors, depth, [&](Int v) {
+      const float* from = a.input(v);
+      W* to = rounded + v * depth;
+      to[depth - 1] = W{};
+      for (Int k = 0; k < m.depth; ++k) narrow(from[k], to[k]);
+    });
+    for_strips(pool, a, 2 * depth, streamed_panels, [&](const Strip& s) {
+      multiply_directly<W>(m, s, rounded + s.vector * depth, depth, depth);
+    });
   } else {
-    multiply_all<float, W>(pool, a, a.x, a.x_stride, a.depth);
+    for_strips(pool, a, 4 * depth, kPlain<W> ? streamed_panels : tile_panels, [&](const Strip& s) {
+      const float* x = a.input(s.vector);
+      if constexpr (kPlain<W>) {
+        if (s.rows <= 6 * kTileRows) return multiply_directly<W>(m, s, x, a.row_stride, m.depth);
+      }
+      multiply_widened(m, s, x, a.row_stride, widen_panel<W>,
+                       (const char*)m.panel<W>(s.panel + kWidePanels),
+                       kWidePanels * m.size<W>() * sizeof(W));
+    });
   }
 }
 
 inline void linear(Pool& pool, const Linear& a) {
-  if (a.rows > 0) with_type(a.type, [&](auto w) { linear_as<decltype(w)>(pool, a); });
-}
-
-// Reads rows back out of a packed matrix, so a tied embedding and output head are stored once.
-struct Embed {
-  const int32_t* ids;
-  const void* weights;
-  DType type;
-  float* out;  // [rows, depth]
-  Int rows, depth;
-};
-
-inline void embed(Pool& pool, const Embed& a) {
-  with_type(a.type, [&](auto w) {
-    using W = decltype(w);
-    for_rows(pool, a.rows, a.depth * kPanel, [&](Int row) {
-      const Int id = a.ids[row];
-      const W* panel = (const W*)a.weights + id / kPanel * panel_size<W>(a.depth);
-      float* out = a.out + row * a.depth;
-      for (Int k = 0; k < a.depth; ++k) out[k] = widen(panel[panel_index<W>(k, id % kPanel)]);
-    });
-  });
+  if (a.rows > 0) with_format(a.matrix.type, [&](auto w) { linear_as<decltype(w)>(pool, a); });
 }

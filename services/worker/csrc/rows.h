@@ -9,12 +9,13 @@ struct History {
 struct Advance {
   History history;
   const int32_t* page_table;
-  Int table_stride, page_size;
+  Int table_stride, page_size, group_stride, groups;
   const int32_t* slots;
   const int32_t* offsets;
   int32_t* token_ids;  // [tokens], as are the next two
   int32_t* positions;
-  int32_t* cache_slots;
+  int32_t* token_slots;
+  int32_t* cache_slots;  // [groups, tokens]
   Int rows, tokens;
 };
 
@@ -23,14 +24,18 @@ inline void advance(Pool&, const Advance& a) {
     const Int slot = a.slots[row];
     for (Int t = a.offsets[row]; t < a.offsets[row + 1]; ++t) {
       const Int position = a.history.computed[slot]++;
-      const Int page = a.page_table[slot * a.table_stride + position / a.page_size];
+      const int32_t* page = a.page_table + slot * a.table_stride + position / a.page_size;
       a.token_ids[t] = a.history.tokens[slot * a.history.stride + position];
       a.positions[t] = position;
-      a.cache_slots[t] = page * a.page_size + position % a.page_size;
+      a.token_slots[t] = slot;
+      for (Int g = 0; g < a.groups; ++g, page += a.group_stride)
+        a.cache_slots[g * a.tokens + t] = *page * a.page_size + position % a.page_size;
     }
   }
-  for (Int t = a.offsets[a.rows]; t < a.tokens; ++t)
-    a.token_ids[t] = a.positions[t] = a.cache_slots[t] = 0;
+  for (Int t = a.offsets[a.rows]; t < a.tokens; ++t) {
+    a.token_ids[t] = a.positions[t] = a.token_slots[t] = 0;
+    for (Int g = 0; g < a.groups; ++g) a.cache_slots[g * a.tokens + t] = 0;
+  }
 }
 
 struct Gather {
@@ -41,9 +46,10 @@ struct Gather {
   Int rows, width;
 };
 
-inline void gather(Pool&, const Gather& a) {
-  for (Int row = 0; row < a.rows; ++row)
+inline void gather(Pool& pool, const Gather& a) {
+  for_rows(pool, a.rows, ceil_div(a.width, 4), [&](Int row) {
     std::copy_n(a.x + a.indices[row] * a.stride, a.width, a.out + row * a.width);
+  });
 }
 
 struct Append {

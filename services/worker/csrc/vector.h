@@ -13,6 +13,18 @@ INLINE Vec load(const float* p) { return *(const Unaligned*)p; }
 INLINE Bits load_bits(const void* p) { return (Bits) * (const Unaligned*)p; }
 INLINE void store(float* p, Vec v) { *(Unaligned*)p = v; }
 
+// Moved up by seven bits, an e4m3 number is a half of 1/256 of its value.
+INLINE Vec load(const Fp8* p) {
+  typedef int8_t Bytes __attribute__((vector_size(kLanes), aligned(1), may_alias));
+  typedef int16_t Signed __attribute__((vector_size(2 * kLanes)));
+  typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+  Shorts bits = (Shorts) __builtin_convertvector(*(const Bytes*)p, Signed) << 7;
+  bits ^= (bits + 0x80) & 0x4000;  // Clears the sign's second copy, or sets that bit for NaN.
+  F16 halves[kLanes];
+  std::memcpy(halves, &bits, sizeof bits);
+  return load(halves) * 256.0f;
+}
+
 // For the end of an array: lanes past `left` read as `fill`, and are not written.
 INLINE Vec load(const float* p, Int left, float fill) {
   if (__builtin_expect(left >= kLanes, 1)) return load(p);
@@ -88,10 +100,12 @@ INLINE Vec log(Vec x) {
   return fma(__builtin_convertvector(exponent, Vec), splat(0.693147181f), series * s);
 }
 
+// For the types that a cache may have.
 template <class Body>
 INLINE void with_type(DType type, const Body& body) {
   if (type == DType::kBFloat16) body(Bf16{});
   else if (type == DType::kFloat16) body(F16{});
+  else if (type == DType::kFp8) body(Fp8{});
   else body(float{});
 }
 

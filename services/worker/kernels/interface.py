@@ -12,27 +12,58 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from outrider.protocol.models import Routing
+from outrider.worker.formats import Format, Rows
+
 T = TypeVar("T")
+
+FILL_ROWS = 64  # A matrix is filled from rows that are multiples of this.
 
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    """A linear layer's parameters, in the back end's own layout."""
+    """A linear layer's parameters, in the back end's own layout.
 
+    Each of `weight`, `scales` and `gains` starts with the groups: one, or the heads or experts.
+    """
+
+    format: Format
     weight: Tensor
+    scales: Tensor
+    gains: Tensor
     bias: Tensor | None  # None: the layer has none.
     outputs: int
     inputs: int
 
 
+class CacheShape(NamedTuple):
+    heads: int
+    key_dim: int
+    value_dim: int
+    group: int = 0
+    window: int | None = None  # The keys that a query sees, with its own. None: all before it.
+
+
 @dataclass(frozen=True, slots=True)
 class KvCache:
-    """One layer's keys and values, in the back end's own layout."""
+    """One layer's keys and values, divided by their scales, in the back end's own layout.
+
+    In FP8, what is too large saturates.
+    """
 
     keys: Tensor
     values: Tensor
-    heads: int
-    dim: int
+    shape: CacheShape
+    key_scale: float = 1.0
+    value_scale: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class RowCache:
+    """One vector for each position, which all heads share. It lies in cache group 0."""
+
+    rows: Tensor  # [cache slots, dim], divided by `scale`.
+    scale: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +72,7 @@ class RowState:
 
     tokens: Tensor  # [slots, context + 1]: the prompt, then the output.
     computed: Tensor  # Positions whose KV has been written.
-    page_table: Tensor  # [slots, pages of a full context]
+    page_table: Tensor  # [cache groups, slots, pages of a full context]
     page_size: int
     prompt_length: Tensor
     seed: Tensor
@@ -65,7 +96,28 @@ class Batch:
     offsets: Tensor  # [rows + 1]: row r has the tokens from offsets[r] to offsets[r + 1].
     token_ids: Tensor  # [tokens], as are the next two.
     positions: Tensor
-    cache_slots: Tensor  # page * page_size + the offset in that page.
+    token_slots: Tensor
+    cache_slots: Tensor  # [cache groups, tokens]: page * page_size + the offset in that page.
+
+
+class Rotary(NamedTuple):
+    table: Tensor  # float32 [positions, dim]: cosines, then sines.
+    interleaved: bool = False  # Pairs are (2i, 2i + 1), and not (i, i + dim / 2).
+
+
+class KeyNorm(NamedTuple):
+    """Of as many leading values as it has weights: an RMS norm, or with a bias a layer norm."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
+class Routes(NamedTuple):
+    """[tokens, experts chosen], the best first."""
+
+    ids: Tensor
+    weights: Tensor  # float32
 
 
 class HeadNorms(NamedTuple):
@@ -96,18 +148,39 @@ class NotRecordable(Exception):
     """The step does something that a replay would leave out."""
 
 
-class Kernels(Protocol):
+class Storage(Protocol):
     device: torch.device
+
+    def allocate_matrix(
+        self, format: Format, groups: int, outputs: int, inputs: int, bias: bool
+    ) -> Matrix: ...
+
+    def fill(self, matrix: Matrix, group: int, first_row: int, rows: Rows) -> None:
+        """From rows of the matrix's format. Threads may fill different rows at once."""
+
+    def allocate_cache(self, slots: int, shape: CacheShape, dtype: torch.dtype) -> KvCache: ...
+
+    def allocate_rows(self, slots: int, dim: int, dtype: torch.dtype) -> RowCache: ...
+
+    def trim(self, cache_slots: Sequence[Sequence[range]]) -> None:
+        """May free idle buffers, and the memory behind these slots of each cache group."""
+
+
+def pack(storage: Storage, *groups: Rows, bias: Tensor | None = None) -> Matrix:
+    """A matrix whose rows are all at hand."""
+    format, (outputs, width) = groups[0].format, groups[0].values.shape
+    inputs = width * (2 if format.name == "nvfp4" else 1)
+    matrix = storage.allocate_matrix(format, len(groups), outputs, inputs, bias is not None)
+    for group, rows in enumerate(groups):
+        storage.fill(matrix, group, 0, rows)
+    if bias is not None and matrix.bias is not None:
+        matrix.bias[:outputs] = bias
+    return matrix
+
+
+class Kernels(Storage, Protocol):
     activation_dtype: torch.dtype
     variant: str  # The instruction set or device that the kernels run on.
-
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        """`weight` is [outputs, inputs], in the type that it is to keep."""
-
-    def allocate_cache(self, slots: int, heads: int, dim: int, dtype: torch.dtype) -> KvCache: ...
-
-    def trim(self, cache_slots: Sequence[range]) -> None:
-        """May free idle buffers, and the memory behind these slots of every cache."""
 
     def record(self, step: Callable[[], T]) -> Recording[T]:
         """Captures the kernels that `step` calls. It may run them, so give it padding rows."""
@@ -121,6 +194,9 @@ class Kernels(Protocol):
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
 
+    def linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """x is [tokens, heads, inputs], and the matrix has a group for each head."""
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 
     def add_rms_norm(self, update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -129,24 +205,76 @@ class Kernels(Protocol):
     def silu_mul(self, x: Tensor) -> Tensor:
         """silu(first half of the columns) * the second half."""
 
+    def route(self, x: Tensor, router: Matrix, bias: Tensor | None, routing: Routing) -> Routes:
+        """In float32. Of equal experts or groups the lowest is chosen, and NaN scores the least."""
+
+    def experts(self, x: Tensor, ids: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+        """[tokens, experts chosen, hidden]: each token through the gated MLP of each of its ids."""
+
+    def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
+        """The experts' weighted outputs, summed in routing order, plus the shared expert's."""
+
     def rotate_and_store(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
         norms: HeadNorms | None,
-        rotations: Tensor,
+        rotary: Rotary,
+        value_gain: float,
         cache: KvCache,
         batch: Batch,
     ) -> Tensor:
-        """Applies any norms, then RoPE, to q and k, caches k and v, and returns q.
+        """Applies any norms, then RoPE, to q and k, caches k and v times its gain, and returns q.
 
-        Each is [tokens, heads, dim]. `rotations` is float32 [positions, dim]: cosines, then
-        sines, for the pairs (i, i + dim / 2).
+        Each is [tokens, heads, dim]. RoPE turns as many leading values as its table is wide.
         """
 
-    def attend(self, q: Tensor, cache: KvCache, batch: Batch, scale: float) -> Tensor:
-        """Causal attention over each row's pages. Padding tokens get zeros."""
+    def attend(
+        self, q: Tensor, cache: KvCache, batch: Batch, scale: float, sinks: Tensor | None
+    ) -> Tensor:
+        """Causal attention over each row's pages. Padding tokens get zeros.
+
+        `sinks` is float32 [heads]: the logit of one more key, whose value is zero.
+        """
+
+    def rotate_and_store_row(
+        self,
+        q: Tensor,
+        key: Tensor,
+        norm: KeyNorm,
+        rotary: Rotary,
+        rope_start: int,
+        cache: RowCache,
+        batch: Batch,
+    ) -> Tensor:
+        """Normalises `key` [tokens, dim], rotates it from `rope_start` on, and caches it.
+
+        Returns q [tokens, heads, any dim] with its leading values rotated.
+        """
+
+    def select_keys(
+        self, q: Tensor, weights: Tensor, cache: RowCache, batch: Batch, top_k: int
+    ) -> Tensor:
+        """[tokens, top_k]: the best positions up to each token's own, ascending, then zeros.
+
+        A position scores the sum over heads of weight * relu(q . key). Of equal ones the earliest
+        is chosen, and NaN scores the least.
+        """
+
+    def attend_latent(
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: RowCache,
+        batch: Batch,
+        scale: float,
+        selected: Tensor | None,
+    ) -> Tensor:
+        """As `attend`, where a key is a cached row and a value is its latent part.
+
+        Only the `selected` positions are read, if there are any.
+        """
 
     def gather(self, x: Tensor, indices: Tensor) -> Tensor:
         """x[indices], for x of [tokens, width]."""

@@ -5,26 +5,51 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from outrider.worker.kernels.interface import KvCache, Matrix
+from outrider.worker.formats import Format, Rows
+from outrider.worker.kernels.interface import CacheShape, KvCache, Matrix, RowCache
 
 
 class PlainStorage:
+    """Caches are not cleared, since attention reads only what has been written."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.activation_dtype = dtype
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        def keep(tensor: Tensor) -> Tensor:
-            return tensor.to(self.device, self.activation_dtype, copy=True).contiguous()
-
-        return Matrix(keep(weight), None if bias is None else keep(bias), *weight.shape)
-
-    def allocate_cache(self, slots: int, heads: int, dim: int, dtype: torch.dtype) -> KvCache:
-        """[slots, heads, dim], and not cleared: attention reads only what has been written."""
-        keys, values = (
-            torch.empty(slots, heads, dim, dtype=dtype, device=self.device) for _ in range(2)
+    def allocate_matrix(
+        self, format: Format, groups: int, outputs: int, inputs: int, bias: bool
+    ) -> Matrix:
+        dtype, (values, scales, gains) = format.values, format.widths(inputs)
+        if format.name == "plain" and dtype != self.activation_dtype:
+            dtype = torch.float32
+        return Matrix(
+            format,
+            self._empty(groups, outputs, values, dtype=dtype),
+            self._empty(groups, -(-outputs // format.scale_rows), scales, dtype=format.scales),
+            self._empty(groups, outputs, gains, dtype=torch.float32),
+            self._empty(outputs) if bias else None,
+            outputs,
+            inputs,
         )
-        return KvCache(keys, values, heads, dim)
 
-    def trim(self, cache_slots: Sequence[range]) -> None:
+    def fill(self, matrix: Matrix, group: int, first_row: int, rows: Rows) -> None:
+        targets, steps = (
+            (matrix.weight, matrix.scales, matrix.gains),
+            (1, rows.format.scale_rows, 1),
+        )
+        for target, source, step in zip(targets, rows.tensors, steps, strict=True):
+            kept = source[::step]
+            target[group, first_row // step :][: len(kept)] = kept
+
+    def allocate_cache(self, slots: int, shape: CacheShape, dtype: torch.dtype) -> KvCache:
+        keys = self._empty(slots, shape.heads, shape.key_dim, dtype=dtype)
+        return KvCache(keys, self._empty(slots, shape.heads, shape.value_dim, dtype=dtype), shape)
+
+    def allocate_rows(self, slots: int, dim: int, dtype: torch.dtype) -> RowCache:
+        return RowCache(self._empty(slots, dim, dtype=dtype))
+
+    def trim(self, cache_slots: Sequence[Sequence[range]]) -> None:
         """torch's allocator cannot free part of a tensor."""
+
+    def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.activation_dtype, device=self.device)

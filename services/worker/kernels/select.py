@@ -10,8 +10,9 @@ from outrider.errors import UserError
 from outrider.protocol.settings import Device, KernelBackend, Settings
 from outrider.worker.kernels.interface import Kernels
 from outrider.worker.kernels.native import library
-from outrider.worker.kernels.native.backend import PANEL, NativeKernels
-from outrider.worker.kernels.reference import ReferenceKernels
+from outrider.worker.kernels.native.backend import NativeKernels
+from outrider.worker.kernels.native.storage import PANEL
+from outrider.worker.kernels.reference.backend import ReferenceKernels
 
 ISA_VARIABLE = "OUTRIDER_CPU_ISA"
 

@@ -10,70 +10,55 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from outrider.lazy_memory import give_back
+from outrider.protocol.models import Routing
 from outrider.protocol.scores import MAX_TOP_LOGPROBS
+from outrider.worker.formats import FP8
 from outrider.worker.kernels.guards import ViewsOnly
 from outrider.worker.kernels.interface import (
     Batch,
     HeadNorms,
+    KeyNorm,
     KvCache,
     Logprobs,
     Matrix,
     Recording,
+    Rotary,
+    Routes,
+    RowCache,
     RowState,
 )
 from outrider.worker.kernels.native.library import Argument, Executor
-from outrider.worker.kernels.native.memory import BufferPool, WeightArena, untouched
+from outrider.worker.kernels.native.memory import BufferPool
+from outrider.worker.kernels.native.storage import PanelStorage
 from outrider.worker.kernels.native.streams import Stream, Tape
 
 T = TypeVar("T")
 
-PANEL = 16  # Output columns, or cache slots, that lie side by side.
-STRIP = 4 * PANEL  # The widest tile.
 KEPT_BUFFER_BYTES = 32 << 20  # Of activations, while the server is idle.
-_TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+UNLIMITED = 2**31  # As a number of keys.
+NULL = 0
+_TYPE_CODES = {
+    dtype: code
+    for code, dtype in enumerate(
+        [torch.float32, torch.bfloat16, torch.float16, FP8, torch.int8, torch.uint8]
+    )
+}
 
 
-class NativeKernels:
+class NativeKernels(PanelStorage):
     def __init__(self, executor: Executor) -> None:
-        self.device = torch.device("cpu")
+        super().__init__()
         self.activation_dtype = torch.float32
         self.variant = executor.instruction_set
         self._executor = executor
-        self._weights = WeightArena()
         self._recorded_buffers = BufferPool()
         self._buffers = BufferPool()
-        self._caches: list[Tensor] = []
         self._stream: Stream = executor
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        outputs, inputs = weight.shape
-        step = 2 if weight.dtype == torch.bfloat16 else 1
-        if outputs % STRIP or inputs % step:
-            weight = torch.nn.functional.pad(weight, (0, -inputs % step, 0, -outputs % STRIP))
-        columns, depth = weight.shape
-        packed = self._weights.zeros((columns // PANEL, depth // step, PANEL * step), weight.dtype)
-        unit = torch.int32 if step == 2 else weight.dtype  # Interleaved pairs move as one.
-        packed.view(unit).copy_(weight.view(unit).view(-1, PANEL, depth // step).transpose(1, 2))
-        start = self._weights.zeros((columns,), torch.float32)
-        if bias is not None:
-            start[:outputs] = bias
-        return Matrix(packed, start, outputs, inputs)
-
-    def allocate_cache(self, slots: int, heads: int, dim: int, dtype: torch.dtype) -> KvCache:
-        sizes = [PANEL * dim, PANEL * (dim + -dim % PANEL)]
-        both = untouched((-(-slots // PANEL), heads, sum(sizes)), dtype)
-        self._caches.append(both)
-        keys, values = both.split_with_sizes(sizes, dim=2)
-        return KvCache(keys, values, heads, dim)
-
-    def trim(self, cache_slots: Sequence[range]) -> None:
+    def trim(self, cache_slots: Sequence[Sequence[range]]) -> None:
         if self._buffers.reserved_bytes > KEPT_BUFFER_BYTES:
             self._buffers = BufferPool()
-        for cache in self._caches:
-            base, size = cache.data_ptr(), cache[0].nbytes
-            for span in cache_slots:  # A panel's slots are interleaved, so only whole ones can go.
-                give_back(base + -(-span.start // PANEL) * size, base + span.stop // PANEL * size)
+        super().trim(cache_slots)
 
     def record(self, step: Callable[[], T]) -> Recording[T]:
         eager = self._stream, self._buffers
@@ -89,31 +74,27 @@ class NativeKernels:
     def advance(
         self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int
     ) -> Batch:
-        columns = [self._ints(tokens) for _ in range(3)]
+        groups = len(state.page_table)
+        columns = *(self._ints(tokens) for _ in range(3)), self._ints(groups, tokens)
+        tables = state.page_table, *_paging(state, 0)[1:], state.page_table.stride(0), groups
         self._call(
-            "advance",
-            *_history(state),
-            *_paging(state),
-            slots,
-            offsets,
-            *columns,
-            len(slots),
-            tokens,
+            "advance", *_history(state), *tables, slots, offsets, *columns, len(slots), tokens
         )
         return Batch(state, widest, slots, offsets, *columns)
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
         out = self._floats(len(token_ids), table.inputs)
-        self._call("embed", token_ids, *_typed(table.weight), out, *out.shape)
+        self._call("embed", token_ids, *_matrix(table), out, len(out))
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        assert matrix.bias is not None and x.shape[1] == matrix.inputs
-        rows, columns = x.shape[0], matrix.bias.shape[0]
-        out = self._floats(rows, columns)
-        weights = *_typed(matrix.weight), matrix.bias
-        self._call("linear", *_rows(x), *weights, out, rows, matrix.inputs, columns)
-        return out if columns == matrix.outputs else out[:, : matrix.outputs]
+        return self._linear_by_rows(x, matrix, NULL)
+
+    def linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        assert x.shape[1:] == (len(matrix.weight), matrix.inputs)
+        out = self._floats(*x.shape[:2], matrix.outputs)
+        self._call("linear", *_heads(x), *_matrix(matrix), NULL, out, *x.shape[:2], x.shape[1])
+        return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = self._floats(*x.shape)
@@ -132,29 +113,110 @@ class NativeKernels:
         self._call("silu_mul", *_rows(x), out, *out.shape)
         return out
 
+    def route(self, x: Tensor, router: Matrix, bias: Tensor | None, routing: Routing) -> Routes:
+        logits, shape = self.linear(x, router), (len(x), routing.chosen)
+        out = Routes(self._ints(*shape), self._floats(*shape))
+        groups = routing.groups, routing.kept_groups
+        rules = (
+            int(routing.scoring == "softmax"),
+            *groups,
+            int(routing.normalised),
+            float(routing.gain),
+        )
+        self._call("route", logits, _or_null(bias), *rules, *out, *logits.shape, routing.chosen)
+        return out
+
+    def experts(self, x: Tensor, ids: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+        assert ids.is_contiguous()
+        routes, count = ids.numel(), len(down.weight)
+        offsets, tokens, places = self._ints(count + 1), self._ints(routes), self._ints(routes)
+        self._call("sort_routes", ids, offsets, tokens, places, routes, ids.shape[1], count)
+        inner = self.silu_mul(self._linear_by_rows(self.gather(x, tokens), gate_up, offsets))
+        outputs = self.gather(self._linear_by_rows(inner, down, offsets), places)
+        return outputs.view(*ids.shape, down.outputs)
+
+    def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
+        assert all(x is None or x.is_contiguous() for x in (outputs, weights, shared))
+        out = self._floats(len(outputs), outputs.shape[2])
+        self._call("combine", outputs, weights, _or_null(shared), out, *outputs.shape)
+        return out
+
     def rotate_and_store(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
         norms: HeadNorms | None,
-        rotations: Tensor,
+        rotary: Rotary,
+        value_gain: float,
         cache: KvCache,
         batch: Batch,
     ) -> Tensor:
         if norms:
             q, k = self.rms_norm(q, norms.q, norms.eps), self.rms_norm(k, norms.k, norms.eps)
         out = self._floats(*q.shape)
-        inputs = *_rows(q), *_rows(k), *_rows(v), rotations, batch.positions, batch.cache_slots
-        self._call("rotate_and_store", *inputs, *_cache(cache), out, *q.shape[:2])
+        inputs = *_rows(q), *_rows(k), *_rows(v), *_rotary(rotary, batch)
+        gains = 1 / cache.key_scale, value_gain / cache.value_scale
+        target = batch.cache_slots[cache.shape.group], *_cache(cache)
+        self._call("rotate_and_store", *inputs, *gains, *target, out, *q.shape[:2])
         return out
 
-    def attend(self, q: Tensor, cache: KvCache, batch: Batch, scale: float) -> Tensor:
+    def attend(
+        self, q: Tensor, cache: KvCache, batch: Batch, scale: float, sinks: Tensor | None
+    ) -> Tensor:
         assert q.is_contiguous()
-        out = self._floats(*q.shape)
-        rows = batch.slots, batch.offsets, batch.positions, *_paging(batch.state)
+        out = self._floats(*q.shape[:2], cache.shape.value_dim)
+        rows = batch.slots, batch.offsets, batch.positions, *_paging(batch.state, cache.shape.group)
+        sight = cache.shape.window or UNLIMITED, _or_null(sinks)
+        scales = float(scale * cache.key_scale), float(cache.value_scale)
         sizes = len(batch.slots), *q.shape[:2]
-        self._call("attend", q, *_cache(cache), *rows, float(scale), out, *sizes)
+        self._call("attend", q, *_cache(cache), *rows, *sight, *scales, out, *sizes)
+        return out
+
+    def rotate_and_store_row(
+        self,
+        q: Tensor,
+        key: Tensor,
+        norm: KeyNorm,
+        rotary: Rotary,
+        rope_start: int,
+        cache: RowCache,
+        batch: Batch,
+    ) -> Tensor:
+        out = self._floats(*q.shape)
+        self._call(
+            "rotate_and_store_row",
+            *(*_heads(q), *_rows(key)),
+            *(norm.weight, _or_null(norm.bias), float(norm.eps), len(norm.weight)),
+            *(*_rotary(rotary, batch), rope_start),
+            *(1 / cache.scale, batch.cache_slots, *_row_cache(cache), out, *q.shape),
+        )
+        return out
+
+    def select_keys(
+        self, q: Tensor, weights: Tensor, cache: RowCache, batch: Batch, top_k: int
+    ) -> Tensor:
+        assert q.is_contiguous()
+        out = self._ints(len(q), top_k)
+        keys = *_row_cache(cache), *_contexts(batch)
+        self._call("select_keys", q, *_rows(weights), *keys, out, *out.shape, q.shape[1])
+        return out
+
+    def attend_latent(
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: RowCache,
+        batch: Batch,
+        scale: float,
+        selected: Tensor | None,
+    ) -> Tensor:
+        assert q_latent.is_contiguous() and q_rope.is_contiguous()
+        out = self._floats(*q_latent.shape)
+        sight = (NULL, UNLIMITED) if selected is None else (selected, selected.shape[1])
+        keys = *_row_cache(cache), *_contexts(batch), *sight
+        scales = float(scale * cache.scale), float(cache.scale)
+        self._call("attend_latent", q_latent, q_rope, *keys, *scales, out, *out.shape)
         return out
 
     def gather(self, x: Tensor, indices: Tensor) -> Tensor:
@@ -182,6 +244,12 @@ class NativeKernels:
         self._call("append", *_history(state), slots, token_ids, positions, len(slots))
         return positions
 
+    def _linear_by_rows(self, x: Tensor, matrix: Matrix, offsets: Argument) -> Tensor:
+        assert x.shape[1] == matrix.inputs
+        out, groups = self._floats(x.shape[0], matrix.outputs), matrix.weight.shape[0]
+        self._call("linear", *_rows(x), 0, *_matrix(matrix), offsets, out, x.shape[0], 1, groups)
+        return out
+
     def _call(self, name: str, *arguments: Argument) -> None:
         self._stream.call(name, arguments)
 
@@ -199,17 +267,39 @@ def _rows(x: Tensor) -> tuple[Tensor, int]:
     return x, strides[0]
 
 
-def _typed(x: Tensor) -> tuple[Tensor, int]:
-    return x, _TYPE_CODES[x.dtype]
+def _heads(x: Tensor) -> tuple[Tensor, int, int]:
+    assert x.dtype == torch.float32 and x.stride(2) == 1, "heads must be dense float32"
+    return x, x.stride(0), x.stride(1)
+
+
+def _or_null(x: Tensor | None) -> Argument:
+    return NULL if x is None else x
+
+
+def _matrix(m: Matrix) -> tuple[Argument, ...]:
+    shape = _TYPE_CODES[m.format.values], m.format.block, m.outputs, m.inputs
+    return m.weight, m.scales, m.gains, _or_null(m.bias), *shape
 
 
 def _history(state: RowState) -> tuple[Argument, ...]:
     return state.tokens, state.tokens.stride(0), state.computed
 
 
-def _paging(state: RowState) -> tuple[Argument, ...]:
-    return state.page_table, state.page_table.stride(0), state.page_size
+def _paging(state: RowState, group: int) -> tuple[Argument, ...]:
+    return state.page_table[group], state.page_table.stride(1), state.page_size
+
+
+def _contexts(batch: Batch) -> tuple[Argument, ...]:
+    return batch.token_slots, batch.positions, *_paging(batch.state, 0)
+
+
+def _rotary(rotary: Rotary, batch: Batch) -> tuple[Argument, ...]:
+    return rotary.table, rotary.table.shape[1], int(rotary.interleaved), batch.positions
 
 
 def _cache(cache: KvCache) -> tuple[Argument, ...]:
-    return *_typed(cache.keys), cache.heads, cache.dim
+    return cache.keys, _TYPE_CODES[cache.keys.dtype], *cache.shape[:3]
+
+
+def _row_cache(cache: RowCache) -> tuple[Argument, ...]:
+    return cache.rows, _TYPE_CODES[cache.rows.dtype], cache.rows.shape[1]

@@ -10,9 +10,19 @@ import triton
 import triton.language as tl
 from triton.language import constexpr
 
-from outrider.worker.kernels.triton.common import INFINITY, Pointer, Value, dot, narrow, put
+from outrider.worker.kernels.triton.common import (
+    NO_PEAK,
+    Pointer,
+    Value,
+    add_block,
+    cache_slots,
+    dot,
+    load_rows,
+    put,
+)
 
-NO_PEAK = constexpr(-1e30)  # Finite, so that a query that sees no key gives zeros and not NaN.
+NO_WINDOW = constexpr(2**30)  # One that no context reaches.
+LOG2_E = constexpr(1.4426950408889634)
 SEARCH_ROWS = constexpr(256)
 MERGE_SPLITS = constexpr(16)
 MAX_SPLITS = constexpr(64)
@@ -20,30 +30,28 @@ MAX_SPLITS = constexpr(64)
 
 @triton.jit
 def _attend_keys(
-    queries: Value, last_visible: Value, keys: Pointer, values: Pointer, pages: Pointer,
-    start: Value, end: Value, log2_scale: Value,
-    SLOT_STRIDE: constexpr, DIM: constexpr, PAGE: constexpr, BLOCK_KEYS: constexpr,
+    queries: Value, newest: Value, keys: Pointer, values: Pointer, pages: Pointer,
+    oldest: Value, start: Value, end: Value, log2_scale: Value,
+    KV_HEADS: constexpr, DIM: constexpr, VALUE_DIM: constexpr, WINDOW: constexpr, PAGE: constexpr,
+    BLOCK_KEYS: constexpr, BLOCK_VALUE: constexpr,
 ) -> tuple[Value, Value, Value]:  # fmt: skip
-    """For each query: its values summed with weights 2^(score - peak), the peak, their total."""
-    columns = tl.arange(0, queries.shape[1])[None, :]
-    sums = tl.zeros(queries.shape, tl.float32)
+    """`newest` is each query's position. Pages before position `oldest` may belong to others."""
+    sums = tl.zeros((queries.shape[0], BLOCK_VALUE), tl.float32)
     peak = tl.full((queries.shape[0],), NO_PEAK, tl.float32)
     total = tl.zeros((queries.shape[0],), tl.float32)
     for block in range(start, end, BLOCK_KEYS):
         position = block + tl.arange(0, BLOCK_KEYS)
-        page = tl.load(pages + position // PAGE, position < end, 0)
-        at = (page * PAGE + position % PAGE).to(tl.int64)[:, None] * SLOT_STRIDE + columns
-        stored = (position < end)[:, None] & (columns < DIM)
-        key, value = tl.load(keys + at, stored, 0.0), tl.load(values + at, stored, 0.0)
-
+        stored, visible = position < end, position[None, :] <= newest[:, None]
+        if WINDOW < NO_WINDOW:
+            stored &= position >= oldest
+            visible &= position[None, :] > newest[:, None] - WINDOW
+        row = cache_slots(pages, position, stored, PAGE) * KV_HEADS + tl.program_id(1)
+        key = load_rows(keys + row * DIM, stored, DIM, queries.shape[1])
+        value = load_rows(values + row * VALUE_DIM, stored, VALUE_DIM, BLOCK_VALUE)
         scores = dot(queries, tl.trans(key), tl.zeros((queries.shape[0], BLOCK_KEYS), tl.float32))
-        visible = position[None, :] <= last_visible[:, None]
-        scores = tl.where(visible, scores * log2_scale, -INFINITY)
-        raised = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - raised[:, None]), tl.exp2(peak - raised)
-        total = total * decay + tl.sum(weights, 1)
-        sums = dot(narrow(weights, queries.dtype), value, sums * decay[:, None])
-        peak = raised
+        sums, peak, total = add_block(
+            sums, peak, total, scores * log2_scale, visible, value, queries.dtype
+        )
     return sums, peak, total
 
 
@@ -60,10 +68,11 @@ def _tile(
 @triton.jit(do_not_specialize=["slots", "offsets", "rows", "tokens"])
 def attend_whole(
     q: Pointer, keys: Pointer, values: Pointer, page_table: Pointer, table_stride: Value,
-    slots: Pointer, offsets: Pointer, positions: Pointer, log2_scale: Value, out: Pointer,
-    rows: Value, tokens: Value,
-    SKIP_WIDTH: constexpr, KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, PAGE: constexpr,
-    BLOCK_QUERIES: constexpr, BLOCK_KEYS: constexpr, BLOCK_DIM: constexpr,
+    slots: Pointer, offsets: Pointer, positions: Pointer, log2_scale: Value,
+    sinks: Pointer | None, gain: Value, out: Pointer, rows: Value, tokens: Value,
+    SKIP_WIDTH: constexpr, KV_HEADS: constexpr, GROUP: constexpr,
+    DIM: constexpr, VALUE_DIM: constexpr, WINDOW: constexpr, PAGE: constexpr,
+    BLOCK_QUERIES: constexpr, BLOCK_KEYS: constexpr, BLOCK_DIM: constexpr, BLOCK_VALUE: constexpr,
 ) -> None:  # fmt: skip
     """Rows wider than SKIP_WIDTH. The padding tokens count as one more row, which has no keys.
 
@@ -83,17 +92,19 @@ def attend_whole(
     count = tl.minimum(TOKENS, end - first)
     if (count > 0) & (end - start > SKIP_WIDTH):
         token, query, used = _tile(first, count, KV_HEADS * GROUP, GROUP, BLOCK_QUERIES)
-        columns = tl.arange(0, BLOCK_DIM)[None, :]
-        at, mask = query[:, None] * DIM + columns, used[:, None] & (columns < DIM)
         position = tl.load(positions + first)
+        oldest = tl.maximum(position + 1 - WINDOW, 0)
         pages = page_table + tl.load(slots + row, real, 0).to(tl.int64) * table_stride
-        head = tl.program_id(1) * DIM
-        sums, _, total = _attend_keys(
-            tl.load(q + at, mask, 0.0), position + token, keys + head, values + head, pages,
-            0, tl.where(real, position + count, 0), log2_scale,
-            KV_HEADS * DIM, DIM, PAGE, BLOCK_KEYS,
+        sums, peak, total = _attend_keys(
+            load_rows(q + query * DIM, used, DIM, BLOCK_DIM), position + token, keys, values, pages,
+            oldest, oldest // BLOCK_KEYS * BLOCK_KEYS, tl.where(real, position + count, 0),
+            log2_scale, KV_HEADS, DIM, VALUE_DIM, WINDOW, PAGE, BLOCK_KEYS, BLOCK_VALUE,
         )  # fmt: skip
-        put(out + at, sums / tl.where(real, total, 1.0)[:, None], mask)
+        if sinks is not None:
+            total += tl.exp2(tl.load(sinks + query % (KV_HEADS * GROUP)) * LOG2_E - peak)
+        columns = tl.arange(0, BLOCK_VALUE)[None, :]
+        sums *= gain / tl.where(real, total, 1.0)[:, None]
+        put(out + query[:, None] * VALUE_DIM + columns, sums, used[:, None] & (columns < VALUE_DIM))
 
 
 @triton.jit(do_not_specialize=["slots", "offsets", "width"])
@@ -101,8 +112,9 @@ def attend_split(
     q: Pointer, keys: Pointer, values: Pointer, page_table: Pointer, table_stride: Value,
     slots: Pointer, offsets: Pointer, positions: Pointer, log2_scale: Value,
     part_sums: Pointer, part_peaks: Pointer, part_totals: Pointer, width: Value,
-    KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, PAGE: constexpr,
-    BLOCK_QUERIES: constexpr, BLOCK_KEYS: constexpr, BLOCK_DIM: constexpr,
+    KV_HEADS: constexpr, GROUP: constexpr,
+    DIM: constexpr, VALUE_DIM: constexpr, WINDOW: constexpr, PAGE: constexpr,
+    BLOCK_QUERIES: constexpr, BLOCK_KEYS: constexpr, BLOCK_DIM: constexpr, BLOCK_VALUE: constexpr,
 ) -> None:  # fmt: skip
     """Rows of up to `width` tokens. Parts are indexed [rows, width, heads, splits]."""
     TOKENS: constexpr = BLOCK_QUERIES // GROUP
@@ -114,26 +126,27 @@ def attend_split(
     count = tl.minimum(TOKENS, end - start - skipped)
     if (count > 0) & (end - start <= width):
         token, query, used = _tile(start + skipped, count, KV_HEADS * GROUP, GROUP, BLOCK_QUERIES)
-        columns = tl.arange(0, BLOCK_DIM)[None, :]
-        mask = used[:, None] & (columns < DIM)
         position = tl.load(positions + start + skipped)
-        span = tl.cdiv(position + count, splits * BLOCK_KEYS) * BLOCK_KEYS
-        head = tl.program_id(1) * DIM
+        oldest = tl.maximum(position + 1 - WINDOW, 0)
+        span = tl.cdiv(position + count - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
+        first = oldest + split * span
         sums, peak, total = _attend_keys(
-            tl.load(q + query[:, None] * DIM + columns, mask, 0.0), position + token,
-            keys + head, values + head, pages,
-            split * span, tl.minimum((split + 1) * span, position + count), log2_scale,
-            KV_HEADS * DIM, DIM, PAGE, BLOCK_KEYS,
+            load_rows(q + query * DIM, used, DIM, BLOCK_DIM), position + token, keys, values, pages,
+            oldest, first, tl.minimum(first + span, position + count),
+            log2_scale, KV_HEADS, DIM, VALUE_DIM, WINDOW, PAGE, BLOCK_KEYS, BLOCK_VALUE,
         )  # fmt: skip
         part = (query + (row * width - start) * (KV_HEADS * GROUP)) * splits + split
-        tl.store(part_sums + part[:, None] * DIM + columns, sums, mask)
+        columns = tl.arange(0, BLOCK_VALUE)[None, :]
+        mask = used[:, None] & (columns < VALUE_DIM)
+        tl.store(part_sums + part[:, None] * VALUE_DIM + columns, sums, mask)
         tl.store(part_peaks + part, peak, used)
         tl.store(part_totals + part, total, used)
 
 
 @triton.jit(do_not_specialize=["offsets", "rows", "tokens", "width", "splits"])
 def merge_splits(
-    part_sums: Pointer, part_peaks: Pointer, part_totals: Pointer, offsets: Pointer, out: Pointer,
+    part_sums: Pointer, part_peaks: Pointer, part_totals: Pointer, offsets: Pointer,
+    sinks: Pointer | None, gain: Value, out: Pointer,
     rows: Value, tokens: Value, width: Value, splits: Value,
     HEADS: constexpr, DIM: constexpr, BLOCK_DIM: constexpr,
 ) -> None:  # fmt: skip
@@ -157,7 +170,10 @@ def merge_splits(
             sums += weights * tl.load(
                 part_sums + (first + split) * DIM + columns[None, :], mask, 0.0
             )
-        merged = tl.sum(sums, 0) / tl.sum(totals * tl.exp2(peaks - peak))
+        total = tl.sum(totals * tl.exp2(peaks - peak))
+        if sinks is not None:
+            total += tl.exp2(tl.load(sinks + head) * LOG2_E - peak)
+        merged = tl.sum(sums, 0) * (gain / total)
         put(
             out + ((start + token).to(tl.int64) * HEADS + head) * DIM + columns,
             merged,

@@ -30,6 +30,13 @@ class Platform(Protocol):
     def record(self, step: Callable[[], T]) -> Recording[T]: ...
 
 
+def fp8_type(backend: str, architecture: int | str) -> torch.dtype:
+    if architecture == "gfx942":
+        return torch.float8_e4m3fnuz
+    has_e4m3 = int(architecture) >= 89 if backend == "cuda" else architecture == "gfx950"
+    return torch.float8_e4m3fn if has_e4m3 else torch.uint8
+
+
 class Gpu:
     """`torch.cuda` drives ROCm too, where the graphs are HIP graphs."""
 
@@ -51,6 +58,7 @@ class Gpu:
             properties["multiprocessor_count"],
             properties["max_shared_mem"],
             target.warp_size,
+            fp8_type(target.backend, target.arch),
         )
         self.name = torch.cuda.get_device_name(device)
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]

@@ -10,9 +10,9 @@ from outrider.worker.kernels.triton.common import Pointer, Value
 @triton.jit(do_not_specialize=["slots", "offsets", "rows", "tokens"])
 def advance(
     history: Pointer, history_stride: Value, computed: Pointer,
-    page_table: Pointer, table_stride: Value, slots: Pointer, offsets: Pointer,
-    token_ids: Pointer, positions: Pointer, cache_slots: Pointer, rows: Value, tokens: Value,
-    PAGE: constexpr, BLOCK: constexpr,
+    page_table: Pointer, group_stride: Value, table_stride: Value, slots: Pointer, offsets: Pointer,
+    token_ids: Pointer, positions: Pointer, token_slots: Pointer, cache_slots: Pointer,
+    rows: Value, tokens: Value, GROUPS: constexpr, PAGE: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     """A program for each row, and one more for the padding tokens."""
     row = tl.program_id(0)
@@ -25,10 +25,14 @@ def advance(
         inside = token < end
         position = tl.where(real, first + token - start, 0)
         token_id = tl.load(history + slot * history_stride + position, inside, 0)
-        page = tl.load(page_table + slot * table_stride + position // PAGE, inside, 0)
         tl.store(token_ids + token, tl.where(real, token_id, 0), inside)
         tl.store(positions + token, position, inside)
-        tl.store(cache_slots + token, page * PAGE + position % PAGE, inside)
+        tl.store(token_slots + token, slot, inside)
+        entry = page_table + slot * table_stride + position // PAGE
+        for group in tl.static_range(GROUPS):
+            page = tl.load(entry, inside, 0)
+            tl.store(cache_slots + group * tokens + token, page * PAGE + position % PAGE, inside)
+            entry += group_stride
     tl.debug_barrier()  # Every warp has read `computed` before one of them writes it.
     tl.store(computed + slot, first + end - start, real & (end > start))
 

@@ -1,4 +1,4 @@
-"""Tile shapes. They follow from the model and the GPU, and never from the batch.
+"""Tile shapes. They follow from the model and the GPU; only a matmul has two, by its rows.
 
 They are chosen to fit shared memory without spilling registers, which `make kernel-report` shows.
 They have not been tuned by timing.
@@ -6,9 +6,12 @@ They have not been tuned by timing.
 
 from dataclasses import dataclass
 
+import torch
 from triton import next_power_of_2
 
 Options = dict[str, int]
+
+LATENT_HEADS = 16  # Of a tile: with 512 sums for each, more would spill.
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +19,7 @@ class Hardware:
     processors: int  # SMs, or compute units.
     shared_bytes: int  # The most that one program may use.
     warp_size: int
+    fp8: torch.dtype = torch.uint8  # The e4m3 type that it multiplies, or else plain bytes.
 
     @property
     def stages(self) -> int:
@@ -37,9 +41,11 @@ def row_tile(hardware: Hardware, width: int, most: int) -> Options:
     return {"BLOCK": block, "num_warps": hardware.warps(min(512, block // 8))}
 
 
-def attention_tile(hardware: Hardware, queries: int, group: int, dim: int, size: int) -> Options:
+def attention_tile(
+    hardware: Hardware, queries: int, group: int, dim: int, value_dim: int, size: int
+) -> Options:
     """`queries` is the height wanted for 16-bit heads of 128, and `size` an element's bytes."""
-    heavier = max(1, padded(dim) * size // 256)
+    heavier = max(1, padded(max(dim, value_dim)) * size // 256)
     roomy = hardware.shared_bytes > 128 << 10
     # float32 has no tensor-core path, and its operands crowd the registers.
     queries = padded(max(group, queries // heavier // (size // 2)))
@@ -47,18 +53,37 @@ def attention_tile(hardware: Hardware, queries: int, group: int, dim: int, size:
         "BLOCK_QUERIES": queries,
         "BLOCK_KEYS": max(16, (64 if roomy or queries <= 64 else 32) // heavier),
         "BLOCK_DIM": padded(dim),
+        "BLOCK_VALUE": padded(value_dim),
         "num_warps": hardware.warps(256) if queries >= 128 else 4,
         # Looking up the pages takes half of the stages, so five give the keys two buffers.
         "num_stages": 5 if roomy else hardware.stages,
     }
 
 
-def matmul_tile(hardware: Hardware, size: int) -> Options:
-    """One for every batch: small enough that a single row still keeps many processors reading."""
-    blocks = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 128 if size == 2 else 32}
+def latent_tile(hardware: Hardware, rank: int, rope: int, size: int) -> Options:
+    roomy = hardware.shared_bytes > 128 << 10 and size == 2
+    return {
+        "BLOCK_HEADS": LATENT_HEADS,
+        "BLOCK_KEYS": 32 if roomy else 16,
+        "BLOCK_RANK": padded(rank),
+        "BLOCK_ROPE": padded(rope),
+        "num_warps": hardware.warps(256),
+        "num_stages": 3 if roomy else 2 if size == 2 else 1,
+    }
+
+
+def index_tile(hardware: Hardware, heads: int, dim: int, size: int) -> Options:
+    blocks = {"BLOCK_HEADS": padded(heads), "BLOCK_KEYS": 64 if size == 2 else 16}
+    return blocks | {"BLOCK_DIM": padded(dim), "num_warps": 4, "num_stages": hardware.stages}
+
+
+def matmul_tile(hardware: Hardware, height: int, outputs: int, deepest: int, size: int) -> Options:
+    """Narrow enough that a single row still keeps many processors reading."""
+    width = 16 if outputs <= 512 else 32 if height == 16 else 64
+    blocks = {"BLOCK_M": height, "BLOCK_N": width, "BLOCK_K": deepest if size == 2 else 32}
     return blocks | {"num_warps": 4, "num_stages": hardware.stages}
 
 
 def key_splits(hardware: Hardware, programs: int, most: int) -> int:
     """Into how many parts to cut the keys of so many programs, to give each processor a few."""
-    return max(1, min(most, -(-4 * hardware.processors // programs)))
+    return max(1, min(most, -(-4 * hardware.processors // max(1, programs))))

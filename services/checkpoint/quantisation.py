@@ -1,0 +1,63 @@
+"""How a checkpoint declares that it is quantised: in `config.json` or `hf_quant_config.json`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from outrider.checkpoint.files import read_optional_json, without_nulls
+from outrider.errors import UserError
+from outrider.protocol.base import Positive
+from outrider.protocol.models import Quantisation
+
+_SUPPORTED = "only block FP8 and NVFP4 are"
+
+
+class _Declared(msgspec.Struct):
+    quant_method: str = "modelopt"
+    quant_algo: str = ""
+    fmt: str = "e4m3"
+    weight_block_size: tuple[Positive, Positive] | None = None
+    group_size: Positive = 16
+    exclude_modules: list[str] = []
+    ignore: list[str] = []
+    ignored_layers: list[str] = []
+    modules_to_not_convert: list[str] = []
+
+
+def read_quantisation(folder: Path, config: Mapping[str, Any]) -> Quantisation:
+    source = folder / "hf_quant_config.json"
+    if fields := read_optional_json(source):
+        declared = fields.get("quantization", fields)
+    else:
+        source, declared = folder / "config.json", config.get("quantization_config", {})
+    try:
+        given = without_nulls(msgspec.convert(declared, dict[str, Any]))
+        return _read(msgspec.convert(given, _Declared, strict=False)) if given else Quantisation()
+    except (msgspec.ValidationError, UserError) as error:
+        raise UserError(f"{source}: quantisation: {error}") from None
+
+
+def _read(declared: _Declared) -> Quantisation:
+    method, algorithm = declared.quant_method.lower(), declared.quant_algo.upper()
+    excluded = (
+        *declared.exclude_modules, *declared.ignore,
+        *declared.ignored_layers, *declared.modules_to_not_convert,
+    )  # fmt: skip
+    if method.startswith("modelopt"):
+        if algorithm != "NVFP4":
+            raise UserError(f"quant_algo {algorithm!r} is not supported; {_SUPPORTED}")
+        if declared.group_size != 16:
+            raise UserError(f"NVFP4 has a group_size of 16, not {declared.group_size}")
+        return Quantisation("nvfp4", excluded=excluded)
+    if method != "fp8":
+        raise UserError(f"quant_method {method!r} is not supported; {_SUPPORTED}")
+    if declared.fmt.lower() != "e4m3" or not (block := declared.weight_block_size):
+        raise UserError(f"FP8 needs the fmt e4m3 and a weight_block_size; {_SUPPORTED} supported")
+    if block[0] % 16 or block[1] not in (32, 64, 128):
+        raise UserError(
+            f"weight_block_size {list(block)} is not supported: "
+            "a block has a multiple of 16 rows, and 32, 64 or 128 columns"
+        )
+    return Quantisation("fp8", block, excluded)

@@ -1,0 +1,157 @@
+"""What a model takes in memory, and the pages that a device then has room for."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from outrider.errors import UserError
+from outrider.protocol.control import CacheGroups, FullCache, WindowCache, window_pages
+from outrider.protocol.models import DType, GroupedSpec, LatentSpec, ModelSpec
+from outrider.protocol.scores import SCORE_ROWS
+from outrider.protocol.settings import KvDType, Settings, dtype_bytes
+
+GIB = 1 << 30
+GPU_SHARE = 0.9  # The most that weights and KV take by default.
+# BLAS work spaces, loaded kernels and the graphs themselves.
+LIBRARY_BYTES = GIB
+INDEX_SCORE_BYTES = GIB // 2  # The indexer scores as many tokens at a time as this holds.
+USEFUL_TOKENS = 8192  # Advice leaves room for at least this much KV.
+_QUANTISED_BYTES = {"fp8": 1.0, "int8": 1.0, "nvfp4": 9 / 16}
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    parameters: int
+    weight_bytes: int
+    buffer_bytes: int  # Position tables, and whatever else the model allocates.
+    token_bytes: int  # Of KV, in the layers that keep every position.
+    window_token_bytes: Mapping[int, int]  # In the other layers, by their window.
+
+    @property
+    def fixed_bytes(self) -> int:
+        return self.weight_bytes + self.buffer_bytes
+
+    def window_bytes(self, page_size: int, rows: int, chunk: int) -> int:
+        return sum(
+            window_pages(window, page_size, rows, chunk) * page_size * size
+            for window, size in self.window_token_bytes.items()
+        )
+
+
+def estimate(model: ModelSpec, dtype: DType, kv_dtype: KvDType, quantization: str) -> Footprint:
+    """From the config alone, for defaults. It errs low; building the model gives the truth."""
+    size = _QUANTISED_BYTES.get(quantization, dtype_bytes(dtype))
+    caches: Counter[int | None] = Counter()
+    for attention in (layer.attention for layer in model.layers):
+        window = attention.window if isinstance(attention, GroupedSpec) else None
+        caches[window] += attention.cached_values * dtype_bytes(kv_dtype)
+    windows = {window: size for window, size in caches.items() if window}
+    parameters = model.matrix_parameters
+    return Footprint(parameters, int(parameters * size), 0, caches[None], windows)
+
+
+def working_bytes(
+    model: ModelSpec, dtype: DType, chunk: int, running: int, context: int, page_size: int
+) -> int:
+    """An estimate of what a GPU holds beside weights and KV. Start-up tries the largest step."""
+    hidden, layers = model.hidden_size, set(model.layers)
+    widest = max(layer.attention.activations + layer.mlp.activations(hidden) for layer in layers)
+    per_token = (4 * hidden + widest) * dtype_bytes(dtype)
+    per_sample = model.vocab_size * (dtype_bytes(dtype) + 4)  # Logits, and tallies for penalties.
+    mixed_step = (chunk + running) * per_token + max(running, SCORE_ROWS) * per_sample
+    graphs = running * (per_token + per_sample)
+    if any(isinstance(layer.attention, LatentSpec) and layer.attention.indexer for layer in layers):
+        mixed_step += min(INDEX_SCORE_BYTES, 4 * context * (chunk + running))
+        graphs += min(INDEX_SCORE_BYTES, 4 * context * running)
+    tables = 4 * (running + 1) * (context + 2 * context // page_size)
+    return 2 * (mixed_step + graphs) + tables + LIBRARY_BYTES  # Doubled for fragmentation.
+
+
+def fitting_pages(kv_bytes: int, token_bytes: int, page_size: int) -> int:
+    """Beside page 0, which is reserved."""
+    return min(kv_bytes // max(1, token_bytes), 2**31 - 1) // page_size - 1
+
+
+def has_room(settings: Settings, footprint: Footprint) -> bool:
+    return fitting_pages(_spare(settings, footprint), footprint.token_bytes, settings.page_size) > 0
+
+
+def cache_groups(settings: Settings, footprint: Footprint) -> CacheGroups:
+    """Window pools are sized by the requests that run, and the full pool takes the rest."""
+    if not has_room(settings, footprint):
+        raise UserError(_refusal(settings, footprint))
+    size, rows, spare = (
+        settings.page_size,
+        settings.max_running_requests,
+        _spare(settings, footprint),
+    )
+    # The prefix cache gets as many windows again, within a fifth of the memory.
+    row_bytes = footprint.window_bytes(size, 1, 0)
+    cached = 0 if settings.disable_radix_cache else min(rows, spare // 5 // max(1, row_bytes))
+    if fitting_pages(spare - cached * row_bytes, footprint.token_bytes, size) < 1:
+        cached = 0
+    pages = fitting_pages(spare - cached * row_bytes, footprint.token_bytes, size)
+    chunk = settings.chunked_prefill_size
+    return CacheGroups(
+        FullCache(min(pages, settings.max_total_tokens // size), footprint.token_bytes),
+        tuple(
+            WindowCache(window_pages(window, size, rows + cached, chunk), token_bytes, window)
+            for window, token_bytes in footprint.window_token_bytes.items()
+        ),
+    )
+
+
+def _reserved(settings: Settings, footprint: Footprint) -> int:
+    rows, chunk = settings.max_running_requests, settings.chunked_prefill_size
+    page_zero = settings.page_size * sum(footprint.window_token_bytes.values())
+    return footprint.window_bytes(settings.page_size, rows, chunk) + page_zero
+
+
+def _spare(settings: Settings, footprint: Footprint) -> int:
+    static = int(settings.mem_fraction_static * settings.memory_bytes)
+    return static - footprint.fixed_bytes - _reserved(settings, footprint)
+
+
+def _refusal(settings: Settings, footprint: Footprint) -> str:
+    taken = f"its weights take {gib(footprint.fixed_bytes)}"
+    if reserved := _reserved(settings, footprint):
+        taken += f" and its window layers' KV {gib(reserved)}"
+    return (
+        f"the model does not fit: {taken}, and --mem-fraction-static "
+        f"{settings.mem_fraction_static} of the {gib(settings.memory_bytes)} available "
+        f"({settings.device}) leaves no room for KV. It would fit with "
+        + ", or ".join(_remedies(settings, footprint))
+    )
+
+
+def _remedies(settings: Settings, footprint: Footprint) -> Iterator[str]:
+    s, memory = settings, settings.memory_bytes
+    tokens = min(s.context_length, USEFUL_TOKENS) + 2 * s.page_size
+
+    def needed(rows: int, chunk: int, weights: float = 1.0) -> tuple[float, float]:
+        """Bytes for weights and KV, and for the whole at the default fraction."""
+        static = weights * footprint.weight_bytes + footprint.buffer_bytes
+        static += tokens * footprint.token_bytes + footprint.window_bytes(
+            s.page_size, rows + 1, chunk
+        )
+        if s.device == "cpu":  # KV gets half of what the weights leave.
+            return static, max(static / 0.95, 2 * static - weights * footprint.weight_bytes / 2)
+        working = working_bytes(s.model, s.dtype, chunk, rows, s.context_length, s.page_size)
+        return static, max(static / GPU_SHARE, static + working) / 0.999
+
+    rows, chunk = s.max_running_requests, s.chunked_prefill_size
+    static, whole = needed(rows, chunk)
+    if whole <= memory or (s.device == "cpu" and static <= 0.95 * memory):
+        yield f"--mem-fraction-static {math.ceil(100 * static / memory) / 100}"
+        return
+    modest = min(rows, 16), min(chunk, 512)
+    if needed(*modest)[1] <= memory:
+        yield "--max-running-requests {} --chunked-prefill-size {}".format(*modest)
+    if s.quantization == "none" and needed(rows, chunk, 1.1 / dtype_bytes(s.dtype))[1] <= memory:
+        yield "--quantization int8"
+    yield f"{math.ceil(whole / GIB)} GiB of memory"
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:.2f} GiB"

@@ -1,0 +1,1 @@
+"""`outrider plan`: what a model would take on a device, found without loading it."""

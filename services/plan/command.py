@@ -1,0 +1,102 @@
+"""The command line of `outrider plan`, and its report."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import structlog
+
+from outrider import logs
+from outrider.config import flags, values
+from outrider.config.arguments import Arguments, parse
+from outrider.config.footprint import cache_groups, gib
+from outrider.config.machine import Machine, inspect
+from outrider.config.resolve import describe, inspect_machine, log_level, notices
+from outrider.errors import UserError
+from outrider.protocol.settings import Settings
+
+USAGE = """\
+usage: outrider plan MODEL [--device-memory SIZE] [--json] [FLAG ...]
+
+Builds the model on the meta device, from config.json alone, and reports its size and the room left
+for KV. It takes the flags of outrider serve, and exits with 1 if the model does not fit.
+
+  --device-memory SIZE  Free memory, such as 96GiB, of a GPU that is not here (or of a host, with
+                        --device cpu). Default: what this machine's device has free.
+  --json                Print one object."""
+JSON = flags.switch("--json", "")
+DEVICE_MEMORY = flags.Flag("--device-memory", values.memory, "", "")
+
+Report = dict[str, Any]
+
+log = structlog.get_logger()
+
+
+def plan(words: Sequence[str]) -> None:
+    if "--help" in words or "-h" in words:
+        print(USAGE)
+        return
+    report: Report = {"fits": False}
+    try:
+        args = parse(words, extra=(JSON, DEVICE_MEMORY))
+        logs.configure(log_level(args), "plan")
+        settings = describe(args, _machine(args))
+        for notice in notices(args, settings):
+            log.warning(notice)
+        _measure(settings, report)
+    except UserError as error:
+        report["error"] = str(error)
+        raise
+    finally:
+        if JSON.name in words:
+            print(json.dumps(report))
+        elif "parameters" in report:
+            print(_table(report))
+
+
+def _machine(args: Arguments) -> Machine:
+    if DEVICE_MEMORY not in args:
+        return inspect_machine(args)
+    host = replace(inspect("cpu", 0), memory_bytes=args.get(DEVICE_MEMORY, 0))
+    if args.get(flags.DEVICE, "auto") == "cpu":
+        return host
+    return replace(host, device="cuda", triton="compiler")
+
+
+def _measure(settings: Settings, report: Report) -> None:
+    from outrider.worker.building import measure  # Only now, since torch takes seconds to import.
+
+    footprint = measure(settings)
+    report |= {
+        "architecture": settings.model.architecture,
+        "parameters": footprint.parameters,
+        "mtp_layers": settings.model.mtp_layers,
+        "dtype": settings.dtype,
+        "quantization": settings.quantization,
+        "kv_cache_dtype": settings.kv_cache_dtype,
+        "device": settings.device,
+        "device_memory_bytes": settings.memory_bytes,
+        "mem_fraction_static": settings.mem_fraction_static,
+        "weight_bytes_per_rank": footprint.weight_bytes,
+        "buffer_bytes": footprint.buffer_bytes,
+        "kv_bytes_per_token": footprint.token_bytes,
+        "window_kv_bytes_per_request": footprint.window_bytes(settings.page_size, 1, 0),
+        "context_length": settings.context_length,
+        "max_total_tokens": 0,
+        "max_running_requests": 0,
+    }
+    report["max_total_tokens"] = cache_groups(settings, footprint).full.pages * settings.page_size
+    report |= {"max_running_requests": settings.max_running_requests, "fits": True}
+
+
+def _table(report: Report) -> str:
+    def shown(name: str, value: object) -> str:
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        if not isinstance(value, int):
+            return str(value)
+        return f"{value:,}" + (f" ({gib(value)})" if "bytes" in name and value > 1 << 24 else "")
+
+    names = [*(name for name in report if name not in ("fits", "error")), "fits"]
+    return "\n".join(f"{name:<29}{shown(name, report[name])}" for name in names)

@@ -1,0 +1,76 @@
+"""The pages of a sliding-window cache group.
+
+A row holds only those that its next queries can see, and those that plans in flight write. The pool
+is large enough for every admitted row to do so, so it never causes a preemption. Pages that a
+window has left stay in the prefix cache until they are evicted.
+"""
+
+import numpy as np
+
+from outrider.protocol.base import Int32
+from outrider.protocol.control import WindowCache, window_pages
+from outrider.scheduler.limits import Limits
+from outrider.scheduler.pages import Grants, PagePool
+from outrider.scheduler.requests import RowTable
+
+
+class Window:
+    def __init__(self, cache: WindowCache, limits: Limits, table: RowTable) -> None:
+        self.pool = PagePool(cache.pages)
+        self.grants = Grants()
+        self.held: dict[int, list[int]] = {}  # By slot: the pages of indices `_first` to `_end`.
+        self._window = cache.window
+        self._limits = limits
+        self._table = table
+        self._first, self._end = np.zeros((2, len(table.computed)), np.int32)
+
+    def has_room(self, draining_pages: int) -> bool:
+        """For one more row."""
+        limits, rows = self._limits, len(self.held) + 1
+        most = window_pages(self._window, limits.page_size, rows, limits.chunk_tokens)
+        return most + draining_pages <= self.pool.total
+
+    def longest_hit(self, hashes: list[bytes], most: int) -> int:
+        """The most leading pages after which a whole window is cached."""
+        end = most
+        for index in reversed(range(most)):
+            if index < self._oldest(end):
+                break
+            if hashes[index] not in self.pool:
+                end = index
+        return end
+
+    def seat(self, slot: int, hashes: list[bytes], hit: int) -> None:
+        first = self._oldest(hit)
+        self.held[slot] = pages = self.pool.match(hashes[first:hit])
+        self.pool.hold(pages)
+        self.grants.add(slot, first, pages)
+        self._first[slot], self._end[slot] = first, hit
+
+    def cover(self, slots: Int32, widths: Int32) -> None:
+        """Gives these rows pages for so many more positions."""
+        reach = self._table.computed[slots] + self._table.pending_width[slots] + widths
+        ends = -(-np.minimum(reach, self._limits.max_tokens) // self._limits.page_size)
+        growing = ends > self._end[slots]
+        for slot, end in zip(slots[growing].tolist(), ends[growing].tolist(), strict=True):
+            pages = self.pool.allocate(end - self._end[slot])
+            self.grants.add(slot, int(self._end[slot]), pages)
+            self.held[slot] += pages
+            self._end[slot] = end
+
+    def publish(self, slot: int, index: int, page_hash: bytes) -> None:
+        self.pool.publish(self.held[slot][index - self._first[slot]], page_hash)
+
+    def slide(self, slots: Int32) -> None:
+        firsts = (self._table.computed[slots] - self._window + 1) // self._limits.page_size
+        moving = firsts > self._first[slots]
+        for slot, first in zip(slots[moving].tolist(), firsts[moving].tolist(), strict=True):
+            left = first - self._first[slot]
+            self.pool.release(self.held[slot][:left][::-1])  # The oldest is evicted first.
+            del self.held[slot][:left]
+            self._first[slot] = first
+
+    def _oldest(self, pages: int) -> int:
+        """The index of the first page that a query sees after so many full pages."""
+        size = self._limits.page_size
+        return max(0, (pages * size - self._window + 1) // size)

@@ -1,0 +1,119 @@
+"""Grouped-query attention, and the writes to its cache."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from outrider.selftest.cases.trial import Case, Trial
+from outrider.selftest.inputs import Inputs, Scale, spoil
+from outrider.worker.formats import FP8
+from outrider.worker.kernels.interface import (
+    Batch,
+    CacheShape,
+    HeadNorms,
+    KvCache,
+    Rotary,
+    RowState,
+)
+
+Spans = Sequence[tuple[int, int]]  # Each row's first position and its width.
+
+
+def ragged(context: int) -> Spans:
+    return [(context, 1), (0, 1), (17, 0), (context // 3, 5), (context // 2, 41), (0, 9)]
+
+
+def cases(scale: Scale) -> Iterator[Case]:
+    rows, context, tokens, shape = scale.rows, scale.context, scale.tokens, scale.cache
+    for label, spans in [
+        (f"decode {rows} x {context}", [(context - 1, 1)] * rows),
+        (f"decode 1 x {8 * context}", [(8 * context - 1, 1)]),
+        (f"verify 4 of {rows} x {context}", [(context - 4, 4)] * rows),
+        (f"prefill {tokens}", [(0, tokens)]),
+    ]:
+        yield Case("attend", label, partial(_attend, spans, 0, shape, False))
+    mixed = partial(_attend, ragged(context), 3)
+    yield Case("attend", "ragged, padded", partial(mixed, shape, False))
+    yield Case("attend", "ragged, FP8 cache", partial(mixed, shape, True))
+    sliding = shape._replace(key_dim=shape.key_dim * 3 // 2, window=min(129, context // 2))
+    yield Case("attend", "ragged, window and sinks", partial(mixed, sliding, False))
+    yield Case("rotate_and_store", f"{tokens} tokens", _rotate_and_store)
+
+
+def _new_cache(given: Inputs, state: RowState, shape: CacheShape, dtype: torch.dtype) -> KvCache:
+    cache = given.kernels.allocate_cache(given.cache_slots(state), shape, dtype)
+    spoil(cache.keys, cache.values)
+    return cache
+
+
+def _attend(spans: Spans, padding: int, shape: CacheShape, fp8: bool, given: Inputs) -> Trial:
+    kernels, heads, (kv_heads, dim, value_dim, *_) = given.kernels, given.scale.heads, shape
+    state, dtype = given.state(len(spans), max(map(sum, spans))), FP8 if fp8 else given.dtype
+    cache, rotary = _new_cache(given, state, shape, dtype), given.rotary(state, value_dim)
+    if fp8:  # A rotation's last bit could round a key the other way, and so by a sixteenth.
+        rotary.table[1:] = rotary.table[0]
+    for slot, (start, width) in enumerate(spans, 1):
+        k, v = (given.activations(start + width, kv_heads, size) for size in (dim, value_dim))
+        filling = given.batch(state, slot, [start + width], 0)
+        kernels.rotate_and_store(k, k, v, None, rotary, 1.0, cache, filling)
+        state.computed[slot] = start
+    batch = given.batch(state, 1, [width for _, width in spans], padding)
+    # Sharp, so that a few keys decide each output, and losing any stretch of keys shows.
+    q = given.activations(len(batch.positions), heads, dim, size=2)
+    sinks = given.stored(heads, size=3).float() if shape.window else None
+
+    def seen(start: int) -> int:
+        return min(start, shape.window or start)
+
+    unpaged = [
+        partial(
+            F.scaled_dot_product_attention,
+            given.stored(count, heads, width, dim),
+            given.stored(count, kv_heads, seen(start) + width, dim),
+            given.stored(count, kv_heads, seen(start) + width, value_dim),
+            is_causal=start == 0,
+            enable_gqa=True,
+        )
+        for (start, width), count in Counter(spans).items()
+        if width
+    ]
+    keys = sum(seen(start) + width for start, width in spans if width)
+    pairs = sum(seen(end) for start, width in spans for end in range(start + 1, start + width + 1))
+    return Trial(
+        lambda: [kernels.attend(q, cache, batch, dim**-0.5, sinks)],
+        lambda: [attend() for attend in unpaged],
+        keys * kv_heads * (dim + value_dim) * dtype.itemsize + 2 * q.nbytes,
+        2 * pairs * heads * (dim + value_dim),
+    )
+
+
+def _rotate_and_store(given: Inputs) -> Trial:
+    """What it writes to the cache is checked by reading it, in `_attend`."""
+    scale, (kv_heads, dim, *_) = given.scale, given.scale.cache
+    state = given.state(1, scale.tokens)
+    cache, rotary = _new_cache(given, state, scale.cache, given.dtype), given.rotary(state, dim)
+    batch = given.batch(state, 1, [scale.tokens], 0)
+    qkv = given.activations(scale.tokens, scale.heads + 2 * kv_heads, dim)
+    q, k, v = qkv.split_with_sizes([scale.heads, kv_heads, kv_heads], 1)
+    norms = HeadNorms(given.activations(dim), given.activations(dim), 1e-6)
+    stored, places = qkv.new_empty(2, *k.shape), batch.cache_slots[0] % scale.tokens
+
+    def in_torch() -> None:
+        for x, weight in ((q, norms.q), (k, norms.k)):
+            rotated = rotate(F.rms_norm(x, [dim], weight, norms.eps), rotary, batch)
+        stored[0, places], stored[1, places] = rotated, v
+
+    run = partial(given.kernels.rotate_and_store, q, k, v, norms, rotary, 1.0, cache, batch)
+    return Trial(lambda: [run()], in_torch, 2 * qkv.nbytes)
+
+
+def rotate(x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+    (cos, sin), (low, high) = (
+        rotary.table[batch.positions, None].to(x.dtype).chunk(2, -1),
+        x.chunk(2, -1),
+    )
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)

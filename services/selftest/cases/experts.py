@@ -1,0 +1,73 @@
+"""Routing, and the experts in each format."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from torch.nn import functional as F
+
+from outrider.selftest.cases.dense import QUANTISED, ROUNDING
+from outrider.selftest.cases.trial import Case, Trial
+from outrider.selftest.inputs import Inputs, Scale
+from outrider.worker.formats import Format, Rows, plain
+from outrider.worker.kernels.interface import pack
+
+
+def cases(scale: Scale) -> Iterator[Case]:
+    yield Case("route", f"{scale.tokens} tokens", _route)
+    for count in (1, scale.tokens):
+        yield Case("experts", f"{count} tokens", partial(_experts, count, None))
+    for format in QUANTISED:
+        label = f"{scale.rows} tokens, {format.name}"
+        yield Case("experts", label, partial(_experts, scale.rows, format))
+    yield Case("combine", f"{scale.tokens} tokens", _combine)
+
+
+def _route(given: Inputs) -> Trial:
+    spec, width = given.scale.experts, given.scale.hidden
+    x, weight = (
+        given.activations(given.scale.tokens, width),
+        given.stored(spec.count, width, size=width**-0.5),
+    )
+    router, bias = pack(given.kernels, Rows.of(weight)), given.stored(spec.count, size=0.1).float()
+    return Trial(
+        lambda: given.kernels.route(x, router, bias, spec.routing),
+        lambda: (F.linear(x.float(), weight.float()).sigmoid() + bias).topk(spec.routing.chosen),
+        x.nbytes + weight.nbytes,
+        2 * len(x) * weight.numel(),
+        near_ties=True,
+    )
+
+
+def _experts(tokens: int, format: Format | None, given: Inputs) -> Trial:
+    spec, hidden, format = given.scale.experts, given.scale.hidden, format or plain(given.dtype)
+    shapes = (2 * spec.width, hidden), (hidden, spec.width)
+    weights = [given.stored(spec.count, *shape, size=shape[1] ** -0.5) for shape in shapes]
+    gate_up, down = (pack(given.kernels, *(Rows.of(w).to(format) for w in ws)) for ws in weights)
+    x = given.activations(tokens, hidden)
+    ids = given.indices(tokens * spec.routing.chosen, spec.count).view(tokens, -1)
+    visitors = {e: (ids == e).nonzero()[:, 0] for e in set(ids.flatten().tolist())}
+
+    def in_torch() -> None:
+        for expert, rows in visitors.items():
+            gate, up = F.linear(x[rows].to(given.dtype), weights[0][expert]).chunk(2, 1)
+            F.linear(F.silu(gate) * up, weights[1][expert])
+
+    size = 3 * hidden * spec.width
+    return Trial(
+        lambda: [given.kernels.experts(x, ids, gate_up, down)],
+        in_torch,
+        int(len(visitors) * size * format.bytes_per_weight),
+        2 * ids.numel() * size,
+        ROUNDING.get(format.name, 0),
+    )
+
+
+def _combine(given: Inputs) -> Trial:
+    shape = given.scale.tokens, given.scale.experts.routing.chosen, given.scale.hidden
+    outputs, weights = given.activations(*shape), given.stored(*shape[:2]).float()
+    shared = given.activations(shape[0], shape[2])
+    return Trial(
+        lambda: [given.kernels.combine(outputs, weights, shared)],
+        lambda: (outputs * weights[..., None]).sum(1) + shared,
+        outputs.nbytes + 2 * shared.nbytes,
+    )

@@ -1,0 +1,123 @@
+"""Latent attention, dense and sparse, and its indexer."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from outrider.selftest.cases.attention import Spans, ragged, rotate
+from outrider.selftest.cases.trial import Case, Trial
+from outrider.selftest.inputs import PAGE_SIZE, Inputs, Scale, spoil
+from outrider.worker.formats import Rows
+from outrider.worker.kernels.interface import Batch, KeyNorm, RowCache, RowState, pack
+
+
+def cases(scale: Scale) -> Iterator[Case]:
+    rows, context = scale.rows, scale.context
+    decode = [(context - 1, 1)] * rows
+    mixed = [(start, min(width, 9)) for start, width in ragged(context)]
+    yield Case("linear_by_head", f"{rows} tokens", _linear_by_head)
+    yield Case("rotate_and_store_row", f"{scale.tokens} tokens", _rotate_and_store_row)
+    for label, spans, padding in [(f"decode {rows} x {context}", decode, 0), ("ragged", mixed, 3)]:
+        yield Case("select_keys", label, partial(_select_keys, spans, padding))
+        yield Case("attend_latent", label, partial(_attend, spans, padding, False))
+        yield Case("attend_latent", f"{label}, sparse", partial(_attend, spans, padding, True))
+
+
+def _linear_by_head(given: Inputs) -> Trial:
+    spec = given.scale.latent
+    weight = given.stored(spec.heads, spec.rank, spec.nope_dim, size=spec.nope_dim**-0.5)
+    matrix = pack(given.kernels, *map(Rows.of, weight))
+    x = given.activations(given.scale.rows, spec.heads, spec.nope_dim + spec.rope.dim)
+    x = x[..., : spec.nope_dim]
+    return Trial(
+        lambda: [given.kernels.linear_by_head(x, matrix)],
+        partial(torch.bmm, x.transpose(0, 1).to(given.dtype), weight.mT),
+        weight.nbytes,
+        2 * len(x) * weight.numel(),
+    )
+
+
+def _new_cache(given: Inputs, state: RowState, dim: int) -> RowCache:
+    cache = given.kernels.allocate_rows(given.cache_slots(state), dim, given.dtype)
+    spoil(cache.rows)
+    return cache
+
+
+def _rotate_and_store_row(given: Inputs) -> Trial:
+    spec, tokens = given.scale.latent, given.scale.tokens
+    state, dim = given.state(1, tokens), spec.rank + spec.rope.dim
+    cache, batch = _new_cache(given, state, dim), given.batch(state, 1, [tokens], 0)
+    q, key = given.activations(tokens, spec.heads, spec.rope.dim), given.activations(tokens, dim)
+    norm = KeyNorm(given.activations(spec.rank), None, 1e-6)
+    rotary = given.rotary(state, spec.rope.dim)._replace(interleaved=True)
+    first = given.scale.skipped_pages * PAGE_SIZE + PAGE_SIZE
+    cache.rows[first:] = 1  # So that the slots which it leaves alone compare equal.
+
+    def run() -> list[Tensor]:
+        rotated = given.kernels.rotate_and_store_row(q, key, norm, rotary, spec.rank, cache, batch)
+        return [rotated, cache.rows[first:]]
+
+    def in_torch() -> object:
+        latent = F.rms_norm(key[:, : spec.rank], [spec.rank], norm.weight, norm.eps)
+        turned = rotate(key[:, None, spec.rank :], rotary, batch)[:, 0]
+        return rotate(q, rotary, batch), torch.cat([latent, turned], 1)
+
+    return Trial(run, in_torch, 2 * (q.nbytes + key.nbytes))
+
+
+def _filled(given: Inputs, spans: Spans, padding: int, dim: int) -> tuple[RowCache, Batch, Tensor]:
+    """Keys are small whole numbers. Also returns some as plain rows, for torch to work on."""
+    state = given.state(len(spans), max(map(sum, spans)))
+    cache = _new_cache(given, state, dim)
+    for slot, (start, width) in enumerate(spans, 1):
+        slots = given.batch(state, slot, [start + width], 0).cache_slots[0]
+        cache.rows[slots] = given.stored(start + width, dim).round()
+        state.computed[slot] = start
+    batch = given.batch(state, 1, [width for _, width in spans], padding)
+    return (
+        cache,
+        batch,
+        given.stored(len(batch.positions), 1 + int(batch.positions.float().mean()), dim),
+    )
+
+
+def _select_keys(spans: Spans, padding: int, given: Inputs) -> Trial:
+    """Whole numbers make every score exact, and many of them equal."""
+    spec = given.scale.indexer
+    cache, batch, keys = _filled(given, spans, padding, spec.dim)
+    q = given.activations(len(keys), spec.heads, spec.dim).round()
+    weights = given.activations(len(keys), spec.heads).round()
+
+    def in_torch() -> object:
+        scores = (keys @ q.to(given.dtype).mT).relu() @ weights.to(given.dtype)[..., None]
+        return scores[..., 0].topk(min(spec.top_k, keys.shape[1]))
+
+    return Trial(
+        lambda: [given.kernels.select_keys(q, weights, cache, batch, spec.top_k)],
+        in_torch,
+        sum(start + width for start, width in spans) * spec.dim * keys.itemsize,
+        2 * spec.heads * keys.numel(),
+    )
+
+
+def _attend(spans: Spans, padding: int, sparse: bool, given: Inputs) -> Trial:
+    spec, top_k = given.scale.latent, given.scale.indexer.top_k
+    cache, batch, keys = _filled(given, spans, padding, dim := spec.rank + spec.rope.dim)
+    q = [
+        given.activations(len(keys), spec.heads, size, size=2)
+        for size in (spec.rank, spec.rope.dim)
+    ]
+    lengths, selected = batch.positions[:, None] + 1, None
+    if sparse:  # Evenly spread.
+        ranks, keys = given.ints(range(top_k)), keys[:, :top_k]
+        selected = (ranks * lengths.clamp(min=top_k) // top_k).where(ranks < lengths, 0)
+    joined = torch.cat(q, -1).to(given.dtype)
+    return Trial(
+        lambda: [given.kernels.attend_latent(q[0], q[1], cache, batch, dim**-0.5, selected)],
+        lambda: (joined @ keys.mT).softmax(-1) @ keys[..., : spec.rank],
+        min(keys.nbytes, sum(start + width for start, width in spans) * dim * keys.itemsize),
+        2 * spec.heads * keys[..., 0].numel() * (dim + spec.rank),
+    )

@@ -1,0 +1,89 @@
+"""Sampling, scoring and the bookkeeping of rows."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from torch import Tensor
+
+from outrider.selftest.cases.trial import Case, Trial
+from outrider.selftest.inputs import PAGE_SIZE, Inputs, Scale
+from outrider.worker.kernels.interface import RowState
+
+TOP_LOGPROBS = 5
+
+
+def cases(scale: Scale) -> Iterator[Case]:
+    samplers: dict[str, dict[str, float]] = {
+        "greedy": {"temperature": 0},
+        "top-k, top-p": {"temperature": 0.8, "top_k": 20, "top_p": 0.9},
+        "min-p, penalties": {"min_p": 0.05, "repetition_penalty": 0.5, "frequency_penalty": 0.4},
+    }
+    for label, rules in samplers.items():
+        yield Case("sample", f"{scale.rows} rows, {label}", partial(_sample, rules))
+    for prepare in (_score, _advance, _append):
+        yield Case(prepare.__name__[1:], f"{scale.rows} rows", prepare)
+
+
+def _decoding(given: Inputs, **columns: float) -> tuple[RowState, Tensor]:
+    """Rows halfway through their output."""
+    rows, context = given.scale.rows, given.scale.context
+    state = given.state(rows, context)
+    usual = {"computed": context, "prompt_length": context // 2, "top_k": given.scale.vocab}
+    for name, value in {**usual, "temperature": 1, **columns}.items():
+        getattr(state, name)[1:] = value
+    return state, given.ints(range(1, rows + 1))
+
+
+def _sample(rules: dict[str, float], given: Inputs) -> Trial:
+    state, slots = _decoding(given, **rules)
+    logits = given.activations(len(slots), given.scale.vocab, size=3)
+
+    def in_torch() -> Tensor:
+        if rules.get("temperature") == 0:
+            return logits.argmax(-1)
+        weights = logits.topk(int(rules["top_k"])).values if "top_k" in rules else logits
+        return weights.float().softmax(-1).multinomial(1)
+
+    return Trial(lambda: [given.kernels.sample(logits, state, slots)], in_torch, logits.nbytes)
+
+
+def _score(given: Inputs) -> Trial:
+    (state, slots), vocab = _decoding(given, top_logprobs=TOP_LOGPROBS), given.scale.vocab
+    logits, ids = given.activations(len(slots), vocab, size=3), given.indices(len(slots), vocab)
+
+    def run() -> list[Tensor]:
+        chosen, *tops = given.kernels.score(logits, ids, state, slots)
+        return [chosen, *(top[:, :TOP_LOGPROBS] for top in tops)]
+
+    return Trial(run, lambda: logits.float().log_softmax(-1).topk(TOP_LOGPROBS), logits.nbytes)
+
+
+def _advance(given: Inputs) -> Trial:
+    state, slots = _decoding(given)
+    offsets = given.ints(range(len(slots) + 1))
+
+    def run() -> list[Tensor]:
+        batch = given.kernels.advance(state, slots, offsets, len(slots) + 2, 1)
+        return [
+            batch.token_ids,
+            batch.positions,
+            batch.token_slots,
+            batch.cache_slots,
+            state.computed,
+        ]
+
+    def in_torch() -> object:
+        at = state.computed[slots]
+        return state.tokens[slots, at], state.page_table[0, slots, at // PAGE_SIZE] + at % PAGE_SIZE
+
+    return Trial(run, in_torch, 9 * slots.nbytes)
+
+
+def _append(given: Inputs) -> Trial:
+    state, slots = _decoding(given)
+    ids = given.indices(len(slots), given.scale.vocab)
+    return Trial(
+        lambda: [given.kernels.append(state, slots, ids), state.tokens],
+        lambda: state.tokens.index_put_((slots, state.computed[slots]), ids),
+        5 * slots.nbytes,
+    )

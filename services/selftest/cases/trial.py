@@ -1,0 +1,23 @@
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from outrider.selftest.inputs import Inputs
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    run: Callable[[], Sequence[Tensor]]  # Only its first outputs are checked: it may change state.
+    in_torch: Callable[[], object]
+    moved_bytes: int
+    flops: int = 0
+    rounding: float = 0.0  # The error that its format allows, if that is more than the dtype's.
+    near_ties: bool = False  # It ranks rounded values, so one row in 16 may differ.
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    kernel: str
+    label: str
+    prepare: Callable[[Inputs], Trial]

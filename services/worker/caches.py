@@ -1,0 +1,50 @@
+"""What a model keeps for each position: its layers' caches, in their groups, and RoPE's tables."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+
+from outrider.protocol.models import Rope
+from outrider.protocol.settings import Settings
+from outrider.worker.formats import FP8
+from outrider.worker.kernels.interface import CacheShape, KvCache, Rotary, RowCache, Storage
+from outrider.worker.rope import rotations
+
+
+class Caches:
+    """Layers of one window form a group; those with none are group 0."""
+
+    def __init__(
+        self, settings: Settings, storage: Storage, positions: int, slots: Callable[[int], int]
+    ) -> None:
+        name = settings.kv_cache_dtype
+        self.dtype: torch.dtype = FP8 if name == "fp8_e4m3" else getattr(torch, name)
+        self.token_bytes: Counter[int | None] = Counter({None: 0})  # By window, in group order.
+        self._context = settings.context_length
+        self._storage = storage
+        self._positions = positions
+        self._slots = slots
+        self._rotaries: dict[Rope, Rotary] = {}
+
+    def keys_and_values(
+        self, heads: int, key_dim: int, value_dim: int, window: int | None
+    ) -> KvCache:
+        window = window if window and window < self._context else None
+        self.token_bytes[window] += heads * (key_dim + value_dim) * self.dtype.itemsize
+        group = list(self.token_bytes).index(window)
+        shape = CacheShape(heads, key_dim, value_dim, group, window)
+        return self._storage.allocate_cache(self._slots(group), shape, self.dtype)
+
+    def rows(self, dim: int) -> RowCache:
+        self.token_bytes[None] += dim * self.dtype.itemsize
+        return self._storage.allocate_rows(self._slots(0), dim, self.dtype)
+
+    def rotary(self, rope: Rope) -> Rotary:
+        if rope not in self._rotaries:
+            device = self._storage.device
+            table = torch.empty(self._positions, rope.dim, dtype=torch.float32, device=device)
+            if not table.is_meta:
+                table.copy_(rotations(rope.dim, rope.theta, rope.scaling, self._positions))
+            self._rotaries[rope] = Rotary(table, rope.interleaved)
+        return self._rotaries[rope]

@@ -1,0 +1,66 @@
+"""The model of every built-in family: pre-norm blocks of the layers that its spec lists.
+
+It knows nothing of devices, back ends, quantisation or flags.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+
+from outrider.protocol.models import GroupedSpec, LayerSpec, MlpSpec, ModelSpec
+from outrider.worker.kernels.interface import Batch
+from outrider.worker.layers.attention import GroupedAttention
+from outrider.worker.layers.basic import GatedMLP, Linear, Residual, RMSNorm
+from outrider.worker.layers.experts import MixtureOfExperts
+from outrider.worker.layers.latent import LatentAttention
+from outrider.worker.layers.scope import Scope
+
+
+class Model(Protocol):
+    def hidden_states(self, batch: Batch) -> Tensor:
+        """[tokens, hidden], after the final norm."""
+
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+
+class Block:
+    def __init__(self, scope: Scope, spec: ModelSpec, layer: LayerSpec) -> None:
+        hidden, eps = spec.hidden_size, spec.norm_eps
+        self.attention_norm = RMSNorm(scope / "input_layernorm", hidden, eps)
+        self.attention: Callable[[Tensor, Batch], Tensor] = (
+            GroupedAttention(scope / "self_attn", hidden, layer.attention, eps)
+            if isinstance(layer.attention, GroupedSpec)
+            else LatentAttention(scope / "self_attn", hidden, layer.attention, eps)
+        )
+        self.mlp_norm = RMSNorm(scope / "post_attention_layernorm", hidden, eps)
+        self.mlp: Callable[[Tensor], Tensor] = (
+            GatedMLP(scope / "mlp", hidden, layer.mlp)
+            if isinstance(layer.mlp, MlpSpec)
+            else MixtureOfExperts(scope / "mlp", hidden, layer.mlp)
+        )
+
+    def __call__(self, stream: Residual, batch: Batch) -> None:
+        stream.add(self.attention(stream.normed(self.attention_norm), batch))
+        stream.add(self.mlp(stream.normed(self.mlp_norm)))
+
+
+class Decoder:
+    def __init__(self, scope: Scope, spec: ModelSpec) -> None:
+        body, hidden, vocab = scope / "model", spec.hidden_size, spec.vocab_size
+        self.embedding = Linear(body, hidden, {"embed_tokens": vocab})
+        self.blocks = [
+            Block(body / "layers" / i, spec, layer) for i, layer in enumerate(spec.layers)
+        ]
+        self.norm = RMSNorm(body / "norm", hidden, spec.norm_eps)
+        tied = spec.tied_embeddings
+        self.head = self.embedding if tied else Linear(scope, hidden, {"lm_head": vocab})
+
+    def hidden_states(self, batch: Batch) -> Tensor:
+        stream = Residual(self.embedding.look_up(batch.token_ids))
+        for block in self.blocks:
+            block(stream, batch)
+        return stream.normed(self.norm)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)

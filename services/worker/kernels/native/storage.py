@@ -1,0 +1,83 @@
+"""Weights and caches in the layouts that csrc/matrix.h and csrc/caches.h describe."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from outrider.lazy_memory import give_back
+from outrider.worker.formats import FP8_SCALE_ROWS, Format, Rows
+from outrider.worker.kernels.interface import CacheShape, KvCache, Matrix, RowCache
+from outrider.worker.kernels.native.memory import WeightArena, untouched
+
+PANEL = 16  # Output columns, or cache slots, that lie side by side.
+STRIP = 4 * PANEL  # The widest tile.
+assert FP8_SCALE_ROWS == PANEL
+
+# How many neighbouring values of a row stay together in a panel.
+_RUNS = {torch.bfloat16: 2, torch.int8: 2, torch.uint8: 4}
+_UNITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+class PanelStorage:
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self._weights = WeightArena()
+        self._caches: list[tuple[int, Tensor]] = []  # With its group; indexed by panels of slots.
+
+    def allocate_matrix(
+        self, format: Format, groups: int, outputs: int, inputs: int, bias: bool
+    ) -> Matrix:
+        zeros, (values, scales, gains) = self._weights.zeros, format.widths(inputs)
+        panels, run = -(-outputs // STRIP) * STRIP // PANEL, _RUNS.get(format.values, 1)
+        return Matrix(
+            format,
+            zeros((groups, panels, -(-values // run), PANEL, run), format.values),
+            zeros((groups, panels, scales, PANEL // format.scale_rows, 1), format.scales),
+            zeros((groups, panels, gains, PANEL, 1), torch.float32),
+            zeros((panels * PANEL,), torch.float32),
+            outputs,
+            inputs,
+        )
+
+    def fill(self, matrix: Matrix, group: int, first_row: int, rows: Rows) -> None:
+        sources = rows.values, rows.scales[:: rows.format.scale_rows], rows.gains
+        for target, source in zip(
+            (matrix.weight, matrix.scales, matrix.gains), sources, strict=True
+        ):
+            if source.numel():
+                _to_panels(source, target[group, first_row // PANEL :])
+
+    def allocate_cache(self, slots: int, shape: CacheShape, dtype: torch.dtype) -> KvCache:
+        sizes = [PANEL * shape.key_dim, PANEL * (shape.value_dim + -shape.value_dim % PANEL)]
+        both = self._cache(shape.group, slots, shape.heads, sum(sizes), dtype)
+        keys, values = both.split_with_sizes(sizes, dim=2)
+        return KvCache(keys, values, shape)
+
+    def allocate_rows(self, slots: int, dim: int, dtype: torch.dtype) -> RowCache:
+        rows = self._cache(0, slots, PANEL, dim + -dim % PANEL, dtype)
+        return RowCache(rows.flatten(0, 1)[:, :dim])
+
+    def trim(self, cache_slots: Sequence[Sequence[range]]) -> None:
+        for group, cache in self._caches:
+            base, size = cache.data_ptr(), cache[0].nbytes
+            for span in cache_slots[group]:  # A panel's slots are interleaved, so it goes whole.
+                give_back(base + -(-span.start // PANEL) * size, base + span.stop // PANEL * size)
+
+    def _cache(self, group: int, slots: int, parts: int, size: int, dtype: torch.dtype) -> Tensor:
+        self._caches.append((group, cache := untouched((-(-slots // PANEL), parts, size), dtype)))
+        return cache
+
+
+def _to_panels(rows: Tensor, panels: Tensor) -> None:
+    """From [rows, values] to the start of [panels, runs, lanes, run]."""
+    _, runs, lanes, run = panels.shape
+    data, unit = (
+        rows.contiguous().view(-1).view(torch.uint8).view(len(rows), -1),
+        run * rows.itemsize,
+    )
+    if len(data) % lanes or data.shape[1] < runs * unit:
+        data = F.pad(data, (0, runs * unit - data.shape[1], 0, -len(data) % lanes))
+    whole_runs = data.view(-1).view(_UNITS[unit]).view(-1, lanes, runs)  # Each moves as one.
+    panels[: len(whole_runs)].view(_UNITS[unit])[..., 0] = whole_runs.transpose(1, 2)

@@ -1,0 +1,261 @@
+"""The kernel interface in plain torch operations."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from outrider.protocol.models import Routing
+from outrider.protocol.scores import MAX_TOP_LOGPROBS
+from outrider.worker.formats import FP8, FP8_MAX, Rows
+from outrider.worker.kernels.interface import (
+    Batch,
+    HeadNorms,
+    KeyNorm,
+    KvCache,
+    Logprobs,
+    Matrix,
+    NotRecordable,
+    Recording,
+    Rotary,
+    Routes,
+    RowCache,
+    RowState,
+)
+from outrider.worker.kernels.plain import PlainStorage
+from outrider.worker.kernels.reference.sampling import draw, penalise
+
+T = TypeVar("T")
+_ALL = slice(None)
+
+
+class ReferenceKernels(PlainStorage):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.variant: str = device.type
+
+    def record(self, step: Callable[[], T]) -> Recording[T]:
+        raise NotRecordable("the torch kernels read lengths on the host")
+
+    def advance(
+        self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int
+    ) -> Batch:
+        token_ids, positions, token_slots = offsets.new_zeros(3, tokens)
+        cache_slots = offsets.new_zeros(len(state.page_table), tokens)
+        for slot, (start, end) in zip(slots.tolist(), pairwise(offsets.tolist()), strict=True):
+            span = state.computed[slot] + torch.arange(end - start, device=self.device)
+            token_ids[start:end] = state.tokens[slot, span]
+            positions[start:end] = span
+            token_slots[start:end] = slot
+            cache_slots[:, start:end] = _cache_slots(state, slot, span)
+            state.computed[slot] += end - start
+        return Batch(state, widest, slots, offsets, token_ids, positions, token_slots, cache_slots)
+
+    def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
+        return _weights(table, 0, token_ids).to(self.activation_dtype)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return F.linear(x, _weights(matrix, 0).to(x.dtype), matrix.bias)
+
+    def linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        weights = (_weights(matrix, head).to(x.dtype) for head in range(x.shape[1]))
+        return torch.stack([F.linear(x[:, head], w) for head, w in enumerate(weights)], 1)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = x.float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+
+    def add_rms_norm(self, update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self.rms_norm(residual.add_(update), weight, eps)
+
+    def silu_mul(self, x: Tensor) -> Tensor:
+        gate, up = x.float().chunk(2, dim=-1)
+        return (F.silu(gate) * up).to(x.dtype)
+
+    def route(self, x: Tensor, router: Matrix, bias: Tensor | None, routing: Routing) -> Routes:
+        logits = F.linear(x.float(), _weights(router, 0).float())
+        scores = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(-1)
+        choice = scores if bias is None else scores + bias
+        if routing.kept_groups < routing.groups:
+            grouped = torch.unflatten(choice, 1, (routing.groups, -1))
+            best = _best(grouped.topk(2).values.sum(-1), routing.kept_groups)
+            kept = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, True)
+            choice = grouped.where(kept[..., None], -torch.inf).flatten(1)
+        ids = _best(choice, routing.chosen)
+        weights = scores.gather(1, ids)
+        if routing.normalised:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return Routes(ids.int(), weights * routing.gain)
+
+    def experts(self, x: Tensor, ids: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+        out = x.new_empty(*ids.shape, down.outputs)
+        for expert in set(ids.flatten().tolist()):
+            tokens, places = (ids == expert).nonzero(as_tuple=True)
+            inner = self.silu_mul(F.linear(x[tokens], _weights(gate_up, expert).to(x.dtype)))
+            out[tokens, places] = F.linear(inner, _weights(down, expert).to(x.dtype))
+        return out
+
+    def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
+        total = (outputs * weights[..., None]).sum(1)
+        return (total if shared is None else total + shared).to(outputs.dtype)
+
+    def rotate_and_store(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        norms: HeadNorms | None,
+        rotary: Rotary,
+        value_gain: float,
+        cache: KvCache,
+        batch: Batch,
+    ) -> Tensor:
+        if norms:
+            q, k = self.rms_norm(q, norms.q, norms.eps), self.rms_norm(k, norms.k, norms.eps)
+        slots = batch.cache_slots[cache.shape.group]
+        _store(cache.keys, slots, _rotate(k, rotary, batch.positions) * (1 / cache.key_scale))
+        _store(cache.values, slots, v.float() * (value_gain / cache.value_scale))
+        return _rotate(q, rotary, batch.positions).to(q.dtype)
+
+    def attend(
+        self, q: Tensor, cache: KvCache, batch: Batch, scale: float, sinks: Tensor | None
+    ) -> Tensor:
+        out = q.new_zeros(*q.shape[:2], cache.shape.value_dim)
+        window, heads = cache.shape.window or 2**30, (cache.shape.heads, -1)
+        for slot, span in _rows(batch):
+            positions = batch.positions[span]
+            oldest = max(0, int(positions[0]) - window + 1)
+            context = torch.arange(oldest, int(positions[-1]) + 1, device=self.device)
+            stored = _cache_slots(batch.state, slot, context)[cache.shape.group]
+            keys = cache.keys[stored].float() * cache.key_scale
+            values = cache.values[stored].float() * cache.value_scale
+            queries = torch.unflatten(q[span].float(), 1, heads)
+            scores = torch.einsum("thgd,shd->hgts", queries, keys)
+            age = positions[:, None] - context
+            scores = scores.mul_(scale).masked_fill_((age < 0) | (age >= window), -torch.inf)
+            total = scores.logsumexp(-1, keepdim=True)
+            if sinks is not None:
+                total = total.logaddexp(sinks.view(*heads, 1, 1))
+            weights = scores.sub_(total).exp_()
+            out[span] = torch.einsum("hgts,shd->thgd", weights, values).flatten(1, 2)
+        return out
+
+    def rotate_and_store_row(
+        self,
+        q: Tensor,
+        key: Tensor,
+        norm: KeyNorm,
+        rotary: Rotary,
+        rope_start: int,
+        cache: RowCache,
+        batch: Batch,
+    ) -> Tensor:
+        key = key.to(torch.float32, copy=True)
+        part = key[:, : len(norm.weight)]
+        if norm.bias is None:
+            part[:] = self.rms_norm(part, norm.weight, norm.eps)
+        else:
+            part[:] = F.layer_norm(part, part.shape[1:], eps=norm.eps) * norm.weight + norm.bias
+        key = _rotate(key[:, None], rotary, batch.positions, rope_start)[:, 0]
+        _store(cache.rows, batch.cache_slots[0], key * (1 / cache.scale))
+        return _rotate(q, rotary, batch.positions).to(q.dtype)
+
+    def select_keys(
+        self, q: Tensor, weights: Tensor, cache: RowCache, batch: Batch, top_k: int
+    ) -> Tensor:
+        out = batch.slots.new_zeros(len(q), top_k)
+        for token, stored in _contexts(batch):
+            products = cache.rows[stored].float() @ q[token].float().T
+            best = _best((products.relu() * weights[token].float()).sum(-1), top_k)
+            out[token, : len(best)] = best.sort().values
+        return out
+
+    def attend_latent(
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: RowCache,
+        batch: Batch,
+        scale: float,
+        selected: Tensor | None,
+    ) -> Tensor:
+        out, q = torch.zeros_like(q_latent), torch.cat([q_latent, q_rope], -1).float()
+        for token, stored in _contexts(batch):
+            seen = stored if selected is None else stored[selected[token, : len(stored)]]
+            rows = cache.rows[seen].float() * cache.scale
+            out[token] = (q[token] @ rows.T * scale).softmax(-1) @ rows[:, : out.shape[2]]
+        return out
+
+    def gather(self, x: Tensor, indices: Tensor) -> Tensor:
+        return x[indices]
+
+    def sample(self, logits: Tensor, state: RowState, slots: Tensor) -> Tensor:
+        chosen = torch.empty_like(slots)
+        for row, slot in enumerate(slots.tolist()):
+            chosen[row] = draw(penalise(logits[row].float(), state, slot), state, slot)
+        return chosen
+
+    def score(self, logits: Tensor, token_ids: Tensor, state: RowState, slots: Tensor) -> Logprobs:
+        logprobs = logits.float().log_softmax(-1)
+        top_ids = token_ids.new_zeros(len(slots), MAX_TOP_LOGPROBS)
+        for row, count in enumerate(state.top_logprobs[slots].tolist()):
+            if count:
+                top_ids[row, :count] = logits[row].argsort(descending=True, stable=True)[:count]
+        chosen = logprobs.gather(1, token_ids[:, None].long())[:, 0]
+        return Logprobs(chosen, top_ids, logprobs.gather(1, top_ids.long()))
+
+    def append(self, state: RowState, slots: Tensor, token_ids: Tensor) -> Tensor:
+        positions = state.computed[slots]
+        state.tokens[slots, positions] = token_ids
+        return positions
+
+
+def _weights(matrix: Matrix, group: int, rows: slice | Tensor = _ALL) -> Tensor:
+    scales = matrix.scales[group].repeat_interleave(matrix.format.scale_rows, 0)[: matrix.outputs]
+    return Rows(matrix.format, matrix.weight[group], scales, matrix.gains[group])[rows].weights()
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    ranked = scores.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+    return ranked.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+def _rotate(x: Tensor, rotary: Rotary, positions: Tensor, start: int = 0) -> Tensor:
+    """x is [tokens, heads, dim]; the result is float32."""
+    cos, sin = rotary.table[positions, None].chunk(2, dim=-1)
+    out = x.to(torch.float32, copy=True)
+    part = out[..., start : start + rotary.table.shape[1]]
+    low, high = (part[..., ::2], part[..., 1::2]) if rotary.interleaved else part.chunk(2, dim=-1)
+    low[:], high[:] = low * cos - high * sin, high * cos + low * sin
+    return out
+
+
+def _store(cache: Tensor, slots: Tensor, x: Tensor) -> None:
+    cache[slots] = (x.clamp(-FP8_MAX, FP8_MAX) if cache.dtype == FP8 else x).to(cache.dtype)
+
+
+def _cache_slots(state: RowState, slot: int, positions: Tensor) -> Tensor:
+    """[cache groups, positions]"""
+    size = state.page_size
+    return state.page_table[:, slot, positions // size] * size + positions % size
+
+
+def _rows(batch: Batch) -> Iterator[tuple[int, slice]]:
+    """The slot and tokens of each row that has any."""
+    spans = pairwise(batch.offsets.tolist())
+    for slot, (start, end) in zip(batch.slots.tolist(), spans, strict=True):
+        if start < end:
+            yield slot, slice(start, end)
+
+
+def _contexts(batch: Batch) -> Iterator[tuple[int, Tensor]]:
+    """Each real token, with the cache slots of its position and those before it."""
+    for slot, span in _rows(batch):
+        positions = batch.positions[span].tolist()
+        context = torch.arange(positions[-1] + 1, device=batch.slots.device)
+        stored = _cache_slots(batch.state, slot, context)[0]
+        for token, position in enumerate(positions, span.start):
+            yield token, stored[: position + 1]

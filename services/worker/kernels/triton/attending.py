@@ -1,0 +1,163 @@
+"""Launching attention, of both kinds, and the indexer."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from outrider.config.footprint import INDEX_SCORE_BYTES
+from outrider.worker.kernels.interface import Batch, KvCache, RowCache
+from outrider.worker.kernels.triton import attention, latent, tiles
+from outrider.worker.kernels.triton.launcher import Launcher, strided
+
+SPLIT_WIDTH = 8  # Rows of up to this many tokens may have their keys split.
+_LOG2_E = math.log2(math.e)
+
+
+class Attending:
+    """Keys are never split, so a query's result does not depend on the batch."""
+
+    def __init__(self, launch: Launcher) -> None:
+        self._launch = launch
+
+    def attend(
+        self, q: Tensor, cache: KvCache, batch: Batch, scale: float, sinks: Tensor | None
+    ) -> Tensor:
+        out = self._launch.empty(*q.shape[:2], cache.shape.value_dim)
+        self._whole(q, cache, batch, scale, sinks, out, queries=64, skip_width=0)
+        return out
+
+    def attend_latent(
+        self, q: tuple[Tensor, Tensor], cache: RowCache, batch: Batch, scale: float,
+        selected: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        out = self._launch.empty(*q[0].shape)
+        self._latent(q, cache, batch, scale, selected, len(out), 1, (out, None, None))
+        return out
+
+    def select_keys(
+        self, q: Tensor, weights: Tensor, cache: RowCache, batch: Batch, top_k: int
+    ) -> Tensor:
+        assert q.is_contiguous()
+        launch, state, (tokens, heads, dim) = self._launch, batch.state, q.shape
+        context = state.page_table.shape[2] * state.page_size
+        most = max(1, INDEX_SCORE_BYTES // (4 * context))
+        ranks = strided(launch.empty(min(tokens, most), context, dtype=torch.uint32))
+        out, where = launch.ints(tokens, top_k), (batch.token_slots, batch.positions)
+        inputs = q, *strided(weights), cache.rows, *strided(state.page_table[0]), *where
+        shape = {"HEADS": heads, "DIM": dim, "TOP_K": top_k, "PAGE": state.page_size}
+        tile = tiles.index_tile(launch.hardware, heads, dim, max(q.itemsize, cache.rows.itemsize))
+        pick_tile = tiles.row_tile(launch.hardware, max(context, 256), most=2048)
+        for first in range(0, tokens, most):
+            count = min(most, tokens - first)
+            splits = tiles.key_splits(launch.hardware, count, -(-context // tile["BLOCK_KEYS"]))
+            launch(latent.score_keys, (count, splits), *inputs, first, *ranks, **shape | tile)
+            launch(latent.pick_keys, (count,), *where, first, *ranks, out, TOP_K=top_k, **pick_tile)
+        return out
+
+    def _whole(
+        self, q: Tensor, cache: KvCache, batch: Batch, scale: float, sinks: Tensor | None,
+        out: Tensor, queries: int, skip_width: int,
+    ) -> None:  # fmt: skip
+        inputs, options = self._grouped(q, cache, batch, scale, queries)
+        count, per_tile = len(batch.slots), options["BLOCK_QUERIES"] // options["GROUP"]
+        grid = len(q) // per_tile + count + 1, cache.shape.heads
+        arguments = *inputs, sinks, float(cache.value_scale), out, count, len(q)
+        self._launch(attention.attend_whole, grid, *arguments, SKIP_WIDTH=skip_width, **options)
+
+    def _grouped(
+        self, q: Tensor, cache: KvCache, batch: Batch, scale: float, queries: int
+    ) -> tuple[tuple[object, ...], tiles.Options]:
+        """The arguments and options that both kernels of grouped attention start with."""
+        assert q.is_contiguous()
+        state, shape = batch.state, cache.shape
+        group, size = q.shape[1] // shape.heads, max(q.itemsize, cache.keys.itemsize)
+        paging = (
+            *strided(state.page_table[shape.group]),
+            batch.slots,
+            batch.offsets,
+            batch.positions,
+        )
+        sizes = {"KV_HEADS": shape.heads, "GROUP": group, "PAGE": state.page_size}
+        sizes |= {"DIM": shape.key_dim, "VALUE_DIM": shape.value_dim}
+        sizes["WINDOW"] = shape.window or attention.NO_WINDOW.value
+        dims = shape.key_dim, shape.value_dim
+        tile = tiles.attention_tile(self._launch.hardware, queries, group, *dims, size)
+        log2_scale = scale * cache.key_scale * _LOG2_E
+        return (q, cache.keys, cache.values, *paging, log2_scale), sizes | tile
+
+    def _latent(
+        self, q: tuple[Tensor, Tensor], cache: RowCache, batch: Batch, scale: float,
+        selected: Tensor | None, count: int, splits: int, outputs: tuple[Tensor | None, ...],
+    ) -> None:  # fmt: skip
+        assert q[0].is_contiguous() and q[1].is_contiguous()
+        state, (_, heads, rank), rope = batch.state, q[0].shape, q[1].shape[2]
+        size = max(q[0].itemsize, cache.rows.itemsize)
+        tile = tiles.latent_tile(self._launch.hardware, rank, rope, size)
+        self._launch(
+            latent.attend_latent,
+            (count * -(-heads // tile["BLOCK_HEADS"]), splits),
+            *(*q, cache.rows, *strided(state.page_table[0]), batch.token_slots, batch.positions),
+            *(selected, scale * cache.scale * _LOG2_E, float(cache.scale)),
+            *(batch.offsets, batch.widest, *outputs),
+            HEADS=heads,
+            RANK=rank,
+            ROPE=rope,
+            TOP_K=0 if selected is None else selected.shape[1],
+            PAGE=state.page_size,
+            **tile,
+        )
+
+
+class SplitAttending(Attending):
+    """Short rows are too few to fill a GPU, so their keys are divided among programs."""
+
+    def attend(
+        self, q: Tensor, cache: KvCache, batch: Batch, scale: float, sinks: Tensor | None
+    ) -> Tensor:
+        out = self._launch.empty(*q.shape[:2], cache.shape.value_dim)
+        inputs, options = self._grouped(q, cache, batch, scale, queries=16)
+        width = min(batch.widest, SPLIT_WIDTH)
+        programs = len(batch.slots) * -(-width // (options["BLOCK_QUERIES"] // options["GROUP"]))
+        most = min(attention.MAX_SPLITS.value, options["WINDOW"] // options["BLOCK_KEYS"] + 1)
+        splits = tiles.key_splits(self._launch.hardware, programs * cache.shape.heads, most)
+        parts = self._parts(batch, out, width, splits)
+        grid = programs, cache.shape.heads, splits
+        self._launch(attention.attend_split, grid, *inputs, *parts, width, **options)
+        self._merge(parts, batch, sinks, cache.value_scale, out, width, splits)
+        if batch.widest > SPLIT_WIDTH:
+            self._whole(q, cache, batch, scale, sinks, out, queries=128, skip_width=SPLIT_WIDTH)
+        return out
+
+    def attend_latent(
+        self, q: tuple[Tensor, Tensor], cache: RowCache, batch: Batch, scale: float,
+        selected: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        if batch.widest > SPLIT_WIDTH:
+            return super().attend_latent(q, cache, batch, scale, selected)
+        out, count = self._launch.empty(*q[0].shape), len(batch.slots) * batch.widest
+        programs = count * -(-out.shape[1] // tiles.LATENT_HEADS)
+        splits = tiles.key_splits(self._launch.hardware, programs, attention.MAX_SPLITS.value)
+        parts = self._parts(batch, out, batch.widest, splits)
+        self._latent(q, cache, batch, scale, selected, count, splits, parts)
+        self._merge(parts, batch, None, cache.scale, out, batch.widest, splits)
+        return out
+
+    def _parts(self, batch: Batch, out: Tensor, width: int, splits: int) -> tuple[Tensor, ...]:
+        size = len(batch.slots) * width * out.shape[1] * splits
+        return tuple(map(self._launch.floats, (size * out.shape[2], size, size)))
+
+    def _merge(
+        self, parts: tuple[Tensor, ...], batch: Batch, sinks: Tensor | None, gain: float,
+        out: Tensor, width: int, splits: int,
+    ) -> None:  # fmt: skip
+        (tokens, heads, dim), count = out.shape, len(batch.slots)
+        self._launch(
+            attention.merge_splits,
+            (max(1, count * width), heads),
+            *(*parts, batch.offsets, sinks, float(gain), out, count, tokens, width, splits),
+            HEADS=heads,
+            DIM=dim,
+            BLOCK_DIM=tiles.padded(dim),
+            num_warps=self._launch.hardware.warps(max(64, tiles.padded(dim) // 2)),
+        )

@@ -1,0 +1,135 @@
+"""Launching the matrix products, and the mixture of experts that is made of them."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from outrider.protocol.models import Routing
+from outrider.worker.formats import FP8, FP8_MAX
+from outrider.worker.kernels.interface import Matrix, Routes
+from outrider.worker.kernels.triton import elementwise, experts, matmul, tiles
+from outrider.worker.kernels.triton.launcher import Launcher, strided
+
+
+class Products:
+    """One tile shape for every batch, so that a row's result never depends on it."""
+
+    def __init__(self, launch: Launcher) -> None:
+        self._launch = launch
+
+    def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
+        inputs = *_tensors(table), token_ids
+        return self._launch.by_stretches(
+            matmul.embed, len(token_ids), table.inputs, *inputs, **_format(table)
+        )
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._linear(x, matrix, self._launch.empty(len(x), matrix.outputs))
+
+    def linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        assert x.stride(2) == 1 and x.shape[1:] == (len(matrix.weight), matrix.inputs)
+        out = self._launch.empty(*x.shape[:2], matrix.outputs)
+        return self._multiply((x, None, x.stride(0), x.stride(1)), matrix, out)
+
+    def route(self, x: Tensor, router: Matrix, bias: Tensor | None, routing: Routing) -> Routes:
+        launch, size = self._launch, router.outputs // routing.groups
+        logits = self._linear(x, router, launch.floats(len(x), router.outputs))
+        out = Routes(launch.ints(len(x), routing.chosen), launch.floats(len(x), routing.chosen))
+        launch(
+            experts.route,
+            (len(x),),
+            *(logits, bias, float(routing.gain), *out),
+            SOFTMAX=routing.scoring == "softmax",
+            NORMALISED=routing.normalised,
+            CHOSEN=routing.chosen,
+            GROUPS=routing.groups,
+            KEPT=routing.kept_groups,
+            SIZE=size,
+            BLOCK_CHOSEN=tiles.padded(routing.chosen, least=2),
+            BLOCK_GROUPS=tiles.padded(routing.groups, least=1),
+            BLOCK_SIZE=tiles.padded(size, least=2),
+            num_warps=1,
+        )
+        return out
+
+    def experts(self, x: Tensor, ids: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+        assert ids.is_contiguous()
+        launch, routes, count = self._launch, ids.numel(), len(down.weight)
+        order, offsets = launch.ints(routes), launch.ints(count + 1)
+        launch(experts.sort_routes, (count + 1,), ids, order, offsets, routes, BLOCK=1024)
+
+        def multiply(x: Tensor, matrix: Matrix, routes_per_row: int) -> Tensor:
+            out, tile = launch.empty(routes, matrix.outputs), self._tile(routes // count, matrix)
+            most_tiles = routes // tile["BLOCK_M"] + min(count, routes)
+            launch(
+                matmul.linear_by_expert,
+                (most_tiles * -(-matrix.outputs // tile["BLOCK_N"]),),
+                *(*self._input(x, matrix), order, offsets, *_tensors(matrix), out),
+                ROUTES_PER_ROW=routes_per_row,
+                EXPERTS=count,
+                BLOCK_EXPERTS=tiles.padded(count),
+                **_shape(matrix) | tile,
+            )
+            return out
+
+        both = strided(multiply(x, gate_up, ids.shape[1]))
+        inner = launch.by_stretches(elementwise.silu_mul, routes, down.inputs, *both)
+        return multiply(inner, down, 1).view(*ids.shape, down.outputs)
+
+    def _linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
+        return self._multiply((*self._input(x, matrix), 0), matrix, out)
+
+    def _multiply(self, inputs: tuple[object, ...], matrix: Matrix, out: Tensor) -> Tensor:
+        rows, heads, tile = len(out), len(matrix.weight), self._tile(len(out), matrix)
+        grid = -(-rows // tile["BLOCK_M"]) * -(-matrix.outputs // tile["BLOCK_N"]), heads
+        arguments = *inputs, *_tensors(matrix), matrix.bias, out, rows
+        self._launch(matmul.linear, grid, *arguments, HEADS=heads, **_shape(matrix) | tile)
+        return out
+
+    def _input(self, x: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor | None, int]:
+        """The rows as the product takes them, their scales if they have any, and their stride."""
+        kind, (rows, width), block = matrix.weight.dtype, x.shape, matrix.format.block
+        if matrix.format.name != "fp8" or not kind.is_floating_point or x.dtype == torch.float32:
+            return x, None, strided(x)[1]
+        blocks, launch = -(-width // block), self._launch
+        rounded, scales = launch.empty(rows, width, dtype=kind), launch.floats(rows, blocks)
+        sizes = {"WIDTH": width, "SCALE_BLOCK": block, "BLOCKS": 8}
+        largest = FP8_MAX if kind == FP8 else FP8_MAX / 2
+        grid = rows, -(-blocks // sizes["BLOCKS"])
+        launch(matmul.round_to_fp8, grid, *strided(x), rounded, scales, LARGEST=largest, **sizes)
+        return rounded, scales, width
+
+    def _tile(self, rows: int, matrix: Matrix, height: int = 64) -> tiles.Options:
+        size = max(self._launch.dtype.itemsize, matrix.weight.itemsize)
+        deepest = 128 if matrix.format.name in ("plain", "nvfp4") else matrix.format.block
+        outputs = matrix.outputs * len(matrix.weight)
+        return tiles.matmul_tile(self._launch.hardware, height, outputs, deepest, size)
+
+
+class FastestProducts(Products):
+    """The vendor's BLAS for plain weights, and short tiles for few rows."""
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if matrix.weight.dtype != x.dtype:
+            return super().linear(x, matrix)
+        out = self._launch.empty(len(x), matrix.outputs)
+        product = torch.mm if matrix.bias is None else partial(torch.addmm, matrix.bias)
+        self._launch.platform.call(partial(product, x, matrix.weight[0].T, out=out))
+        return out
+
+    def _tile(self, rows: int, matrix: Matrix, height: int = 64) -> tiles.Options:
+        return super()._tile(rows, matrix, 16 if rows <= 16 else height)
+
+
+def _tensors(matrix: Matrix) -> tuple[Tensor, Tensor, Tensor]:
+    return matrix.weight, matrix.scales, matrix.gains
+
+
+def _format(matrix: Matrix) -> dict[str, object]:
+    format = matrix.format
+    return {"FORMAT": format.name, "SCALE_ROWS": format.scale_rows, "SCALE_BLOCK": format.block}
+
+
+def _shape(matrix: Matrix) -> dict[str, object]:
+    return {"OUTPUTS": matrix.outputs, "INPUTS": matrix.inputs} | _format(matrix)

@@ -1,0 +1,89 @@
+"""Multi-head latent attention (DeepSeek-V2, section 2.1), and V3.2's indexer for choosing keys.
+
+It is always absorbed: the key and value expansions move to the query and the output, so every head
+attends to the same cached row, the normalised latent followed by the rotated key.
+"""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from outrider.protocol.models import IndexerSpec, LatentSpec
+from outrider.worker.kernels.interface import Batch, KeyNorm
+from outrider.worker.layers.basic import Linear, RMSNorm
+from outrider.worker.layers.scope import Scope
+
+INDEX_NORM_EPS = 1e-6
+
+
+class LatentAttention:
+    def __init__(self, scope: Scope, hidden: int, spec: LatentSpec, eps: float) -> None:
+        self.kernels, self.spec = scope.kernels, spec
+        queries, row = spec.heads * (spec.nope_dim + spec.rope.dim), spec.rank + spec.rope.dim
+        first = {"q_a_proj": spec.query_rank} if spec.query_rank else {"q_proj": queries}
+        self.down = Linear(scope, hidden, {**first, "kv_a_proj_with_mqa": row})
+        self.queries = (
+            _Queries(scope, hidden, spec, spec.query_rank, eps) if spec.query_rank else None
+        )
+        self.norm = KeyNorm(scope.take("kv_a_layernorm.weight", spec.rank), None, eps)
+
+        width = spec.nope_dim + spec.value_dim
+        expansion = scope.source("kv_b_proj", spec.heads * width, spec.rank)
+        tops = range(0, spec.heads * width, width)
+        self.absorb = scope.loader.matrix(
+            [[expansion.section(top, spec.nope_dim, transposed=True)] for top in tops]
+        )
+        self.expand = scope.loader.matrix(
+            [[expansion.section(top + spec.nope_dim, spec.value_dim)] for top in tops]
+        )
+        self.output = Linear(scope, spec.heads * spec.value_dim, {"o_proj": hidden})
+        self.rotary = scope.caches.rotary(spec.rope)
+        self.cache = replace(scope.caches.rows(row), scale=scope.cache_scale("k"))
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        kernels, spec = self.kernels, self.spec
+        q, latent = self.down.parts(x)
+        q, selected = self.queries(x, q, batch) if self.queries else (q, None)
+        dims = [spec.nope_dim, spec.rope.dim]
+        q_nope, q_rope = q.view(len(x), spec.heads, sum(dims)).split_with_sizes(dims, 2)
+        q_rope = kernels.rotate_and_store_row(
+            q_rope, latent, self.norm, self.rotary, spec.rank, self.cache, batch
+        )
+        q_latent = kernels.linear_by_head(q_nope, self.absorb)
+        mixed = kernels.attend_latent(q_latent, q_rope, self.cache, batch, spec.scale, selected)
+        return self.output(kernels.linear_by_head(mixed, self.expand).flatten(1))
+
+
+class _Queries:
+    """From their own latent: the queries, and with an indexer the positions that they see."""
+
+    def __init__(self, scope: Scope, hidden: int, spec: LatentSpec, rank: int, eps: float) -> None:
+        self.norm = RMSNorm(scope / "q_a_layernorm", rank, eps)
+        self.up = Linear(scope, rank, {"q_b_proj": spec.heads * (spec.nope_dim + spec.rope.dim)})
+        self.indexer = spec.indexer and Indexer(scope / "indexer", hidden, rank, spec.indexer)
+
+    def __call__(self, x: Tensor, latent: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        latent = self.norm(latent)
+        return self.up(latent), self.indexer(x, latent, batch) if self.indexer else None
+
+
+class Indexer:
+    """Constant factors and the Hadamard rotation are left out, since they change no ranking."""
+
+    def __init__(self, scope: Scope, hidden: int, query_rank: int, spec: IndexerSpec) -> None:
+        self.kernels, self.spec = scope.kernels, spec
+        self.queries = Linear(scope, query_rank, {"wq_b": spec.heads * spec.dim})
+        self.key = Linear(scope, hidden, {"wk": spec.dim})
+        self.head_weights = Linear(scope, hidden, {"weights_proj": spec.heads}, precise=True)
+        weight, bias = (scope.take(f"k_norm.{part}", spec.dim) for part in ("weight", "bias"))
+        self.norm = KeyNorm(weight, bias, INDEX_NORM_EPS)
+        self.rotary = scope.caches.rotary(spec.rope)
+        self.cache = scope.caches.rows(spec.dim)
+
+    def __call__(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Tensor:
+        kernels, spec = self.kernels, self.spec
+        q = self.queries(query_latent).view(len(x), spec.heads, spec.dim)
+        q = kernels.rotate_and_store_row(
+            q, self.key(x), self.norm, self.rotary, 0, self.cache, batch
+        )
+        return kernels.select_keys(q, self.head_weights(x), self.cache, batch, spec.top_k)

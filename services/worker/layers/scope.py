@@ -1,0 +1,42 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from outrider.protocol.settings import Settings
+from outrider.worker.caches import Caches
+from outrider.worker.formats import FP8
+from outrider.worker.kernels.interface import Kernels
+from outrider.worker.weights.loader import Loader
+from outrider.worker.weights.sources import Source
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """All that a layer is built from. `scope / "mlp"` steps into the checkpoint's names."""
+
+    settings: Settings
+    kernels: Kernels
+    loader: Loader
+    caches: Caches
+    prefix: str = ""
+
+    def __truediv__(self, name: str | int) -> "Scope":
+        return Scope(self.settings, self.kernels, self.loader, self.caches, f"{self.prefix}{name}.")
+
+    def take(self, name: str, *shape: int, precise: bool = False) -> Tensor:
+        """A small tensor on the device: in the activations' type, or float32 if `precise`."""
+        dtype = torch.float32 if precise else self.kernels.activation_dtype
+        return self.loader.tensor(self.prefix + name, shape, dtype)
+
+    def source(self, module: str, outputs: int, inputs: int, heads: int = 1) -> Source:
+        return self.loader.source(self.prefix + module, outputs, inputs, outputs // heads)
+
+    def cache_scale(self, part: str) -> float:
+        """What an FP8 cache divides keys ("k") or values ("v") by."""
+        name = f"{self.prefix}{part}_proj.{part}_scale"
+        return self.loader.scale(name) if self.caches.dtype == FP8 else 1.0
+
+    def skip(self) -> None:
+        """Lets the checkpoint have tensors under this prefix that nothing takes."""
+        self.loader.skipped.append(self.prefix)

@@ -1,0 +1,1 @@
+"""From a checkpoint, or a random generator, into the back end's own layout."""

@@ -1,0 +1,69 @@
+"""Random tensors in the formats that the checkpoint describes, the same on every start."""
+
+import fnmatch
+import re
+import zlib
+from collections.abc import Callable, Collection
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from outrider.protocol.models import Quantisation
+from outrider.worker.formats import FP8_SCALE_ROWS, NVFP4, Format, Rows, block_fp8, plain
+from outrider.worker.weights.sources import Source
+
+NEVER_QUANTISED = "*embed_tokens", "lm_head", "*.gate", "*.eh_proj", "*.weights_proj"
+# Drawing every value would take hours for a large model, so larger matrices repeat some rows.
+DRAWN_VALUES = 1 << 18
+REPEATED_ROWS = 67 * FP8_SCALE_ROWS
+
+
+class DummyTensors:
+    """`names` are those of the checkpoint's weight index, if it has one."""
+
+    def __init__(self, dtype: torch.dtype, declared: Quantisation, names: Collection[str]) -> None:
+        self._plain = plain(dtype)
+        formats = {"none": self._plain, "fp8": block_fp8(declared.block[1]), "nvfp4": NVFP4}
+        self._declared = formats[declared.method]
+        self._names = names
+        patterns = (*NEVER_QUANTISED, *declared.excluded)
+        self._excluded = re.compile("|".join(map(fnmatch.translate, patterns)))
+        self._repeated = cache(partial(_draw, "", REPEATED_ROWS))
+
+    def matrix(self, module: str, outputs: int, inputs: int, head_rows: int) -> Source:
+        format = self._format(module)
+
+        def read(start: int, stop: int) -> Rows:
+            if outputs * inputs <= DRAWN_VALUES:
+                return _draw(module, outputs, inputs, format)[start:stop]
+            rows = torch.arange(start, stop) + zlib.crc32(module.encode()) * FP8_SCALE_ROWS
+            return self._repeated(inputs, format)[rows % REPEATED_ROWS]
+
+        return Source(module, format, outputs, inputs, read)
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Callable[[], Tensor]:
+        return lambda: _noise(name, *shape) + name.endswith("norm.weight")
+
+    def scale(self, name: str) -> float:
+        return 1.0
+
+    def unused(self) -> Collection[str]:
+        return ()
+
+    def _format(self, module: str) -> Format:
+        if f"{module}.weight" in self._names:
+            scaled = any(f"{module}.weight_scale{end}" in self._names for end in ("", "_inv"))
+        else:
+            scaled = not self._excluded.match(module)
+        return self._declared if scaled else self._plain
+
+
+def _draw(name: str, outputs: int, inputs: int, format: Format) -> Rows:
+    return Rows.of(_noise(name, outputs, inputs)).to(format)
+
+
+def _noise(name: str, *shape: int) -> Tensor:
+    """Small enough to keep activations finite."""
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    return torch.randn(shape, generator=generator).mul_((shape or [1])[-1] ** -0.5)

@@ -1,0 +1,115 @@
+"""Matrices are allocated as a model is built, and filled once every name and shape is checked.
+
+Threads then move a few megabytes at a time from the file into place, so memory never holds much
+more than the final weights. On the meta device nothing is read, and building only measures.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import structlog
+import torch
+from torch import Tensor
+
+from outrider.errors import UserError
+from outrider.worker.formats import INT8, Format, Rows, plain
+from outrider.worker.kernels.interface import FILL_ROWS, Matrix, Storage
+from outrider.worker.weights.sources import Source, Tensors
+
+PIECE_VALUES = 1 << 20
+PROGRESS_INTERVAL_S = 2.0
+
+Stack = Sequence[Source]  # Matrices of the same input, one below the other.
+
+log = structlog.get_logger()
+
+
+class Loader:
+    def __init__(self, tensors: Tensors, storage: Storage, dtype: torch.dtype, int8: bool) -> None:
+        self.parameters = 0
+        self.weight_bytes = 0
+        self.widened: list[str] = []  # Quantised modules that could not stay so.
+        self.skipped: list[str] = []  # Prefixes of tensors that the model does without.
+        self._tensors = tensors
+        self._storage = storage
+        self._dtype = dtype
+        self._unquantised = INT8 if int8 else plain(dtype)
+        self._pieces: list[Callable[[], None]] = []
+        self._measuring = storage.device.type == "meta"
+
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        read = self._tensors.tensor(name, shape)
+        self.parameters += math.prod(shape)
+        self.weight_bytes += math.prod(shape) * dtype.itemsize
+        if self._measuring:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        return read().to(self._storage.device, dtype)
+
+    def scale(self, name: str) -> float:
+        return self._tensors.scale(name)
+
+    def source(self, module: str, outputs: int, inputs: int, head_rows: int) -> Source:
+        self.parameters += outputs * inputs
+        return self._tensors.matrix(module, outputs, inputs, head_rows)
+
+    def matrix(
+        self, stacks: Sequence[Stack], biases: Sequence[Tensor] = (), precise: bool = False
+    ) -> Matrix:
+        """A group for each stack. A `precise` one is neither quantised nor narrowed."""
+        outputs, inputs = sum(source.outputs for source in stacks[0]), stacks[0][0].inputs
+        format = self._format(stacks, precise)
+        matrix = self._storage.allocate_matrix(format, len(stacks), outputs, inputs, bool(biases))
+        self.weight_bytes += sum(t.nbytes for t in (matrix.weight, matrix.scales, matrix.gains))
+        if self._measuring:
+            return matrix
+        if biases and matrix.bias is not None:
+            matrix.bias[:outputs] = torch.cat(list(biases))
+        height = FILL_ROWS * max(1, PIECE_VALUES // inputs // FILL_ROWS)
+        for group, stack in enumerate(stacks):
+            for start in range(0, outputs, height):
+                self._pieces.append(
+                    partial(self._fill, matrix, group, stack, start, start + height)
+                )
+        return matrix
+
+    def finish(self, threads: int, optional: Callable[[str], bool]) -> None:
+        extra = sorted(
+            name
+            for name in self._tensors.unused()
+            if not optional(name) and not name.startswith(tuple(self.skipped))
+        )
+        if extra:
+            raise UserError(
+                f"the checkpoint has tensors that config.json does not call for: {extra[0]}"
+                + (f" and {len(extra) - 1} more" if len(extra) > 1 else "")
+            )
+        pieces, self._pieces, reported_at = self._pieces, [], time.monotonic()
+        with ThreadPoolExecutor(threads) as pool:
+            for done, _ in enumerate(pool.map(lambda piece: piece(), pieces)):
+                if time.monotonic() - reported_at > PROGRESS_INTERVAL_S:
+                    reported_at = time.monotonic()
+                    log.info("Loading weights", percent=100 * done // len(pieces))
+
+    def _format(self, stacks: Sequence[Stack], precise: bool) -> Format:
+        formats = {source.format for stack in stacks for source in stack}
+        if precise:
+            return plain(torch.float32 if formats != {plain(self._dtype)} else self._dtype)
+        if all(format.name == "plain" for format in formats):
+            return self._unquantised
+        first = stacks[0][0].format
+        if formats == {first} and not any(s.outputs % first.scale_rows for s in stacks[0][:-1]):
+            return first
+        self.widened += [s.name for stack in stacks for s in stack if s.format.name != "plain"]
+        return self._unquantised
+
+    def _fill(self, matrix: Matrix, group: int, stack: Stack, start: int, stop: int) -> None:
+        parts, top = [], 0
+        for source in stack:
+            low, high = max(start - top, 0), min(stop - top, source.outputs)
+            if low < high:
+                parts.append(source.read(low, high).to(matrix.format))
+            top += source.outputs
+        self._storage.fill(matrix, group, start, Rows.join(parts))

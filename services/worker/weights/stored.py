@@ -1,0 +1,137 @@
+"""A checkpoint's tensors. They are read by range and not mapped, so no copy lingers in memory."""
+
+import math
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from outrider.checkpoint.shards import StoredTensor, list_tensors
+from outrider.errors import UserError
+from outrider.protocol.models import Quantisation
+from outrider.worker.formats import FP8, FP8_SCALE_ROWS, NVFP4, Rows, block_fp8, plain
+from outrider.worker.weights.sources import Source
+
+_Types = Mapping[str, torch.dtype]
+_FLOATS: _Types = {
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F64": torch.float64,
+}
+_SCALES: _Types = {**_FLOATS, "F8_E8M0": torch.float8_e8m0fnu}
+_FP8: _Types = {"F8_E4M3": FP8}
+_BYTES: _Types = {"U8": torch.uint8}
+
+
+@dataclass(frozen=True, slots=True)
+class _Reader:
+    name: str
+    stored: StoredTensor
+    dtype: torch.dtype
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        width = self.stored.shape[1]
+        return self._read(start * width, (stop - start) * width).view(stop - start, width)
+
+    def whole(self) -> Tensor:
+        return self._read(0, math.prod(self.stored.shape)).view(self.stored.shape)
+
+    def _read(self, first: int, count: int) -> Tensor:
+        data = torch.empty(count * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
+        left, at = data.numpy().data, self.stored.start + first * self.dtype.itemsize
+        try:
+            with self.stored.shard.open("rb", buffering=0) as file:
+                while left and (got := os.preadv(file.fileno(), [left], at)):
+                    left, at = left[got:], at + got
+        except OSError as error:
+            raise UserError(f"cannot read {self.name} from {self.stored.shard}: {error}") from None
+        if left:
+            raise UserError(f"{self.stored.shard} ends within {self.name}")
+        return data.view(self.dtype)
+
+
+class StoredTensors:
+    def __init__(self, folder: Path, quantisation: Quantisation) -> None:
+        self._folder = folder
+        self._block = quantisation.block
+        self._stored = list_tensors(folder)
+        self._unused = set(self._stored)
+
+    def matrix(self, module: str, outputs: int, inputs: int, head_rows: int) -> Source:
+        """Its type tells its format: configs' lists of unquantised modules are often wrong."""
+        weight = self._find(f"{module}.weight")
+        self._unused.discard(f"{module}.input_scale")  # For quantising activations to four bits.
+        if weight.dtype in _FP8:
+            return self._fp8(module, outputs, inputs, head_rows)
+        if weight.dtype in _BYTES:
+            return self._nvfp4(module, outputs, inputs)
+        values = self._open(f"{module}.weight", _FLOATS, (outputs, inputs))
+        format = plain(values.dtype)
+        return Source(module, format, outputs, inputs, lambda a, b: Rows.of(values.rows(a, b)))
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Callable[[], Tensor]:
+        return self._open(name, _FLOATS, shape).whole
+
+    def scale(self, name: str) -> float:
+        if name not in self._stored:
+            return 1.0
+        if not 0 < (value := float(self._open(name, _FLOATS, (), (1,)).whole())) < math.inf:
+            raise UserError(f"{name} in {self._folder} is {value}, which is no scale")
+        return value
+
+    def unused(self) -> Collection[str]:
+        return self._unused
+
+    def _fp8(self, module: str, outputs: int, inputs: int, head_rows: int) -> Source:
+        height, format = self._block[0], block_fp8(self._block[1])
+        values = self._open(f"{module}.weight", _FP8, (outputs, inputs))
+        runs = [outputs] if head_rows % FP8_SCALE_ROWS else [outputs, head_rows]
+        grids = [(outputs // run * -(-run // height), format.widths(inputs)[1]) for run in runs]
+        scales = self._open(f"{module}.weight_scale_inv", _SCALES, *dict.fromkeys(grids))
+        run = outputs if scales.stored.shape == grids[0] else head_rows
+
+        def read(start: int, stop: int) -> Rows:
+            row = torch.arange(start, stop)
+            block = row // run * -(-run // height) + row % run // height
+            no_gains = torch.empty(stop - start, 0)
+            return Rows(format, values.rows(start, stop), scales.whole().float()[block], no_gains)
+
+        return Source(module, format, outputs, inputs, read)
+
+    def _nvfp4(self, module: str, outputs: int, inputs: int) -> Source:
+        if inputs % NVFP4.block:
+            raise UserError(f"{module} is NVFP4, but its {inputs} inputs are no multiple of 16")
+        value_width, scale_width, _ = NVFP4.widths(inputs)
+        values = self._open(f"{module}.weight", _BYTES, (outputs, value_width))
+        scales = self._open(f"{module}.weight_scale", _FP8, (outputs, scale_width))
+        gain = self._open(f"{module}.weight_scale_2", _FLOATS, (), (1,))
+
+        def read(start: int, stop: int) -> Rows:
+            gains = gain.whole().float().expand(stop - start, 1)
+            return Rows(NVFP4, values.rows(start, stop), scales.rows(start, stop), gains)
+
+        return Source(module, NVFP4, outputs, inputs, read)
+
+    def _find(self, name: str) -> StoredTensor:
+        if name not in self._stored:
+            raise UserError(f"{self._folder} lacks the tensor {name}")
+        return self._stored[name]
+
+    def _open(self, name: str, types: _Types, *shapes: tuple[int, ...]) -> _Reader:
+        stored = self._find(name)
+        if stored.dtype not in types:
+            expected = " or ".join(types)
+            raise UserError(f"{name} in {stored.shard} is {stored.dtype}, and not {expected}")
+        if stored.shape not in shapes:
+            raise UserError(
+                f"{name} in {stored.shard} has shape {list(stored.shape)}, "
+                f"but config.json implies {' or '.join(str(list(shape)) for shape in shapes)}"
+            )
+        if stored.end - stored.start != math.prod(stored.shape) * types[stored.dtype].itemsize:
+            raise UserError(f"{name} in {stored.shard} has the wrong number of bytes for its shape")
+        self._unused.discard(name)
+        return _Reader(name, stored, types[stored.dtype])

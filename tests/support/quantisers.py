@@ -1,0 +1,49 @@
+"""The published quantised formats, written out plainly and apart from the product's code.
+
+Each function returns a module's tensors by their suffix, and the weight that they stand for.
+"""
+
+import torch
+
+FP8_CONFIG = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+FP8_CONFIG["weight_block_size"] = [128, 128]
+FP4_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
+
+
+def block_fp8(weight, head_rows=None):
+    """With `head_rows`, the blocks restart at each head."""
+    values, scales, meant = [], [], []
+    for band in (b for head in weight.split(head_rows or len(weight)) for b in head.split(128)):
+        blocks = band.split(128, dim=1)
+        # Uneven, so that a neighbouring block's scale would be plainly wrong.
+        row = [b.abs().max() / 448 * (1 + (len(scales) + 2 * i) % 3) for i, b in enumerate(blocks)]
+        coded = [(b / s).to(torch.float8_e4m3fn) for b, s in zip(blocks, row, strict=True)]
+        scales.append(torch.stack(row))
+        values.append(torch.cat(coded, 1))
+        meant.append(torch.cat([c.float() * s for c, s in zip(coded, row, strict=True)], 1))
+    return {"weight": torch.cat(values), "weight_scale_inv": torch.stack(scales)}, torch.cat(meant)
+
+
+def nvfp4(weight):
+    table, groups = torch.tensor(FP4_VALUES), weight.unflatten(1, (-1, 16))
+    outer = weight.abs().max() / (6 * 448)
+    inner = (groups.abs().amax(-1) / (6 * outer)).to(torch.float8_e4m3fn)
+    scales = inner.float()[..., None] * outer
+    codes = ((groups / scales)[..., None] - table).abs().argmin(-1)
+    nibbles = codes.flatten(1).to(torch.uint8)
+    tensors = {"weight": nibbles[:, ::2] | nibbles[:, 1::2] << 4, "weight_scale": inner}
+    tensors |= {"weight_scale_2": outer, "input_scale": torch.tensor(0.01)}
+    return tensors, (table[codes] * scales).flatten(1)
+
+
+def quantised(tensors, choose):
+    """`choose(module)` gives a function above or None. Returns what to store, and what it means."""
+    stored, meant = {}, dict(tensors)
+    for name, tensor in tensors.items():
+        module = name.removesuffix(".weight")
+        if tensor.dim() == 2 and (quantise := choose(module)):
+            parts, meant[name] = quantise(tensor)
+            stored |= {f"{module}.{suffix}": part for suffix, part in parts.items()}
+        else:
+            stored[name] = tensor
+    return stored, meant

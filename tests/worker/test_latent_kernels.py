@@ -1,0 +1,123 @@
+"""Latent attention and the indexer of each back end and instruction set."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from outrider.protocol.models import Unscaled
+from outrider.worker.formats import FP8
+from outrider.worker.kernels.interface import KeyNorm, Rotary
+from outrider.worker.rope import rotations
+from tests.worker.cases import REFERENCE, interpreted, ints, next_batch, noise, paged_state
+
+CONTEXT, PAGE, RANK, ROPE = 300, 5, 36, 8
+# A long row, a short one and an empty one; decoding alone, and beside a chunk.
+STEPS = [{1: 1, 2: 0, 3: 2}, {1: 9, 3: 1}, {}]
+
+
+def filled(kernels, dim, dtype, keys=lambda x: x):
+    """Slot 1 has 280 earlier positions, and slot 3 has 2."""
+    state = paged_state(3, CONTEXT, PAGE)
+    state.computed[1], state.computed[3] = 280, 2
+    cache = kernels.allocate_rows(slots := 3 * CONTEXT + PAGE, dim, dtype)
+    cache.rows.view(dtype)[:slots] = keys(noise(slots, dim)).to(dtype)
+    return state, cache
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, FP8])
+@pytest.mark.parametrize("index", [False, True], ids=["latent", "index"])
+def test_rotate_and_store_row(kernels, index, dtype):
+    def run(kernels):
+        state, cache = filled(kernels, RANK + ROPE, dtype)
+        batch, normed = next_batch(kernels, state, STEPS[0]), RANK + ROPE * index
+        norm = KeyNorm(noise(normed) * 300, noise(normed, seed=1) if index else None, 0.1)
+        rotary = Rotary(rotations(ROPE, 100.0, Unscaled(), CONTEXT), interleaved=not index)
+        q, key = noise(3, 18, 20)[..., 20 - ROPE * (1 + index) :], noise(3, 50)[:, 6:] + 1
+        start, scaled = RANK * (not index), replace(cache, scale=0.5)
+        q = kernels.rotate_and_store_row(q, key, norm, rotary, start, scaled, batch)
+        return q, cache.rows.view(dtype)[batch.cache_slots[0]].float()
+
+    assert_close(run(kernels), run(REFERENCE), atol=1e-3, rtol=1e-5)
+
+
+def test_fp8_rounds_as_torch_does(kernels):
+    """Every value, every tie between two, and just past each tie."""
+    sizes = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = (sizes[1:] + sizes[:-1]) / 2
+    x = torch.cat(
+        [sizes, ties, ties * 1.0001, -ties * 0.9999, torch.tensor([1e9, -449, torch.nan])]
+    )
+    state, key = paged_state(1, 4, 4), torch.cat([torch.ones(2), x])[None]
+    cache, batch = kernels.allocate_rows(8, key.shape[1], FP8), next_batch(kernels, state, {1: 1})
+    rotary, norm = Rotary(rotations(2, 1.0, Unscaled(), 4)), KeyNorm(torch.ones(2), None, 0.0)
+    kernels.rotate_and_store_row(noise(1, 1, 2), key, norm, rotary, 0, cache, batch)
+    expected = x.clamp(-448, 448).to(FP8).float()
+    assert_close(cache.rows.view(FP8)[4, 2:].float(), expected, atol=0, rtol=0, equal_nan=True)
+
+
+def select(kernels, steps, top_k, dtype=torch.bfloat16, keys=torch.round, weights=torch.round):
+    """With whole numbers every score is exact, and many are equal."""
+    state, cache = filled(kernels, 24, dtype, keys)
+    chosen = []
+    for widths in steps:
+        batch = next_batch(kernels, state, widths, padding=1)
+        q, shares = noise(CONTEXT, 19, 24).round(), weights(noise(CONTEXT, 22))
+        q, shares = q[batch.positions], shares[batch.positions][:, 3:]
+        chosen.append(kernels.select_keys(q, shares, cache, batch, top_k).clone())
+    return chosen
+
+
+@pytest.mark.parametrize(("top_k", "dtype"), [(1, torch.float32), (3, torch.float16), (270, FP8)])
+def test_selection_matches_the_reference_ties_included(kernels, top_k, dtype):
+    assert_close(select(kernels, STEPS, top_k, dtype), select(REFERENCE, STEPS, top_k, dtype))
+
+
+@pytest.mark.parametrize(
+    "weights", [lambda w: w * 0, lambda w: w * torch.nan], ids=["zeros of both signs", "NaN"]
+)
+def test_equal_scores_select_the_earliest_keys(kernels, weights):
+    (chosen,) = select(kernels, [{1: 1}], 7, weights=weights)
+    assert chosen.tolist() == [list(range(7)), [0] * 7]
+
+
+def test_triton_scores_a_few_tokens_at_a_time(monkeypatch):
+    kernels = interpreted()
+    monkeypatch.setattr("outrider.worker.kernels.triton.attending.INDEX_SCORE_BYTES", 8 * CONTEXT)
+    assert_close(select(kernels, [{1: 4}], 20), select(REFERENCE, [{1: 4}], 20))
+
+
+def attend(kernels, steps, dtype, sparse):
+    """Slot 1's outputs, and the others'. Where sparse, every key that is not selected is NaN."""
+    state, cache = filled(kernels, RANK + ROPE, dtype)
+    if sparse:
+        unread = ints(p for p in range(CONTEXT) if p % 4)
+        slots = state.page_table[0, 1, unread // PAGE] * PAGE + unread % PAGE
+        cache.rows.view(dtype)[slots] = torch.tensor(torch.nan).to(dtype)
+    outputs = [[], []]
+    for widths in steps:
+        batch = next_batch(kernels, state, widths, padding=1)
+        q = [noise(CONTEXT, 18, size)[batch.positions] for size in (RANK, ROPE)]
+        selected = ints(range(60)) * (1 + 3 * (batch.token_slots[:, None] == 1)).int()
+        out = kernels.attend_latent(
+            *q, replace(cache, scale=2.0), batch, 0.2, selected if sparse else None
+        )
+        assert not out[-1].any()
+        for own, part in enumerate(outputs):
+            part.append(out[(batch.token_slots == 1) != own])
+    return [torch.cat(part) for part in outputs]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sparse"), [(torch.float32, False), (torch.bfloat16, True), (FP8, True)]
+)
+def test_latent_attention_matches_the_reference(kernels, dtype, sparse):
+    case = STEPS, dtype, sparse
+    assert_close(attend(kernels, *case), attend(REFERENCE, *case), atol=5e-5, rtol=1e-4)
+
+
+def test_deterministic_latent_attention_does_not_depend_on_the_chunks():
+    kernels = interpreted(deterministic=True)
+    whole = attend(kernels, [{1: 10}], torch.bfloat16, True)[0]
+    assert torch.equal(attend(kernels, STEPS, torch.bfloat16, True)[0], whole)
