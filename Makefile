@@ -2,21 +2,22 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 VENV ?= .venv
 PEER_VENV ?= .venv-peer
+PARALLEL ?= -n 2 --dist loadfile
 
 NATIVE := services/worker/_native*.so
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c ops/constraints.txt
 
-.PHONY: serve test test-slow lint docs bench kernel-report venv
+.PHONY: serve test test-slow lint docs bench bench-moe kernel-report venv
 
 serve: $(VENV)/.serves
 	@exec $(BIN)/outrider serve --model-path $(MODEL) $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-slow: $(VENV)/.tests
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m slow $(PARALLEL) $(ARGS)
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .
@@ -28,6 +29,9 @@ docs: $(VENV)/.serves
 
 bench: $(VENV)/.tests $(PEER_VENV)/.installed
 	$(BIN)/python -m ops.benchmarks.compare $(MODEL) --peer-python $(PEER_VENV)/bin/python $(ARGS)
+
+bench-moe: $(VENV)/.tests
+	$(BIN)/python -m ops.benchmarks.moe $(ARGS)
 
 venv: $(VENV)/.made
 

@@ -14,12 +14,16 @@ class TransformersPeer:
     def __init__(self, folder: Path, threads: int) -> None:
         torch.set_num_threads(threads)
         torch.set_grad_enabled(False)
-        self._models = [AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)]
-        if torch.cpu._is_avx512_bf16_supported():  # Elsewhere it is several times slower.
-            self._models.append(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16))
+        self._wide, self._narrow = (
+            AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+            for dtype in (torch.float32, torch.bfloat16)
+        )
 
     def __call__(self, task: Task) -> float:
-        return min(_time(model, task) for model in self._models)
+        # Without AVX-512 BF16 it is several times slower on many tokens, but may win on one.
+        decodes_alone = len(task.prompts) == 1 and task.output_tokens > 1
+        both = decodes_alone or torch.cpu._is_avx512_bf16_supported()
+        return min(_time(model, task) for model in [self._wide, self._narrow][: 1 + both])
 
 
 def _time(model: Any, task: Task) -> float:

@@ -45,7 +45,9 @@ def derive_sizes(
         usual = min(GPU_SHARE, max(0, 1 - working / memory))
     fraction = args.get(flags.MEM_FRACTION, math.floor(1000 * usual) / 1000)
     kv_bytes = int(fraction * memory) - rough.weight_bytes
-    fitting = max(1, fitting_pages(kv_bytes, rough.token_bytes, page_size))
+    if (fitting := fitting_pages(kv_bytes, rough.token_bytes, page_size)) < 1:
+        fitting = -(-context // page_size)  # It will be refused, with advice for the usual limits.
+        return Sizes(context, page_size, fraction, fitting * page_size, most_running, chunk)
     ceiling = args.get(flags.MAX_TOTAL_TOKENS, fitting * page_size)
     if ceiling < page_size:
         raise UserError(f"--max-total-tokens {ceiling} is less than --page-size {page_size}")

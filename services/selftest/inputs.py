@@ -48,7 +48,9 @@ class Scale:
         first, last = model.layers[0], read_spec(sparse, "").layers[-1]
         grouped, latent = first.attention, last.attention
         assert isinstance(grouped, GroupedSpec) and isinstance(first.mlp, MlpSpec)
-        assert isinstance(latent, LatentSpec) and latent.indexer and isinstance(last.mlp, ExpertsSpec)
+        assert (
+            isinstance(latent, LatentSpec) and latent.indexer and isinstance(last.mlp, ExpertsSpec)
+        )
         sizes = model.hidden_size, first.mlp.width, model.vocab_size, grouped.heads
         cache = CacheShape(grouped.kv_heads, grouped.key_dim, grouped.value_dim)
         return Scale(*sizes, cache, latent, latent.indexer, last.mlp, **counts)

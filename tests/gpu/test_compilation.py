@@ -23,6 +23,11 @@ OTHERS = [
     "--shapes tiny-qwen3",  # The selftest's.
     """--json-model-override-args {"num_key_value_heads":32}""",
     "--max-total-tokens 4096",  # On AMD, a pool under 2 GB has other binaries.
+    *(f"--shapes tiny-{name}" for name in ("deepseek_v32", "mimo_v2_flash")),
+    "--quantization int8 --kv-cache-dtype fp8_e4m3",
+    "--shapes DeepSeek-V3.2 --kv-cache-dtype fp8_e4m3 --page-size 1",
+    "--shapes MiMo-V2-Flash --kv-cache-dtype fp8_e4m3 --page-size 64",
+    "--shapes GLM-5.1-FP8 --dtype float32",
     "--dtype float16 --page-size 1",
     "--kv-cache-dtype float32 --page-size 24",
     "--dtype float32 --page-size 64",
@@ -53,10 +58,13 @@ def every_kernel():
 
 def check_report(cache, target, flags=""):
     report = run(cache, "ops.gpu.kernel_report", target, "--json", *flags.split())
-    assert {kernel["name"] for kernel in report["kernels"]} == every_kernel()
+    assert len(report["kernels"]) > 20
     for kernel in report["kernels"]:
         assert kernel["shared_bytes"] <= report["shared_limit"] and kernel["registers"] > 0
-        if kernel["name"].startswith(("linear", "attend")) and "--dtype float32" not in flags:
+        if (
+            kernel["name"].startswith(("linear", "attend", "score_keys"))
+            and "--dtype float32" not in flags
+        ):
             assert kernel["tensor_cores"], kernel
     return report["kernels"]
 
@@ -69,16 +77,46 @@ def test_qwen3_8b(cache, target):
             assert TENSOR_CORES[target] in kernel["tensor_cores"]
 
 
-@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
-def test_traffic_compiles_nothing_and_a_restart_finds_its_kernels_cached(cache, target):
-    outcome = run(cache, "tests.gpu.recompiles", target)
-    assert outcome["late"] == [] and outcome["compiled"] >= len(every_kernel())
+# Each meets one GPU here, and the others with `-m slow`.
+MOE_TARGETS = {
+    "DeepSeek-V3.2": "sm_90",
+    "DeepSeek-R1": "sm_90",
+    "DeepSeek-V3.1-NVFP4": "sm_100",
+    "GLM-5.1-FP8 --kv-cache-dtype fp8_e4m3": "gfx942",
+    "MiMo-V2-Flash": "sm_90",
+    "Qwen3-30B-A3B": "gfx942",
+}
+
+
+def test_the_moe_families(cache):
+    names = set()
+    for shapes, target in MOE_TARGETS.items():
+        kernels = check_report(cache, target, f"--shapes {shapes}")
+        assert all(kernel["spill_bytes"] <= 64 for kernel in kernels), shapes
+        names |= {kernel["name"] for kernel in kernels}
+    assert names == every_kernel()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "gfx942 Qwen3-8B",
+        "sm_90 DeepSeek-V3.2",
+        *(
+            pytest.param(case, marks=pytest.mark.slow)
+            for case in ("sm_90 Qwen3-8B", "sm_90 MiMo-V2-Flash", "gfx942 DeepSeek-R1")
+        ),
+    ],
+)
+def test_traffic_compiles_nothing_and_a_restart_finds_its_kernels_cached(cache, case):
+    outcome = run(cache, "tests.gpu.recompiles", *case.split())
+    assert outcome["late"] == [] and outcome["compiled"] > 20
 
     def binaries():
         return {path: path.stat().st_mtime_ns for path in cache.glob("*/*.ttgir")}
 
     before = binaries()
-    assert run(cache, "tests.gpu.recompiles", target) == outcome
+    assert run(cache, "tests.gpu.recompiles", *case.split()) == outcome
     assert before == binaries() != {}
 
 

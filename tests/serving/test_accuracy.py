@@ -1,9 +1,15 @@
 """The real model against transformers."""
 
+import math
+import statistics
+from pydoc_data.topics import topics
+
 import pytest
 import torch
 from transformers import AutoTokenizer
 
+from tests.support.engine import Engine
+from tests.support.messages import submit
 from tests.support.oracle import Oracle
 from tests.support.server import Server, together
 
@@ -79,3 +85,19 @@ def test_the_default_dtype_is_as_close_as_transformers_bfloat16(
     errors = [float(torch.cat(side).abs().mean()) for side in (ours, theirs)]
     print("mean absolute logprob error, ours and transformers':", errors)
     assert errors[0] <= errors[1]
+
+
+def test_int8_weights_and_an_fp8_cache_cost_little_perplexity(smol_folder):
+    """On the Python language reference's prose, which every Python installation has."""
+    tokenizer = AutoTokenizer.from_pretrained(smol_folder)
+    texts = [tokenizer.encode(topics[name])[:1024] for name in ("execmodel", "objects", "naming")]
+
+    def perplexity(*flags):
+        requests = (submit(key, text, 0, score_from=1) for key, text in enumerate(texts))
+        answers = Engine(smol_folder, *flags).run(*requests)
+        return math.exp(-statistics.fmean(p for answer in answers for p in answer.prompt_logprobs))
+
+    usual = perplexity()
+    ratios = [perplexity(*flags) / usual for flags in (["-q", "int8"], ["--kv-cache-dtype", "fp8"])]
+    print(f"perplexity {usual:.3f}; times that with int8 weights, and with an FP8 cache:", ratios)
+    assert 1 not in ratios and ratios[0] < 1.01 and ratios[1] < 1.02

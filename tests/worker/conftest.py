@@ -1,4 +1,7 @@
 import platform
+import re
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -6,16 +9,26 @@ from outrider.worker.kernels.native import library
 from outrider.worker.kernels.native.backend import NativeKernels
 from tests.support.programs import require
 from tests.worker.cases import interpreted
-from tests.worker.remote import RemoteExecutor, build
+from tests.worker.remote import ROOT, RemoteExecutor, build
 
 INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512bf16", "neon"]
+ON_X86 = platform.machine() == "x86_64"
 SANITIZED = [pytest.param(f"{name}-sanitized", marks=pytest.mark.slow) for name in INSTRUCTION_SETS]
 
 
 @pytest.fixture(scope="session")
 def sanitized_runner(tmp_path_factory):
+    """Where the CPU lacks AVX-512, software stands in for it."""
     flags = "-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
-    return build(require("g++"), tmp_path_factory.mktemp("sanitized") / "runner", *flags)
+    folder = tmp_path_factory.mktemp("sanitized")
+    sources = shutil.copytree(ROOT / "services/worker/csrc", folder / "csrc")
+    if "avx512bf16" not in library.instruction_sets(library.load_installed()):
+        flags += ("-D__builtin_cpu_supports(feature)=true", "-Wno-psabi")
+        shim = Path(__file__).with_name("avx512_in_software.h")
+        for path in sources.glob("isa_avx512*.cpp"):
+            code = re.sub(r"BEGIN_TARGET.*|END_TARGET", "", path.read_text())
+            path.write_text(code.replace("<immintrin.h>", f'"{shim}"'))
+    return build(require("g++"), folder / "runner", *flags, sources=list(sources.glob("*.cpp")))
 
 
 @pytest.fixture(scope="session")
@@ -42,7 +55,7 @@ def kernels(request):
 def open_native(request):
     name, _, sanitized = request.param.partition("-")
     installed = library.load_installed()
-    if name in library.instruction_sets(installed):
+    if name in library.instruction_sets(installed) or (sanitized and "512" in name and ON_X86):
         if not sanitized:
             yield NativeKernels(library.Executor(installed, name, threads=3))
             return

@@ -68,7 +68,7 @@ def latent_tile(hardware: Hardware, rank: int, rope: int, size: int) -> Options:
         "BLOCK_RANK": padded(rank),
         "BLOCK_ROPE": padded(rope),
         "num_warps": hardware.warps(256),
-        "num_stages": 3 if roomy else 2 if size == 2 else 1,
+        "num_stages": 5 if roomy else 2 if size == 2 else 1,
     }
 
 

@@ -1,0 +1,92 @@
+"""The manual's example plug-in, found in each of the three ways."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from outrider.config.arguments import parse
+from outrider.config.resolve import PACKAGE_VARIABLE, notices
+from outrider.errors import UserError
+from outrider.worker.building import measure
+from tests.support.checkpoints import write_checkpoint
+from tests.support.engine import settings_for
+from tests.support.oracle import Oracle
+from tests.support.server import Server
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "ops" / "example_plugin"
+PROMPT = list(range(10, 70))
+
+
+def check_answer(server, folder):
+    reply = server.generate(PROMPT, 8)
+    logprobs = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
+    Oracle(folder).check_greedy(PROMPT, reply["output_ids"], logprobs)
+    server.wait_idle()
+
+
+def test_the_manual_shows_the_example():
+    assert (EXAMPLE / "outrider_example/__init__.py").read_text() in (
+        ROOT / "docs/plugins.md"
+    ).read_text()
+
+
+def test_an_installed_package_adds_an_architecture(tmp_path):
+    source, site = shutil.copytree(EXAMPLE, tmp_path / "source"), tmp_path / "site"
+    options = "--no-build-isolation", "--no-index", "--quiet", "--target", site
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
+    folder = write_checkpoint(tmp_path / "model", "mistral", sliding_window=9)
+    with pytest.raises(UserError, match="unsupported architecture 'MistralForCausalLM'"):
+        settings_for(folder)
+    with Server(folder, "--dtype", "float32", env=os.environ | {"PYTHONPATH": str(site)}) as server:
+        check_answer(server, folder)
+        assert [group["window"] for group in server.info()["kv_groups"]] == [None, 9]
+
+
+def test_a_replacement_can_multiply_the_request_limit_by_the_context(families):
+    environment = os.environ | {"PYTHONPATH": str(EXAMPLE), PACKAGE_VARIABLE: "outrider_example"}
+    flags = (
+        "--kv-cache-dtype fp8_e4m3 --mem-fraction-static 0.8 --page-size 1 --disable-radix-cache"
+    )
+    with Server(
+        families["deepseek_v32"], *flags.split(), "--trust-remote-code", env=environment
+    ) as server:
+        assert len(server.generate(PROMPT, 8)["output_ids"]) == 8
+        assert server.info()["model_plugin"] == "outrider_example"
+        server.wait_idle()
+
+
+def test_what_a_plug_in_allocates_is_counted(families, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLE)
+    words = families["deepseek_v32"], "--external-model-package", "outrider_example"
+    plain, replaced = (measure(settings_for(*given)) for given in (words[:1], words))
+    assert replaced.buffer_bytes - plain.buffer_bytes == 4 * 64 * 16384
+
+    words = [str(families["qwen3_moe"]), *words[1:]]
+    (notice,) = notices(parse(words), settings_for(*words))
+    assert "does not supply Qwen3MoeForCausalLM" in notice
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [("1 / 0", "cannot import .* ZeroDivisionError"), ("EntryClass = object", "needs FAMILIES")],
+)
+def test_a_broken_package_is_named(tiny, tmp_path, monkeypatch, code, message):
+    (tmp_path / f"{(name := f'broken_{len(code)}')}.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError, match=message):
+        settings_for(tiny, "--external-model-package", name)
+
+
+def test_a_checkpoints_own_code_is_never_run(families, tmp_path):
+    folder = shutil.copytree(families["mimo_v2_flash"], tmp_path / "model")
+    (folder / "modeling.py").write_text("raise SystemExit('it ran')")
+    override = '{"auto_map": {"AutoModelForCausalLM": "modeling.Model"}}'
+    with Server(folder, "--trust-remote-code", "--hf-overrides", override, cwd=folder) as server:
+        check_answer(server, families["mimo_v2_flash"])
+        server.flush()
+        assert server.info()["kv"]["cached_pages"] == 0

@@ -1,0 +1,40 @@
+// The AVX-512 intrinsics that the kernels use, in plain C++. With these in place of the real ones,
+// any CPU can check those kernels' tile shapes and layouts.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#define VECTOR(name, type, bytes) typedef type name __attribute__((vector_size(bytes), may_alias))
+VECTOR(__m512, float, 64);
+VECTOR(__m512i, int32_t, 64);
+VECTOR(__m512bh, uint32_t, 64);
+VECTOR(__m256i, int32_t, 32);
+VECTOR(Words, int16_t, 64);
+VECTOR(Halves, _Float16, 32);
+VECTOR(HalfWords, uint16_t, 32);
+VECTOR(HalfBytes, int8_t, 32);
+
+inline __m256i _mm256_loadu_si256(const void* p) {
+  __m256i v;
+  __builtin_memcpy(&v, p, sizeof v);
+  return v;
+}
+inline __m512i _mm512_set1_epi32(int32_t x) { return x + __m512i{}; }
+inline __m512i _mm512_add_epi32(__m512i a, __m512i b) { return a + b; }
+inline __m512i _mm512_slli_epi32(__m512i a, int count) { return (__m512i)((__m512bh)a << count); }
+inline __m512 _mm512_cvtph_ps(__m256i a) { return __builtin_convertvector((Halves)a, __m512); }
+inline __m512i _mm512_cvtepu16_epi32(__m256i a) { return __builtin_convertvector((HalfWords)a, __m512i); }
+inline __m512i _mm512_cvtepi8_epi16(__m256i a) { return (__m512i)__builtin_convertvector((HalfBytes)a, Words); }
+inline __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
+  const auto low = [](__m512i v) { return _mm512_slli_epi32(v, 16) >> 16; };
+  return low(a) * low(b) + (a >> 16) * (b >> 16);
+}
+__attribute__((noinline)) inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+  for (int i = 0; i < 16; ++i) c[i] = std::fma(a[i], b[i], c[i]);
+  return c;
+}
+inline __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
+  sum = _mm512_fmadd_ps((__m512)(a & 0xffff0000u), (__m512)(b & 0xffff0000u), sum);
+  return _mm512_fmadd_ps((__m512)(a << 16), (__m512)(b << 16), sum);
+}
