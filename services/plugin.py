@@ -34,4 +34,6 @@ __all__ = [
 
 def read_as(architecture: str, config: Fields) -> ModelSpec:
     """Reads a config as that of a built-in architecture."""
+    if architecture not in _DIALECTS:
+        raise UserError(f"read_as: {architecture!r} is none of {', '.join(_DIALECTS)}")
     return _DIALECTS[architecture].read(config)

@@ -10,7 +10,7 @@ import psutil
 from ops.benchmarks.timers import over_http, peer, report
 from outrider.bench.workloads import WORKLOADS
 from outrider.checkpoint import hub
-from outrider.config.footprint import estimate
+from outrider.config.footprint import estimate_for
 from outrider.launch.background import BackgroundServer, background_server
 from outrider.protocol.settings import Settings
 
@@ -44,8 +44,7 @@ def main() -> None:
 def _memory(server: BackgroundServer, settings: Settings) -> str:
     launcher, groups = psutil.Process(server.pid), server.call("/server_info")["kv_groups"]
     total = sum(p.memory_full_info().pss for p in [launcher, *launcher.children()]) / 1e6
-    types = settings.dtype, settings.kv_cache_dtype, settings.quantization
-    weights = estimate(settings.model, *types).weight_bytes / 1e6
+    weights = estimate_for(settings).weight_bytes / 1e6
     page_bytes = ((g["total_pages"] - g["free_pages"]) * g["token_bytes"] for g in groups)
     used = sum(page_bytes) * settings.page_size / 1e6
     rest = total - weights - used

@@ -13,7 +13,7 @@ import msgspec
 
 from outrider.bench.client import Pacing, connect
 from outrider.bench.workloads import WARM_UP, WORKLOADS
-from outrider.config.footprint import estimate
+from outrider.config.footprint import estimate_for
 from outrider.launch.background import background_server
 from outrider.protocol.settings import Settings
 from outrider.selftest.checkpoints import REAL, write_description
@@ -54,7 +54,7 @@ def _step_bytes(settings: Settings) -> int:
     model = settings.model
     looked_up = 0 if model.tied_embeddings else model.vocab_size * model.hidden_size
     context = WORKLOAD.own_tokens + WORKLOAD.output_tokens // 2
-    rough = estimate(model, settings.dtype, settings.kv_cache_dtype, settings.quantization)
+    rough = estimate_for(settings)
     return (
         int(rough.weight_bytes * (1 - looked_up / rough.parameters)) + context * rough.token_bytes
     )

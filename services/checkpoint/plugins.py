@@ -2,13 +2,19 @@
 
 import importlib.metadata
 import pkgutil
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from outrider.checkpoint.families import Reader
-from outrider.checkpoint.spec import read_built_in
+from outrider.checkpoint.families.common import Fields
+from outrider.checkpoint.spec import architecture_of, read_built_in
 from outrider.errors import UserError
+from outrider.protocol.models import ModelSpec
 
 ENTRY_POINT_GROUP = "outrider.models"
 
@@ -40,13 +46,35 @@ def find_plugin(architecture: str, package: str) -> str:
     return modules[0] if modules else ""
 
 
-def families_of(module: str) -> Mapping[str, Family]:
+@contextmanager
+def blaming(module: str) -> Iterator[None]:
+    """Turns a fault in a plug-in's code into one line, with the place."""
     try:
-        families = getattr(pkgutil.resolve_name(module), "FAMILIES", None)
-    except Exception as error:  # It is other people's code.
+        yield
+    except (UserError, msgspec.ValidationError):
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
         raise UserError(
-            f"cannot import the model plug-in {module}: {type(error).__name__}: {error}"
+            f"the model plug-in {module} failed: {type(error).__name__}: {error} "
+            f"({place.filename}, line {place.lineno})"
         ) from None
+
+
+def read_with(module: str, fields: Fields) -> ModelSpec:
+    """The spec goes through JSON here, as it will on its way to the worker."""
+    architecture = architecture_of(fields)
+    with blaming(module):
+        spec = families_of(module)[architecture].read(fields)
+        if not isinstance(spec, ModelSpec):
+            raise TypeError(f"read returned {type(spec).__name__}, and not a ModelSpec")
+        named = msgspec.structs.replace(spec, architecture=architecture)
+        return msgspec.json.decode(msgspec.json.encode(named), type=ModelSpec)
+
+
+def families_of(module: str) -> Mapping[str, Family]:
+    with blaming(module):
+        families = getattr(pkgutil.resolve_name(module), "FAMILIES", None)
     if not isinstance(families, Mapping) or not all(
         isinstance(family, Family) for family in families.values()
     ):

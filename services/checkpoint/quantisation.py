@@ -15,8 +15,9 @@ _SUPPORTED = "only block FP8 and NVFP4 are"
 
 
 class _Declared(msgspec.Struct):
-    quant_method: str = "modelopt"
+    quant_method: str = ""
     quant_algo: str = ""
+    kv_cache_quant_algo: str = ""
     fmt: str = "e4m3"
     weight_block_size: tuple[Positive, Positive] | None = None
     group_size: Positive = 16
@@ -45,7 +46,11 @@ def _read(declared: _Declared) -> Quantisation:
         *declared.exclude_modules, *declared.ignore,
         *declared.ignored_layers, *declared.modules_to_not_convert,
     )  # fmt: skip
-    if method.startswith("modelopt"):
+    if not (method or algorithm):
+        if declared.kv_cache_quant_algo:  # The weights are plain.
+            return Quantisation()
+        raise UserError(f"it names no quant_method or quant_algo; {_SUPPORTED} supported")
+    if not method or method.startswith("modelopt"):
         if algorithm != "NVFP4":
             raise UserError(f"quant_algo {algorithm!r} is not supported; {_SUPPORTED}")
         if declared.group_size != 16:

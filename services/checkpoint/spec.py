@@ -18,12 +18,13 @@ def architecture_of(fields: Fields) -> str:
 
 
 def read_built_in(fields: Fields) -> ModelSpec:
-    if (name := architecture_of(fields)) not in DIALECTS:
+    known = DIALECTS.get(name := architecture_of(fields))
+    if known is None or fields.get("model_type") not in ("", known.model_type):
         raise UserError(
             f"unsupported architecture {name!r} (model_type {fields.get('model_type', '')!r}); "
             f"supported: {', '.join(DIALECTS)}"
         )
-    return DIALECTS[name].read(fields)
+    return known.read(fields)
 
 
 def read_spec(fields: Fields, source: str, read: Reader = read_built_in) -> ModelSpec:

@@ -4,9 +4,10 @@ import json
 import re
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, processors
 
-from outrider.checkpoint.files import read_text
+from outrider.checkpoint.files import read_optional_json, read_text
+from outrider.checkpoint.generation import special_tokens
 from outrider.errors import UserError
 
 
@@ -29,6 +30,8 @@ class Vocabulary:
             raise UserError(f"{path} is not a tokenizer: {error}") from None
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
+        if read_optional_json(folder / "tokenizer_config.json").get("add_bos_token") is True:
+            _start_with(self.tokenizer, special_tokens(folder).get("bos_token", ""))
         added = self.tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         self._bytes = {index: added[index].content.encode() for index in self.special_ids}
@@ -58,6 +61,15 @@ class Vocabulary:
         # Decoders treat the first token specially, so decode this one as a second.
         text: str = self._decoder.decode(["a", piece])
         return text.removeprefix("a").encode()
+
+
+def _start_with(tokenizer: Tokenizer, token: str) -> None:
+    """DeepSeek's tokenizer.json leaves this to `add_bos_token`."""
+    index = tokenizer.token_to_id(token)
+    if index is not None and tokenizer.encode("").ids[:1] != [index]:
+        special = {"id": "start", "ids": [index], "tokens": [token]}
+        steps = tokenizer.post_processor, processors.TemplateProcessing("start $A", None, [special])
+        tokenizer.post_processor = processors.Sequence([step for step in steps if step is not None])
 
 
 def _decoder_types(state: bytes) -> set[str]:

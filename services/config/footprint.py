@@ -39,16 +39,27 @@ class Footprint:
         )
 
 
-def estimate(model: ModelSpec, dtype: DType, kv_dtype: KvDType, quantization: str) -> Footprint:
+def binding(window: int | None, context: int) -> int | None:
+    """A window that holds the whole context is none."""
+    return window if window and window < context else None
+
+
+def estimate(
+    model: ModelSpec, dtype: DType, kv_dtype: KvDType, quantization: str, context: int
+) -> Footprint:
     """From the config alone, for defaults. It errs low; building the model gives the truth."""
     size = _QUANTISED_BYTES.get(quantization, dtype_bytes(dtype))
     caches: Counter[int | None] = Counter()
     for attention in (layer.attention for layer in model.layers):
-        window = attention.window if isinstance(attention, GroupedSpec) else None
+        window = binding(attention.window, context) if isinstance(attention, GroupedSpec) else None
         caches[window] += attention.cached_values * dtype_bytes(kv_dtype)
     windows = {window: size for window, size in caches.items() if window}
     parameters = model.matrix_parameters
     return Footprint(parameters, int(parameters * size), 0, caches[None], windows)
+
+
+def estimate_for(s: Settings) -> Footprint:
+    return estimate(s.model, s.dtype, s.kv_cache_dtype, s.quantization, s.context_length)
 
 
 def working_bytes(
@@ -92,6 +103,8 @@ def cache_groups(settings: Settings, footprint: Footprint) -> CacheGroups:
     if fitting_pages(spare - cached * row_bytes, footprint.token_bytes, size) < 1:
         cached = 0
     pages = fitting_pages(spare - cached * row_bytes, footprint.token_bytes, size)
+    if not footprint.token_bytes:  # Its pages then only index the prefix cache.
+        pages = rows * -(-settings.context_length // size)
     chunk = settings.chunked_prefill_size
     return CacheGroups(
         FullCache(min(pages, settings.max_total_tokens // size), footprint.token_bytes),
@@ -125,32 +138,42 @@ def _refusal(settings: Settings, footprint: Footprint) -> str:
     )
 
 
-def _remedies(settings: Settings, footprint: Footprint) -> Iterator[str]:
-    s, memory = settings, settings.memory_bytes
+def _remedies(s: Settings, footprint: Footprint) -> Iterator[str]:
+    """Each names every flag that matters, since defaults would move with the change."""
+    rows, chunk, memory = s.max_running_requests, s.chunked_prefill_size, s.memory_bytes
     tokens = min(s.context_length, USEFUL_TOKENS) + 2 * s.page_size
 
-    def needed(rows: int, chunk: int, weights: float = 1.0) -> tuple[float, float]:
-        """Bytes for weights and KV, and for the whole at the default fraction."""
-        static = weights * footprint.weight_bytes + footprint.buffer_bytes
-        static += tokens * footprint.token_bytes + footprint.window_bytes(
-            s.page_size, rows + 1, chunk
-        )
-        if s.device == "cpu":  # KV gets half of what the weights leave.
-            return static, max(static / 0.95, 2 * static - weights * footprint.weight_bytes / 2)
-        working = working_bytes(s.model, s.dtype, chunk, rows, s.context_length, s.page_size)
-        return static, max(static / GPU_SHARE, static + working) / 0.999
+    def needs(rows: int, chunk: int, saved: float = 0) -> tuple[float, float]:
+        """Bytes for weights and KV, and beside them."""
+        static = footprint.fixed_bytes - saved + tokens * footprint.token_bytes
+        static += footprint.window_bytes(s.page_size, rows + 1, chunk)
+        sizes = chunk, rows, s.context_length, s.page_size
+        return static, static / 19 if s.device == "cpu" else working_bytes(s.model, s.dtype, *sizes)
 
-    rows, chunk = s.max_running_requests, s.chunked_prefill_size
-    static, whole = needed(rows, chunk)
-    if whole <= memory or (s.device == "cpu" and static <= 0.95 * memory):
-        yield f"--mem-fraction-static {math.ceil(100 * static / memory) / 100}"
-        return
-    modest = min(rows, 16), min(chunk, 512)
-    if needed(*modest)[1] <= memory:
-        yield "--max-running-requests {} --chunked-prefill-size {}".format(*modest)
-    if s.quantization == "none" and needed(rows, chunk, 1.1 / dtype_bytes(s.dtype))[1] <= memory:
-        yield "--quantization int8"
-    yield f"{math.ceil(whole / GIB)} GiB of memory"
+    def flags(rows: int, chunk: int, memory: int, saved: float = 0) -> str:
+        """Empty if they would not be enough."""
+        static, working = needs(rows, chunk, saved)
+        fraction = math.floor(1000 * (1 - working / memory)) / 1000
+        if static > fraction * memory:
+            return ""
+        if static < GPU_SHARE * memory:
+            fraction = min(fraction, GPU_SHARE)
+        named = f"--mem-fraction-static {fraction}"
+        if footprint.window_token_bytes or rows != s.max_running_requests:
+            named += f" --max-running-requests {rows}"
+        return named + f" --chunked-prefill-size {chunk}" * (chunk != s.chunked_prefill_size)
+
+    modest = [(rows, chunk), *((min(rows, most), min(chunk, 512)) for most in (16, 1))]
+    if found := next(filter(None, (flags(*limits, memory) for limits in modest)), ""):
+        yield found
+    saved = footprint.weight_bytes * (1 - 1.1 / dtype_bytes(s.dtype))
+    if s.quantization == "none" and (found := flags(rows, chunk, memory, saved)):
+        yield f"--quantization int8 {found}"
+    static, working = needs(rows, chunk)
+    if (
+        larger := math.ceil(max(static / GPU_SHARE, static + working) * 1.002 / GIB)
+    ) * GIB > memory:
+        yield f"{larger} GiB of memory and {flags(rows, chunk, larger * GIB)}"
 
 
 def gib(size: float) -> str:

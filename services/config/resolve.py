@@ -4,6 +4,7 @@ import hashlib
 import os
 import secrets
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -11,14 +12,13 @@ import msgspec
 
 from outrider.checkpoint import generation, hub
 from outrider.checkpoint.files import read_json, read_optional_json, user_path, without_nulls
-from outrider.checkpoint.plugins import families_of, find_plugin
+from outrider.checkpoint.plugins import find_plugin, read_with
 from outrider.checkpoint.quantisation import read_quantisation
 from outrider.checkpoint.shards import StoredTensor, count_mtp_layers, list_tensors, tensor_names
 from outrider.checkpoint.spec import architecture_of, read_built_in, read_spec
 from outrider.config import flags
 from outrider.config.arguments import Arguments
 from outrider.config.flags import Flag
-from outrider.config.footprint import estimate
 from outrider.config.machine import Machine, inspect
 from outrider.config.sizing import derive_sizes, recorded_sizes
 from outrider.errors import UserError
@@ -61,9 +61,7 @@ def describe(args: Arguments, machine: Machine) -> Settings:
     dtype = _dtype(args, flags.DTYPE, model.dtype)
     kv_dtype = cast(KvDType, _dtype(args, flags.KV_CACHE_DTYPE, dtype))
     quantization = _quantization(args, model)
-    sizes = derive_sizes(
-        args, model, machine, dtype, estimate(model, dtype, kv_dtype, quantization)
-    )
+    sizes = derive_sizes(args, model, machine, dtype, kv_dtype, quantization)
 
     tokenizer = args.get(flags.TOKENIZER_PATH, source)
     tokenizer_folder = folder if tokenizer == source else hub.fetch_tokenizer(tokenizer)
@@ -192,7 +190,7 @@ def _external_package(args: Arguments) -> str:
 
 
 def _read_model(folder: Path, config: dict[str, Any], plugin: str) -> ModelSpec:
-    read = families_of(plugin)[architecture_of(config)].read if plugin else read_built_in
+    read = partial(read_with, plugin) if plugin else read_built_in
     model = read_spec(config, str(folder / "config.json"), read)
     model = msgspec.structs.replace(model, quantisation=read_quantisation(folder, config))
     if names := tensor_names(folder):

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from outrider.config import flags
 from outrider.config.arguments import Arguments
-from outrider.config.footprint import GPU_SHARE, Footprint, fitting_pages, working_bytes
+from outrider.config.footprint import GPU_SHARE, estimate, fitting_pages, working_bytes
 from outrider.config.machine import Machine
 from outrider.errors import UserError
 from outrider.protocol.models import DType, ModelSpec
-from outrider.protocol.settings import Device
+from outrider.protocol.settings import Device, KvDType
 
 # A pool of this many tokens for each running request lets typical ones finish unpreempted.
 TYPICAL_REQUEST_TOKENS = 256
@@ -26,7 +26,12 @@ class Sizes:
 
 
 def derive_sizes(
-    args: Arguments, model: ModelSpec, machine: Machine, dtype: DType, rough: Footprint
+    args: Arguments,
+    model: ModelSpec,
+    machine: Machine,
+    dtype: DType,
+    kv_dtype: KvDType,
+    quantization: str,
 ) -> Sizes:
     """Always complete, even for a model that does not fit: only building it can tell that."""
     on_cpu, memory = machine.device == "cpu", machine.memory_bytes
@@ -35,6 +40,7 @@ def derive_sizes(
         raise UserError(
             f"--context-length {context} is more than the model's {model.max_positions} positions"
         )
+    rough = estimate(model, dtype, kv_dtype, quantization, context)
     page_size = args.get(flags.PAGE_SIZE, 16)
     chunk = _chunk_tokens(args, context, 512 if on_cpu else 8192)
     most_running = args.get(flags.MAX_RUNNING_REQUESTS, 64 if on_cpu else 512)
@@ -53,10 +59,14 @@ def derive_sizes(
         raise UserError(f"--max-total-tokens {ceiling} is less than --page-size {page_size}")
     pages = min(fitting, ceiling // page_size, args.get(flags.MAX_TOTAL_PAGES, fitting))
     tokens = pages * page_size
-    affordable = tokens // min(context, TYPICAL_REQUEST_TOKENS)
-    if row_bytes := rough.window_bytes(page_size, 1, 0):  # Windows get a quarter of the KV.
-        affordable = min(affordable, kv_bytes // 4 // row_bytes)
-    running = args.get(flags.MAX_RUNNING_REQUESTS, min(max(16, affordable), pages, most_running))
+    chunk = min(chunk, tokens)
+    affordable = max(16, tokens // min(context, TYPICAL_REQUEST_TOKENS))
+    if row_bytes := rough.window_bytes(page_size, 1, 0):  # Windows get a quarter of the KV, or all.
+        share = (kv_bytes - rough.window_bytes(page_size, 0, chunk)) * (
+            0.25 if rough.token_bytes else 0.75
+        )
+        affordable = max(1, min(affordable, int(share / row_bytes)))
+    running = args.get(flags.MAX_RUNNING_REQUESTS, min(affordable, pages, most_running))
     return Sizes(context, page_size, fraction, tokens, running, chunk)
 
 

@@ -20,7 +20,7 @@ import structlog
 from outrider import logs
 from outrider.checkpoint.shards import has_weights
 from outrider.config.arguments import parse
-from outrider.config.footprint import estimate, has_room
+from outrider.config.footprint import estimate_for, has_room
 from outrider.config.resolve import (
     describe,
     inspect_machine,
@@ -62,7 +62,7 @@ def _check_before_download(words: Sequence[str], settings: Settings) -> None:
 
     It runs in a process of its own, to keep torch out of this one.
     """
-    rough = estimate(settings.model, settings.dtype, settings.kv_cache_dtype, settings.quantization)
+    rough = estimate_for(settings)
     generous = replace(rough, weight_bytes=2 * rough.weight_bytes)
     if has_weights(Path(settings.model_folder)) or has_room(settings, generous):
         return

@@ -13,7 +13,6 @@ from outrider.config.arguments import Arguments, parse
 from outrider.config.footprint import cache_groups, gib
 from outrider.config.machine import Machine, inspect
 from outrider.config.resolve import describe, inspect_machine, log_level, notices
-from outrider.errors import UserError
 from outrider.protocol.settings import Settings
 
 USAGE = """\
@@ -45,7 +44,7 @@ def plan(words: Sequence[str]) -> None:
         for notice in notices(args, settings):
             log.warning(notice)
         _measure(settings, report)
-    except UserError as error:
+    except Exception as error:
         report["error"] = str(error)
         raise
     finally:

@@ -65,7 +65,9 @@ class Memory:
     def share(self, row: Row, cached: list[int]) -> None:
         self.pool.hold(cached)
         for window in self._windows:
-            window.seat(row.slot, row.request.hashes.hashes, len(cached))
+            hashes, prompt = row.request.hashes.hashes, len(row.request.submit.prompt)
+            landmarks = len(self.pool.match(hashes)), prompt // self._limits.page_size
+            window.seat(row.slot, hashes, len(cached), landmarks)
         self._grant(row, cached)
         self._table.published[row.slot] = len(cached)
 

@@ -1,7 +1,8 @@
 """The pages of one cache group, and the prefix cache over them.
 
 A page is free, held by requests, or idle: held by nobody, but still findable by the hash of the
-tokens up to its end. Idle pages are evicted least recently used first.
+tokens up to its end. Idle pages are evicted least recently used first, except that minor ones go
+first while they are the majority.
 """
 
 from collections import OrderedDict
@@ -56,6 +57,7 @@ class PagePool:
         self._free: list[int] = []
         self._trimmed = 0  # This many at the start of `_free` take no memory either.
         self._idle: OrderedDict[int, None] = OrderedDict()
+        self._minor: OrderedDict[int, None] = OrderedDict()  # Among the idle.
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
@@ -91,29 +93,32 @@ class PagePool:
     def hold(self, pages: Iterable[int]) -> None:
         for page in pages:
             self._idle.pop(page, None)
+            self._minor.pop(page, None)
             self.holders[page] = self.holders.get(page, 0) + 1
 
     def publish(self, page: int, page_hash: bytes) -> None:
         """Makes a held, fully computed page findable, unless an equal one is held too."""
         if (equal := self._by_hash.get(page_hash, page)) in self._idle:  # It may be evicted next.
-            del self._idle[equal], self._hash_of[equal], self._by_hash[page_hash]
-            self._free.append(equal)
+            self._free.append(self._evict(equal))
         if self._by_hash.setdefault(page_hash, page) == page:
             self._hash_of[page] = page_hash
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], minor: bool = False) -> None:
         # Last page first: a prefix then outlives its continuations, which are useless without it.
         for page in reversed(pages):
             if holders := self.holders.pop(page) - 1:
                 self.holders[page] = holders
             elif page in self._hash_of:
                 self._idle[page] = None
+                if minor:
+                    self._minor[page] = None
             else:
                 self._free.append(page)
 
     def flush(self) -> None:
         self._free += sorted(self._idle, reverse=True)
         self._idle.clear()
+        self._minor.clear()
         self._by_hash.clear()
         self._hash_of.clear()
 
@@ -129,6 +134,7 @@ class PagePool:
         places = [*self._free, *self._idle, *self.holders]
         assert sorted(places) == list(range(1, self._touched + 1)), "a page is lost or listed twice"
         assert {page: h for h, page in self._by_hash.items()} == self._hash_of
+        assert self._minor.keys() <= self._idle.keys()
         assert self._idle.keys() <= self._hash_of.keys(), "an idle page cannot be found"
         assert self._hash_of.keys().isdisjoint(self._free), "a free page can still be found"
 
@@ -139,6 +145,11 @@ class PagePool:
         if self._touched < self.total:
             self._touched += 1
             return self._touched
-        page, _ = self._idle.popitem(last=False)
-        del self._by_hash[self._hash_of.pop(page)]
+        return self._evict(
+            next(iter(self._minor if 2 * len(self._minor) > len(self._idle) else self._idle))
+        )
+
+    def _evict(self, page: int) -> int:
+        self._minor.pop(page, None)
+        del self._idle[page], self._by_hash[self._hash_of.pop(page)]
         return page

@@ -2,8 +2,11 @@
 
 A row holds only those that its next queries can see, and those that plans in flight write. The pool
 is large enough for every admitted row to do so, so it never causes a preemption. Pages that a
-window has left stay in the prefix cache until they are evicted.
+window has left stay in the prefix cache. Most are minor, so that one long request cannot push out
+the windows that others are likely to continue from.
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,6 +22,7 @@ class Window:
         self.pool = PagePool(cache.pages)
         self.grants = Grants()
         self.held: dict[int, list[int]] = {}  # By slot: the pages of indices `_first` to `_end`.
+        self._landmarks: dict[int, Sequence[int]] = {}
         self._window = cache.window
         self._limits = limits
         self._table = table
@@ -40,7 +44,9 @@ class Window:
                 end = index
         return end
 
-    def seat(self, slot: int, hashes: list[bytes], hit: int) -> None:
+    def seat(self, slot: int, hashes: list[bytes], hit: int, landmarks: Sequence[int]) -> None:
+        """`landmarks` are page counts near which a later prompt may well branch off."""
+        self._landmarks[slot] = landmarks
         first = self._oldest(hit)
         self.held[slot] = pages = self.pool.match(hashes[first:hit])
         self.pool.hold(pages)
@@ -62,12 +68,15 @@ class Window:
         self.pool.publish(self.held[slot][index - self._first[slot]], page_hash)
 
     def slide(self, slots: Int32) -> None:
-        firsts = (self._table.computed[slots] - self._window + 1) // self._limits.page_size
+        size = self._limits.page_size
+        firsts = (self._table.computed[slots] // size * size - self._window + 1) // size
         moving = firsts > self._first[slots]
         for slot, first in zip(slots[moving].tolist(), firsts[moving].tolist(), strict=True):
-            left = first - self._first[slot]
-            self.pool.release(self.held[slot][:left][::-1])  # The oldest is evicted first.
-            del self.held[slot][:left]
+            pages, before = self.held[slot], int(self._first[slot])
+            wanted = [range(self._oldest(end - 1), end + 1) for end in self._landmarks[slot] if end]
+            for index, page in enumerate(pages[: first - before], before):
+                self.pool.release([page], minor=not any(index in span for span in wanted))
+            del pages[: first - before]
             self._first[slot] = first
 
     def _oldest(self, pages: int) -> int:

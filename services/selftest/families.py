@@ -1,4 +1,4 @@
-"""Serving a tiny model of each family, with graphs on and off, beside a reference server."""
+"""Serving a tiny model of each family, with graphs on and off, beside the reference."""
 
 import math
 import statistics
@@ -13,11 +13,19 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+import torch
 from msgspec import Struct
 
+from outrider.config.arguments import parse
+from outrider.config.machine import inspect
+from outrider.config.resolve import describe
 from outrider.errors import UserError
 from outrider.launch.background import BackgroundServer, background_server
+from outrider.protocol.control import CacheGroups, FullCache, WindowCache
 from outrider.selftest.checkpoints import TINY, write_description
+from outrider.worker.building import load_model, measure
+from outrider.worker.kernels.reference.backend import ReferenceKernels
+from outrider.worker.state import new_state
 
 OUTPUT_TOKENS = 5
 # The long prompt takes several chunks, three rows are padded to four, and two graphs share memory.
@@ -75,7 +83,7 @@ def _check(
     problems = [
         f"with graphs {run.graphs}, logprobs are {run.logprob_error:.3g} from the reference's"
         for run in runs
-        if not run.logprob_error <= LOGPROB_TOLERANCES[dtype]
+        if not run.logprob_error <= LOGPROB_TOLERANCES[dtype] / (2 if chooses else 1)
     ]
     if exact and not same:
         problems.append("the answer changes with the schedule")
@@ -88,18 +96,21 @@ def _serve(
     prompts: Prompts,
     summarise: Callable[[list[float]], float],
 ) -> tuple[list[Run], bool]:
-    lines = [[*model, *REFERENCE], *([*model, *flags, *mode] for mode in MODES.values())]
+    lines = [[*model, *flags, *mode] for mode in MODES.values()]
     runs, answers = [], []
     with ExitStack() as stack:
         with ThreadPoolExecutor(len(lines)) as pool:
-            reference, *servers = pool.map(stack.enter_context, map(background_server, lines))
+            servers = list(pool.map(stack.enter_context, map(background_server, lines)))
+        reference = _Reference(model)
         for mode, server in zip(MODES, servers, strict=True):
             alone = _generate(server, prompts[-1:])
             started = time.perf_counter()
             together = _generate(server, prompts)
             batch_ms = round(1000 * (time.perf_counter() - started), 1)
-            error = summarise(_errors(reference, prompts, together))
-            runs.append(Run(mode, error, round(server.ready_s, 1), batch_ms))
+            errors = [
+                e for pair in zip(prompts, together, strict=True) for e in reference.errors(*pair)
+            ]
+            runs.append(Run(mode, summarise(errors), round(server.ready_s, 1), batch_ms))
             answers += [together, [*together[:-1], *alone]]
     return runs, all(answer == answers[0] for answer in answers)
 
@@ -111,24 +122,34 @@ def _generate(server: BackgroundServer, prompts: Prompts) -> list[Any]:
     return [r["meta_info"]["output_token_logprobs"] for r in server.call("/generate", body)]
 
 
-def _errors(reference: BackgroundServer, prompts: Prompts, outputs: list[Any]) -> list[float]:
-    """The reference scores the same tokens, so a near tie cannot send the two down other paths.
+class _Reference:
+    """The torch kernels on the CPU, in one pass and without a scheduler."""
 
-    Each logprob must be close to the reference's for that token, and to that of its best token.
-    """
-    errors = []
-    for prompt, output in zip(prompts, outputs, strict=True):
+    def __init__(self, model: list[str]) -> None:
+        settings = describe(parse([*model, *REFERENCE]), inspect("cpu", 0))
+        self._kernels = ReferenceKernels(torch.device("cpu"), getattr(torch, settings.dtype))
+        whole = settings.max_total_tokens // settings.page_size
+        windows = tuple(
+            WindowCache(whole, 0, size) for size in measure(settings).window_token_bytes
+        )
+        self._groups = CacheGroups(FullCache(whole, 0), windows)
+        self._model = load_model(settings, self._kernels, self._groups, settings.max_total_tokens)
+
+    def errors(self, prompt: list[int], output: list[Any]) -> list[float]:
+        """It scores the same tokens, so a near tie cannot send the two down other paths.
+
+        Each logprob must be close to the reference's for that token, and to that of its best token.
+        """
         if len(output) != OUTPUT_TOKENS:
-            return [math.inf]
-        body = {
-            "input_ids": prompt + [token for _, token, _ in output],
-            "sampling_params": {"max_new_tokens": 0},
-            "return_logprob": True,
-            "logprob_start_len": len(prompt) - 1,
-            "top_logprobs_num": 1,
-        }
-        meta = reference.call("/generate", body)["meta_info"]
-        scored = meta["input_token_logprobs"][1:], meta["input_top_logprobs"][1:]
-        for ours, same, (best,) in zip(output, *scored, strict=True):
-            errors.append(max(abs(ours[0] - same[0]), abs(ours[0] - best[0])))
-    return errors
+            return [math.inf] * OUTPUT_TOKENS
+        tokens = torch.tensor([*prompt, *(token for _, token, _ in output)])
+        count = len(tokens) - 1
+        state = new_state(2, count, 1, self._kernels.device, len(self._groups.in_order))
+        state.tokens[1], state.page_table[:, 1] = tokens, torch.arange(count)
+        rows = torch.tensor([1], dtype=torch.int32), torch.tensor([0, count], dtype=torch.int32)
+        hidden = self._model.hidden_states(self._kernels.advance(state, *rows, count, count))
+        logprobs = self._model.logits(hidden[-OUTPUT_TOKENS:]).float().log_softmax(-1)
+        return [
+            max(abs(ours - float(row[token])), abs(ours - float(row.max())))
+            for (ours, token, _), row in zip(output, logprobs, strict=True)
+        ]

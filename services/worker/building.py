@@ -9,7 +9,7 @@ import structlog
 import torch
 from torch import Tensor
 
-from outrider.checkpoint.plugins import families_of
+from outrider.checkpoint.plugins import blaming, families_of
 from outrider.checkpoint.shards import has_weights, mtp_layer, tensor_names
 from outrider.config.footprint import Footprint
 from outrider.protocol.control import CacheGroups
@@ -33,8 +33,7 @@ log = structlog.get_logger()
 def measure(settings: Settings) -> Footprint:
     """Where the weights are at hand, this also checks every tensor's name, type and shape."""
     kernels = ReferenceKernels(torch.device("meta"), getattr(torch, settings.dtype))
-    positions = min(settings.context_length, settings.max_total_tokens)
-    model, scope = _build(settings, kernels, positions, lambda group: 0)
+    model, scope = _build(settings, kernels, settings.context_length, lambda group: 0)
     weights, sizes = scope.loader.weight_bytes, scope.caches.token_bytes
     windows = {window: size for window, size in sizes.items() if window}
     buffers = max(0, _meta_bytes(model) - weights)
@@ -60,7 +59,7 @@ def _build(
     dtype = getattr(torch, settings.dtype)
     loader = Loader(_tensors(settings), kernels, dtype, int8=settings.quantization == "int8")
     scope = Scope(settings, kernels, loader, Caches(settings, kernels, positions, slots))
-    model = (families_of(plugin)[spec.architecture].build if plugin else Decoder)(scope, spec)
+    model = _from_plugin(plugin, scope) if plugin else Decoder(scope, spec)
 
     def optional(name: str) -> bool:
         return name.endswith(OPTIONAL_TENSORS) or mtp_layer(name, spec) in range(spec.mtp_layers)
@@ -68,6 +67,15 @@ def _build(
     # More threads than cores, since some wait for the disk.
     loader.finish(min(MAX_LOAD_THREADS, 2 * settings.cpu_threads), optional)
     return model, scope
+
+
+def _from_plugin(plugin: str, scope: Scope) -> Model:
+    spec = scope.settings.model
+    with blaming(plugin):
+        model = families_of(plugin)[spec.architecture].build(scope, spec)
+        if not isinstance(model, Model):
+            raise TypeError(f"build returned {type(model).__name__}, without a model's two methods")
+    return model
 
 
 def _tensors(settings: Settings) -> Tensors:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from outrider.config.footprint import binding
 from outrider.protocol.models import Rope
 from outrider.protocol.settings import Settings
 from outrider.worker.formats import FP8
@@ -30,7 +31,7 @@ class Caches:
     def keys_and_values(
         self, heads: int, key_dim: int, value_dim: int, window: int | None
     ) -> KvCache:
-        window = window if window and window < self._context else None
+        window = binding(window, self._context)
         self.token_bytes[window] += heads * (key_dim + value_dim) * self.dtype.itemsize
         group = list(self.token_bytes).index(window)
         shape = CacheShape(heads, key_dim, value_dim, group, window)

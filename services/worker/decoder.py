@@ -4,7 +4,7 @@ It knows nothing of devices, back ends, quantisation or flags.
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -17,6 +17,7 @@ from outrider.worker.layers.latent import LatentAttention
 from outrider.worker.layers.scope import Scope
 
 
+@runtime_checkable
 class Model(Protocol):
     def hidden_states(self, batch: Batch) -> Tensor:
         """[tokens, hidden], after the final norm."""

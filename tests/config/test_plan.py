@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from outrider.config.footprint import estimate
+from outrider.config.footprint import estimate_for
 from outrider.errors import UserError
 from outrider.plan import command
 from outrider.selftest.checkpoints import REAL
@@ -82,6 +82,10 @@ def test_published_sizes(plan, published, name, billions, bytes_each, token_valu
         ("MiMo-V2-Flash", "--device-memory 96GiB"),
         ("MiMo-V2-Flash", "--device-memory 330GiB --max-running-requests 512"),
         ("MiMo-V2-Flash", "--device-memory=200g --device cpu"),
+        ("MiMo-V2-Flash", "--device-memory 320GiB"),
+        ("MiMo-V2-Flash", "--device-memory 400GiB --chunked-prefill-size -1"),
+        ("Qwen3-30B-A3B", "--device-memory 48GiB --mem-fraction-static 0.8"),
+        ("Qwen3-8B", "--device-memory 14GiB --mem-fraction-static 0.5 --quantization int8"),
         ("Qwen3-8B", "--device-memory 18GiB"),
         ("Qwen3-8B", "--device-memory 19.7GiB"),
         ("Qwen3-8B", "--device-memory 14GB --device cpu"),
@@ -92,7 +96,7 @@ def test_every_remedy_makes_it_fit(plan, published, name, words):
     report = plan(folder := published(name), *words.split())
     assert not report["fits"] and report["parameters"] and report["max_total_tokens"] == 0
     for remedy in report["error"].split("It would fit with ")[1].split(", or "):
-        change = re.sub(r"(\d+) GiB of memory", r"--device-memory \1GiB", remedy)
+        change = re.sub(r"(\d+) GiB of memory and", r"--device-memory \1GiB", remedy)
         assert plan(folder, *words.split(), *change.split())["max_total_tokens"] > 4000, remedy
 
 
@@ -106,10 +110,26 @@ def test_it_agrees_with_what_a_worker_allocates(plan, family):
     assert report["max_running_requests"] == engine.core.limits.max_running
 
     exact = measure(settings := settings_for(family))
-    rough = estimate(settings.model, "float32", "float32", "none")
+    rough = estimate_for(settings)
     assert 0.99 < rough.weight_bytes / exact.weight_bytes <= 1
     assert rough.token_bytes == exact.token_bytes == report["kv_bytes_per_token"]
     assert rough.window_token_bytes == exact.window_token_bytes
+
+
+def test_a_small_pool_needs_only_small_windows(plan, published):
+    words = "--device-memory", "340GiB", "--chunked-prefill-size", -1, "--max-total-tokens", 8192
+    assert plan(published("MiMo-V2-Flash"), *words, "--mem-fraction-static", 0.9)["fits"]
+
+
+@pytest.mark.parametrize("excluded", ["mlp", "model.layers.0.mlp", "*.mlp.*_proj", "layers.0.mlp*"])
+def test_an_exclusion_may_name_a_part_of_a_module(plan, published, excluded):
+    def size(*names):
+        declared = {"quant_method": "FP8", "weight_block_size": [128, 128], "ignored_layers": names}
+        changes = json.dumps({"quantization_config": declared, "num_hidden_layers": 1})
+        return plan(published("Qwen3-8B"), "--hf-overrides", changes)["weight_bytes_per_rank"]
+
+    assert size("ml", "lp") == size()
+    assert size(excluded) - size() == pytest.approx(3 * 4096 * 12288, rel=0.01)
 
 
 def test_a_weight_index_tells_the_formats_and_the_mtp_layers(plan, published):

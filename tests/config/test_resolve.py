@@ -146,7 +146,7 @@ def test_a_gpu_keeps_room_for_its_largest_step(tmp_path):
     assert 1 < spare_gib(23, "--max-running-requests", 16) < spare_gib(23) < 6
     assert spare_gib(23) < spare_gib(23, "--chunked-prefill-size", 16384)
     with pytest.raises(UserError, match=r"does not fit.*--chunked-prefill-size"):
-        spare_gib(18)
+        spare_gib(19)
 
 
 def test_generation_config_gives_defaults_and_stop_tokens(tiny, tmp_path):

@@ -18,7 +18,7 @@ from outrider.selftest.timing import Peaks
 from outrider.worker.kernels.interface import Kernels
 from outrider.worker.kernels.native.backend import NativeKernels
 from outrider.worker.kernels.select import KernelChoice
-from tests.support.server import run_outrider
+from tests.support.server import OUTRIDER, run_outrider
 from tests.worker.cases import HOST, interpreted
 
 SMALL = command.scale_for(KernelChoice("triton", HOST, torch.float32, 1, False, 16))
@@ -50,9 +50,8 @@ def check_json(done):
 
 
 def test_it_passes_offline_and_names_every_kernel_and_family():
-    report = check_json(
-        run_outrider("selftest", "--json", env=os.environ | {"HF_HUB_OFFLINE": "1"})
-    )
+    words, offline = [*OUTRIDER, "selftest", "--json"], os.environ | {"HF_HUB_OFFLINE": "1"}
+    report = check_json(subprocess.run(words, capture_output=True, text=True, env=offline))
     assert report["ok"] and report["kernel_backend"] == "native"
     assert set(TINY) == {dialect.model_type for dialect in DIALECTS.values()}
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from outrider.protocol.control import WindowCache, window_pages
 from outrider.protocol.outputs import Admitted, Closed
 from outrider.scheduler.core import Core
 from outrider.scheduler.limits import Limits
@@ -95,6 +96,30 @@ def test_eviction_takes_the_least_recently_used_prefix():
         rig.run(submit(key, prompt, 1))
     assert prefilled(rig.run(submit(8, old, 1))) == 1
     assert prefilled(rig.run(submit(9, recent, 1))) > 20
+
+
+def windowed():
+    return Rig(
+        pages=2000, context_length=2000, windows=(WindowCache(window_pages(9, 4, 8, 32), 1, 9),)
+    )
+
+
+def test_a_long_request_does_not_push_out_the_window_at_anothers_end():
+    rig = windowed()
+    rig.run(submit(0, range(100), 1))
+    rig.run(submit(1, [*range(999, 0, -1)], 500))
+    assert prefilled(rig.run(submit(2, range(110), 1))) == 10
+
+
+def test_the_window_where_prompts_branch_is_learnt():
+    rig = windowed()
+    runs = [rig.run(submit(key, [*range(100), *[key] * 900], 1)) for key in range(4)]
+    assert list(map(prefilled, runs)) == [1000, 1000, 900, 900]
+
+
+def test_requests_that_arrive_together_share_a_window():
+    together = [submit(key, [*range(100), 500 + key], 2) for key in range(5)]
+    assert prefilled(windowed().run(*together)) == 100 + 5
 
 
 def test_the_youngest_row_is_preempted():

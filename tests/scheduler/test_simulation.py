@@ -43,7 +43,7 @@ def hash_pages_alone(hashes, tokens):
     [
         (Memory, "release", free_pages_at_once),
         (PageHashes, "extend", hash_pages_alone),
-        (PagePool, "release", lambda pool, pages: None),
+        (PagePool, "release", lambda pool, pages, minor=False: None),
         (Window, "slide", lambda window, slots: None),
         (Window, "longest_hit", lambda window, hashes, most: most),
     ],

@@ -73,13 +73,24 @@ def test_what_a_plug_in_allocates_is_counted(families, monkeypatch):
 
 @pytest.mark.parametrize(
     ("code", "message"),
-    [("1 / 0", "cannot import .* ZeroDivisionError"), ("EntryClass = object", "needs FAMILIES")],
+    [
+        ("1 / 0", r"failed: ZeroDivisionError.*line 2"),
+        ("EntryClass = object", "needs FAMILIES"),
+        ("FAMILIES = {LLAMA: Family(Decoder, lambda config: None)}", "read returned NoneType"),
+        (
+            "FAMILIES = {LLAMA: Family(Decoder, lambda c: read_as('Qwen3', c))}",
+            "'Qwen3' is none of",
+        ),
+        ("FAMILIES = {LLAMA: Family(lambda scope, spec: None)}", "build returned NoneType"),
+    ],
 )
 def test_a_broken_package_is_named(tiny, tmp_path, monkeypatch, code, message):
-    (tmp_path / f"{(name := f'broken_{len(code)}')}.py").write_text(code)
+    (tmp_path / f"{(name := f'broken_{len(code)}')}.py").write_text(
+        f"from outrider.plugin import *; LLAMA = 'LlamaForCausalLM'\n{code}"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(UserError, match=message):
-        settings_for(tiny, "--external-model-package", name)
+        measure(settings_for(tiny, "--external-model-package", name))
 
 
 def test_a_checkpoints_own_code_is_never_run(families, tmp_path):

@@ -10,13 +10,12 @@ FP8_CONFIG["weight_block_size"] = [128, 128]
 FP4_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 
 
-def block_fp8(weight, head_rows=None):
-    """With `head_rows`, the blocks restart at each head."""
+def block_fp8(weight, headroom=3):
+    """Headroom varies from block to block, so that a neighbour's scale would be plainly wrong."""
     values, scales, meant = [], [], []
-    for band in (b for head in weight.split(head_rows or len(weight)) for b in head.split(128)):
+    for top, band in enumerate(weight.split(128)):
         blocks = band.split(128, dim=1)
-        # Uneven, so that a neighbouring block's scale would be plainly wrong.
-        row = [b.abs().max() / 448 * (1 + (len(scales) + 2 * i) % 3) for i, b in enumerate(blocks)]
+        row = [b.abs().max() / 448 * (1 + (top + 2 * i) % headroom) for i, b in enumerate(blocks)]
         coded = [(b / s).to(torch.float8_e4m3fn) for b, s in zip(blocks, row, strict=True)]
         scales.append(torch.stack(row))
         values.append(torch.cat(coded, 1))

@@ -41,3 +41,17 @@ def test_tokens_that_the_tokenizer_adds_take_no_room_in_the_text(smol_folder, tm
 def test_text_that_cannot_fit_is_refused_without_being_tokenized(smol_folder):
     with pytest.raises(ApiError, match="the prompt has 100000 characters"):
         asyncio.run(prompts(smol_folder, 100).from_value("x" * 100_000, "p"))
+
+
+@pytest.mark.parametrize("in_tokenizer", [False, True])
+def test_add_bos_token_starts_a_plain_prompt_with_one(smol_folder, tmp_path, in_tokenizer):
+    tokenizer = Vocabulary(smol_folder).tokenizer
+    plain = tokenizer.encode("Hi there").ids
+    if in_tokenizer:
+        start = [("<|im_start|>", 1)]
+        tokenizer.post_processor = processors.TemplateProcessing("<|im_start|> $A", None, start)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    config = '{"add_bos_token": true, "bos_token": {"content": "<|im_start|>"}}'
+    (tmp_path / "tokenizer_config.json").write_text(config)
+    assert asyncio.run(prompts(tmp_path, 9).from_value("Hi there", "p")).tolist() == [1, *plain]
+    assert Vocabulary(tmp_path).tokenizer.encode("Hi there", add_special_tokens=False).ids == plain

@@ -7,11 +7,14 @@ from random import Random
 import pytest
 import torch
 from structlog.testing import capture_logs
+from transformers import AutoConfig
 
+from outrider.config.arguments import parse
+from outrider.config.resolve import describe
 from outrider.errors import UserError
 from outrider.worker.building import measure
 from tests.support import quantisers
-from tests.support.engine import Engine, settings_for
+from tests.support.engine import CPU, Engine, settings_for
 from tests.support.families import FAMILIES, draw_family, save_checkpoint, write_family
 from tests.support.messages import submit
 from tests.support.oracle import Oracle
@@ -61,8 +64,7 @@ def test_other_configs(tmp_path, name, fields):
 def fp8(name, module):
     if module.endswith(UNQUANTISED) or (name == "mimo_v2_flash" and module.endswith("o_proj")):
         return None
-    restarts = name == "mimo_v2_flash" and module.endswith("0.self_attn.k_proj")
-    return partial(quantisers.block_fp8, head_rows=192 if restarts else None)
+    return quantisers.block_fp8
 
 
 def nvfp4(name, module):
@@ -97,6 +99,36 @@ def test_a_quantised_checkpoint_equals_transformers_and_stays_small(tmp_path, na
         if hasattr(a, "rank")
     )
     assert measure(settings_for(folder)).weight_bytes < 1.05 * on_disk + absorbed
+
+
+@pytest.mark.parametrize("joined", [True, False], ids=["as published", "keys alone"])
+def test_mimos_blocks_that_restart_at_each_head(tmp_path, joined):
+    config, tensors = draw_family("mimo_v2_flash", num_hidden_layers=2)
+    k, v = (f"model.layers.0.self_attn.{part}_proj.weight" for part in "kv")
+    tensors[v][:64] *= 3
+    heads = zip(tensors[k].split(192), tensors[v].split(128), strict=True)
+    coded = [
+        quantisers.block_fp8(part, headroom=1)
+        for head in heads
+        for part in ([torch.cat(head)] if joined else head)
+    ]
+    values, scales = (
+        torch.cat([c[name] for c, _ in coded]) for name in ("weight", "weight_scale_inv")
+    )
+    meant = torch.cat([weight for _, weight in coded])
+    for name, rows in [(k, slice(192)), (v, slice(192, 320))]:
+        tensors[name] = meant.view(2, 320, -1)[:, rows].flatten(0, 1)
+    oracle = Oracle(save_checkpoint(tmp_path / "meant", config, tensors))
+    for name, rows, blocks in [(k, slice(192), slice(2)), (v, slice(192, 320), slice(2, 3))]:
+        tensors[name] = values.view(2, 320, -1)[:, rows].flatten(0, 1)
+        tensors[f"{name}_scale_inv"] = scales.view(2, 3, -1)[:, blocks].reshape(-1, 1).clone()
+    check(oracle, save_checkpoint(tmp_path, config | {"quantization_config": FP8_CONFIG}, tensors))
+
+
+def test_a_config_saved_again_by_transformers_gives_the_same_model(family, tmp_path):
+    AutoConfig.from_pretrained(family).save_pretrained(tmp_path)
+    saved = describe(parse([str(tmp_path)]), CPU).model
+    assert saved.layers == settings_for(family).model.layers
 
 
 def test_modules_of_one_matmul_in_different_formats(tmp_path):

@@ -40,7 +40,7 @@ def read_mimo(fields: Fields) -> ModelSpec:
     )
     sliding = GroupedSpec(
         *(c.swa_num_attention_heads, c.swa_num_key_value_heads, c.swa_head_dim, c.swa_v_head_dim),
-        rope=read_rope(c, rope_theta=c.swa_rope_theta).rope(c.swa_head_dim),
+        rope=read_rope(c, "sliding_attention", rope_theta=c.swa_rope_theta).rope(c.swa_head_dim),
         qkv_bias=c.attention_bias,
         value_gain=c.attention_value_scale,
         sinks=c.add_swa_attention_sink_bias,

@@ -74,8 +74,12 @@ class RopeFields(msgspec.Struct):
         return self.magnitude(1)
 
 
-def read_rope(config: Common, **overrides: Any) -> RopeFields:
-    parts = without_nulls(config.rope_parameters), without_nulls(config.rope_scaling), overrides
+def read_rope(config: Common, layer_type: str = "full_attention", **own: Any) -> RopeFields:
+    """`own` is what this type of layer has under keys of its own, in the older spelling."""
+    newer = config.rope_parameters
+    if any(isinstance(value, dict) for value in newer.values()):
+        newer, own = {}, msgspec.convert(newer.get(layer_type), dict[str, Any])
+    parts = without_nulls(newer), without_nulls(config.rope_scaling), without_nulls(own)
     given = parts[0] | parts[1] | parts[2]
     kinds = (part.get(name) for part in reversed(parts) for name in ("rope_type", "type"))
     inherited = {

@@ -30,7 +30,7 @@ class Scope:
         return self.loader.tensor(self.prefix + name, shape, dtype)
 
     def source(self, module: str, outputs: int, inputs: int, heads: int = 1) -> Source:
-        return self.loader.source(self.prefix + module, outputs, inputs, outputs // heads)
+        return self.loader.source(self.prefix + module, outputs, inputs, heads)
 
     def cache_scale(self, part: str) -> float:
         """What an FP8 cache divides keys ("k") or values ("v") by."""

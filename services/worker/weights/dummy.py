@@ -13,7 +13,7 @@ from outrider.protocol.models import Quantisation
 from outrider.worker.formats import FP8_SCALE_ROWS, NVFP4, Format, Rows, block_fp8, plain
 from outrider.worker.weights.sources import Source
 
-NEVER_QUANTISED = "*embed_tokens", "lm_head", "*.gate", "*.eh_proj", "*.weights_proj"
+NEVER_QUANTISED = "embed_tokens", "lm_head", "gate", "eh_proj", "weights_proj"
 # Drawing every value would take hours for a large model, so larger matrices repeat some rows.
 DRAWN_VALUES = 1 << 18
 REPEATED_ROWS = 67 * FP8_SCALE_ROWS
@@ -27,11 +27,14 @@ class DummyTensors:
         formats = {"none": self._plain, "fp8": block_fp8(declared.block[1]), "nvfp4": NVFP4}
         self._declared = formats[declared.method]
         self._names = names
-        patterns = (*NEVER_QUANTISED, *declared.excluded)
-        self._excluded = re.compile("|".join(map(fnmatch.translate, patterns)))
+        # A pattern may name a module, one that holds it, or the end of either.
+        patterns = (
+            fnmatch.translate(f"{name}.*") for name in (*NEVER_QUANTISED, *declared.excluded)
+        )
+        self._excluded = re.compile(rf"(?:[^.]*\.)*?(?:{'|'.join(patterns)})")
         self._repeated = cache(partial(_draw, "", REPEATED_ROWS))
 
-    def matrix(self, module: str, outputs: int, inputs: int, head_rows: int) -> Source:
+    def matrix(self, module: str, outputs: int, inputs: int, heads: int) -> Source:
         format = self._format(module)
 
         def read(start: int, stop: int) -> Rows:
@@ -55,7 +58,7 @@ class DummyTensors:
         if f"{module}.weight" in self._names:
             scaled = any(f"{module}.weight_scale{end}" in self._names for end in ("", "_inv"))
         else:
-            scaled = not self._excluded.match(module)
+            scaled = not self._excluded.match(f"{module}.")
         return self._declared if scaled else self._plain
 
 

@@ -51,9 +51,9 @@ class Loader:
     def scale(self, name: str) -> float:
         return self._tensors.scale(name)
 
-    def source(self, module: str, outputs: int, inputs: int, head_rows: int) -> Source:
+    def source(self, module: str, outputs: int, inputs: int, heads: int) -> Source:
         self.parameters += outputs * inputs
-        return self._tensors.matrix(module, outputs, inputs, head_rows)
+        return self._tensors.matrix(module, outputs, inputs, heads)
 
     def matrix(
         self, stacks: Sequence[Stack], biases: Sequence[Tensor] = (), precise: bool = False

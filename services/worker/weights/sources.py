@@ -33,8 +33,8 @@ class Source:
 
 
 class Tensors(Protocol):
-    def matrix(self, module: str, outputs: int, inputs: int, head_rows: int) -> Source:
-        """FP8 blocks may restart at every `head_rows` rows."""
+    def matrix(self, module: str, outputs: int, inputs: int, heads: int) -> Source:
+        """FP8 blocks may restart at each of its `heads`."""
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Callable[[], Tensor]: ...
 

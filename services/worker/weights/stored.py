@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ _FLOATS: _Types = {
 }
 _SCALES: _Types = {**_FLOATS, "F8_E8M0": torch.float8_e8m0fnu}
 _FP8: _Types = {"F8_E4M3": FP8}
+_FP8_LARGEST = 0x7E
 _BYTES: _Types = {"U8": torch.uint8}
 
 
@@ -54,6 +56,29 @@ class _Reader:
         return data.view(self.dtype)
 
 
+class _KeyTail(NamedTuple):
+    """MiMo's global layers were quantised with each head's keys and values as one matrix.
+
+    So the block that holds a head's last key rows goes on into its first value rows.
+    """
+
+    scales: _Reader
+    spare_rows: int
+
+
+def _scaled_by_first(rows: int, values: _Reader, heads: int, columns: int) -> bool:
+    """Whether some block's scale came from its first rows, so that they must belong to it.
+
+    That tells a conversion which quantised the values alone, and has the same shapes.
+    """
+    sizes = (values.whole().view(torch.uint8) & 0x7F).view(heads, -1, values.stored.shape[1])
+    for block in torch.split(sizes, columns, 2):
+        first, rest = block[:, :rows].amax((1, 2)), block[:, rows:].amax((1, 2))
+        if ((first == _FP8_LARGEST) & (rest < _FP8_LARGEST)).any():
+            return True
+    return False
+
+
 class StoredTensors:
     def __init__(self, folder: Path, quantisation: Quantisation) -> None:
         self._folder = folder
@@ -61,12 +86,12 @@ class StoredTensors:
         self._stored = list_tensors(folder)
         self._unused = set(self._stored)
 
-    def matrix(self, module: str, outputs: int, inputs: int, head_rows: int) -> Source:
+    def matrix(self, module: str, outputs: int, inputs: int, heads: int) -> Source:
         """Its type tells its format: configs' lists of unquantised modules are often wrong."""
         weight = self._find(f"{module}.weight")
         self._unused.discard(f"{module}.input_scale")  # For quantising activations to four bits.
         if weight.dtype in _FP8:
-            return self._fp8(module, outputs, inputs, head_rows)
+            return self._fp8(module, outputs, inputs, heads)
         if weight.dtype in _BYTES:
             return self._nvfp4(module, outputs, inputs)
         values = self._open(f"{module}.weight", _FLOATS, (outputs, inputs))
@@ -86,21 +111,38 @@ class StoredTensors:
     def unused(self) -> Collection[str]:
         return self._unused
 
-    def _fp8(self, module: str, outputs: int, inputs: int, head_rows: int) -> Source:
+    def _fp8(self, module: str, outputs: int, inputs: int, heads: int) -> Source:
         height, format = self._block[0], block_fp8(self._block[1])
         values = self._open(f"{module}.weight", _FP8, (outputs, inputs))
+        head_rows, blocks = outputs // heads, format.widths(inputs)[1]
         runs = [outputs] if head_rows % FP8_SCALE_ROWS else [outputs, head_rows]
-        grids = [(outputs // run * -(-run // height), format.widths(inputs)[1]) for run in runs]
+        grids = [(outputs // run * -(-run // height), blocks) for run in runs]
         scales = self._open(f"{module}.weight_scale_inv", _SCALES, *dict.fromkeys(grids))
         run = outputs if scales.stored.shape == grids[0] else head_rows
+        key_tail = self._key_tail(module, heads, blocks) if head_rows == height else None
 
         def read(start: int, stop: int) -> Rows:
             row = torch.arange(start, stop)
-            block = row // run * -(-run // height) + row % run // height
-            no_gains = torch.empty(stop - start, 0)
-            return Rows(format, values.rows(start, stop), scales.whole().float()[block], no_gains)
+            own = scales.whole().float()[row // run * -(-run // height) + row % run // height]
+            if key_tail and not _scaled_by_first(key_tail.spare_rows, values, heads, format.block):
+                borrowed = (
+                    key_tail.scales.whole().float().view(heads, -1, blocks)[row // height, -1]
+                )
+                own = borrowed.where(row[:, None] % height < key_tail.spare_rows, own)
+            return Rows(format, values.rows(start, stop), own, torch.empty(stop - start, 0))
 
         return Source(module, format, outputs, inputs, read)
+
+    def _key_tail(self, module: str, heads: int, blocks: int) -> _KeyTail | None:
+        """For a `v_proj` whose `k_proj` has blocks that restart at each head."""
+        keys, height = module.removesuffix("v_proj") + "k_proj", self._block[0]
+        if not module.endswith("v_proj") or f"{keys}.weight_scale_inv" not in self._stored:
+            return None
+        rows, name = self._find(f"{keys}.weight").shape[0], f"{keys}.weight_scale_inv"
+        if self._find(name).shape[0] == -(-rows // height):
+            return None
+        grid = heads * -(-rows // heads // height), blocks
+        return _KeyTail(self._open(name, _SCALES, grid), -(rows // heads) % height)
 
     def _nvfp4(self, module: str, outputs: int, inputs: int) -> Source:
         if inputs % NVFP4.block:
