@@ -68,14 +68,17 @@ void widen_panel(const Matrix& m, Int index, Int first, Int count, float* to) {
     for (Int k = first; k < end; k += kWidenStep) {
       const float scale = scales[k / m.block];
       const Int stop = std::min(k + kWidenStep, end) * kPanel;
-      for (Int i = k * kPanel; i < stop; i += kPanel, to += kPanel) {
-        prefetch(panel + i, 1024);
-        UNROLL for (int c = 0; c < kPanel; c += kLanes) store(to + c, load(panel + i + c) * scale);
+      Int i = k * kPanel;
+      for (; i + 2 * kLanes <= stop; i += 2 * kLanes, to += 2 * kLanes) {
+        prefetch(panel + i, 4096);
+        widen_twice(panel + i, scale, to);
       }
+      if (i < stop) store(to, load(panel + i) * scale);
     }
   } else if constexpr (std::is_same_v<W, Fp4>) {
     const Fp8* scales = (const Fp8*)m.scales + index * m.depth;
     for (Int k = first; k < end; k += 8, to += 8 * kPanel) {
+      prefetch(panel + k / 8 * kPanel, 2048);
       UNROLL for (int c = 0; c < kPanel; c += kLanes) {
         const Vec scale = load(scales + k / 16 * kPanel + c) * load(m.gains + index * kPanel + c);
         const Bits codes = load_bits(panel + k / 8 * kPanel + c);

@@ -13,16 +13,29 @@ INLINE Vec load(const float* p) { return *(const Unaligned*)p; }
 INLINE Bits load_bits(const void* p) { return (Bits) * (const Unaligned*)p; }
 INLINE void store(float* p, Vec v) { *(Unaligned*)p = v; }
 
-// Moved up by seven bits, an e4m3 number is a half of 1/256 of its value.
+// Moved up by seven bits, a sign-extended e4m3 number is a half of 1/256 of its value.
+template <class Shorts>
+INLINE void to_halves(Shorts extended, F16* halves) {
+  Shorts bits = extended << 7;
+  bits ^= (bits + 0x80) & 0x4000;  // Clears the sign's second copy, or sets that bit for NaN.
+  std::memcpy(halves, &bits, sizeof bits);
+}
+
 INLINE Vec load(const Fp8* p) {
   typedef int8_t Bytes __attribute__((vector_size(kLanes), aligned(1), may_alias));
-  typedef int16_t Signed __attribute__((vector_size(2 * kLanes)));
   typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
-  Shorts bits = (Shorts) __builtin_convertvector(*(const Bytes*)p, Signed) << 7;
-  bits ^= (bits + 0x80) & 0x4000;  // Clears the sign's second copy, or sets that bit for NaN.
   F16 halves[kLanes];
-  std::memcpy(halves, &bits, sizeof bits);
+  to_halves(__builtin_convertvector(*(const Bytes*)p, Shorts), halves);
   return load(halves) * 256.0f;
+}
+
+// Two vectors at once, for half of the integer work.
+INLINE void widen_twice(const Fp8* p, float scale, float* to) {
+  typedef uint16_t Shorts __attribute__((vector_size(sizeof(Vec))));
+  F16 halves[2 * kLanes];
+  to_halves((Shorts)load_int_pairs((const int8_t*)p), halves);
+  store(to, load(halves) * (256 * scale));
+  store(to + kLanes, load(halves + kLanes) * (256 * scale));
 }
 
 // For the end of an array: lanes past `left` read as `fill`, and are not written.

@@ -17,6 +17,7 @@ NEVER_QUANTISED = "embed_tokens", "lm_head", "gate", "eh_proj", "weights_proj"
 # Drawing every value would take hours for a large model, so larger matrices repeat some rows.
 DRAWN_VALUES = 1 << 18
 REPEATED_ROWS = 67 * FP8_SCALE_ROWS
+_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 class DummyTensors:
@@ -32,10 +33,11 @@ class DummyTensors:
             fnmatch.translate(f"{name}.*") for name in (*NEVER_QUANTISED, *declared.excluded)
         )
         self._excluded = re.compile(rf"(?:[^.]*\.)*?(?:{'|'.join(patterns)})")
+        self._formats = cache(self._format)
         self._repeated = cache(partial(_draw, "", REPEATED_ROWS))
 
     def matrix(self, module: str, outputs: int, inputs: int, heads: int) -> Source:
-        format = self._format(module)
+        format = self._formats(_EXPERT.sub(".experts.0.", module))  # A layer's all have one format.
 
         def read(start: int, stop: int) -> Rows:
             if outputs * inputs <= DRAWN_VALUES:
