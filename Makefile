@@ -1,4 +1,5 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+HEAD ?= head
 PYTHON ?= python3
 VENV ?= .venv
 PEER_VENV ?= .venv-peer
@@ -8,7 +9,7 @@ NATIVE := services/worker/_native*.so
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c ops/constraints.txt
 
-.PHONY: serve test test-slow lint docs bench bench-moe kernel-report venv
+.PHONY: serve test test-slow lint docs bench bench-moe bench-speculation kernel-report venv
 
 serve: $(VENV)/.serves
 	@exec $(BIN)/outrider serve --model-path $(MODEL) $(ARGS)
@@ -32,6 +33,9 @@ bench: $(VENV)/.tests $(PEER_VENV)/.installed
 
 bench-moe: $(VENV)/.tests
 	$(BIN)/python -m ops.benchmarks.moe $(ARGS)
+
+bench-speculation: $(VENV)/.serves
+	$(BIN)/python -m ops.benchmarks.speculation $(MODEL) --head $(HEAD) $(ARGS)
 
 venv: $(VENV)/.made
 

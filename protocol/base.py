@@ -45,3 +45,9 @@ def total(counts: Int32) -> int:
     if len(counts) and counts.min() < 0:
         raise ValueError("a count is negative")
     return int(counts.sum())
+
+
+def runs(counts: Int32) -> tuple[Int64, Int64]:
+    """For runs of these lengths, end to end: each entry's run, and its place in that run."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]

@@ -95,3 +95,4 @@ class Status(Tagged, frozen=True):
     preemptions: Count
     step_age_s: float  # How long the worker has been on its current step; 0 when idle.
     tokens_per_s: float  # Over the last log interval.
+    accept_length: float  # Tokens for each decode step of a row, since the start.

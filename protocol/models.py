@@ -147,6 +147,17 @@ class LayerSpec(Struct, frozen=True):
     mlp: MlpSpec | ExpertsSpec
 
 
+class MtpLayout(Struct, frozen=True):
+    """How a family stores its multi-token prediction layers."""
+
+    layer: LayerSpec
+    prefix: str  # Of the tensor names, before the layer's number.
+    first: int  # The first layer's number.
+    mlp_norm: str
+    final_norm: str
+    chained: bool  # The first layer drafts every position, and not one layer each.
+
+
 class Quantisation(Struct, frozen=True):
     """What the checkpoint declares. Where its tensors are at hand, they decide module by module."""
 
@@ -166,6 +177,7 @@ class ModelSpec(Struct, frozen=True):
     tied_embeddings: bool
     dtype: DType
     mtp_layers: int = 0  # Stored after the others, to draft with.
+    mtp: MtpLayout | None = None  # None: the family has no such layers.
     quantisation: Quantisation = Quantisation()
     extras: dict[str, Any] = {}  # For a plug-in's own values, which must be JSON.
 

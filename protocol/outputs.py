@@ -105,6 +105,7 @@ class Usage(Record, frozen=True):
     cached_tokens: Count
     preemptions: Count
     dp_group: Count
+    decode_steps: Count
     drafted: Count
     accepted: Count
 

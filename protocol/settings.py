@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from outrider.protocol.drafters import DrafterSpec, Speculation
 from outrider.protocol.models import DType, ModelSpec
 
 KvDType = Literal["float32", "bfloat16", "float16", "fp8_e4m3"]
@@ -47,6 +48,9 @@ class Settings(Struct, frozen=True):
     context_length: int
     random_seed: int
 
+    drafter: DrafterSpec
+    speculation: Speculation
+
     host: str
     port: int
     stream_interval: int
@@ -88,6 +92,7 @@ class Settings(Struct, frozen=True):
             "max_running_requests",
             "chunked_prefill_size",
             "cuda_graph_bs",
+            "speculation",
             "tp_size",
             "dp_size",
         )

@@ -48,13 +48,14 @@ class Admit(Record, frozen=True):
     admission: Count  # Tells this stay in the slot from every other.
     tokens: Int32  # The prompt, then any output so far.
     prompt_length: Positive
-    computed: Count  # Leading positions whose KV is already in its pages.
+    cached: Count  # Leading positions whose KV is already in its pages, and is never written.
+    computed: Count  # Where it starts: a drafter needs the last cached positions' states again.
     sampling: Sampling
     trace: TraceContext
 
     def __post_init__(self) -> None:
         check_columns(len(self.tokens), np.int32, tokens=self.tokens)
-        if self.computed >= len(self.tokens) or self.prompt_length > len(self.tokens):
+        if not self.computed <= self.cached < len(self.tokens) >= self.prompt_length:
             raise ValueError("an admission must leave at least its last token to compute")
 
 
@@ -89,7 +90,7 @@ class Plan(Tagged, frozen=True):
     admit: tuple[Admit, ...]
     pages: tuple[Pages, ...]  # One for each cache group, in the order of `Ready`.
     chunks: tuple[Chunk, ...]
-    decodes: Int32  # Slots; each is `verify_k + 1` positions wide.
+    decodes: Int32  # Slots; each is `verify_k + 1` positions wide, and then drafts.
 
     def __post_init__(self) -> None:
         check_columns(len(self.release), np.int32, release=self.release)
@@ -115,7 +116,7 @@ class PromptScores(Record, frozen=True):
 
 
 class RowError(Record, frozen=True):
-    """A fault of one request; the others in its step go on."""
+    """A fault of one request, after any tokens that it got. The others in its step go on."""
 
     slot: Positive
     admission: Count
@@ -129,11 +130,12 @@ class Result(Tagged, frozen=True):
     step: Count
     dp_group: Count
     duration_us: Count
+    draft_us: Count  # The part of it that went on drafting for the next step.
     slots: Int32
     admissions: Int64
     positions: Int32  # Of the row's first new token.
     counts: Int32  # New tokens: the row's run in `scores`.
-    drafted: Int32
+    drafted: Int32  # Verified in this step, filler apart.
     accepted: Int32
     scores: Scores
     prompt_scores: tuple[PromptScores, ...]

@@ -9,10 +9,11 @@ from outrider.errors import UserError
 USAGE = """\
 usage: outrider COMMAND [FLAG ...]
 
-  serve     serve a model over HTTP
-  plan      report a model's memory on a device, without loading it
-  bench     measure an OpenAI-compatible server
-  selftest  check and time the kernels on this machine
+  serve        serve a model over HTTP
+  plan         report a model's memory on a device, without loading it
+  train-draft  train a head that drafts tokens for a model
+  bench        measure an OpenAI-compatible server
+  selftest     check and time the kernels on this machine
 
 outrider COMMAND --help lists a command's flags; outrider --version prints the version."""
 
@@ -41,6 +42,10 @@ def _run(words: Sequence[str]) -> None:
             from outrider.plan.command import plan
 
             plan(rest)
+        case ["train-draft", *rest]:
+            from outrider.training.command import train_draft
+
+            train_draft(rest)
         case ["bench", *rest]:
             from outrider.bench.command import bench
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import triton
 
-from ops.gpu.offline import MACHINE, TARGETS, Offline
+from ops.gpu.offline import MACHINE, TARGETS, Offline, drafting_flags
 from outrider import logs
 from outrider.config.arguments import parse
 from outrider.config.resolve import resolve
@@ -32,15 +32,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags are the server's.")
     parser.add_argument("target", choices=TARGETS)
     parser.add_argument("--shapes", choices=SHAPES, default="Qwen3-8B")
+    parser.add_argument("--drafter", choices=["NEXTN", "EAGLE", "EAGLE3", "NGRAM"], default="NONE")
     parser.add_argument("--json", action="store_true")
     args, flags = parser.parse_known_args()
     if triton.knobs.runtime.interpret:
         parser.error("unset TRITON_INTERPRET")
     logs.configure("warning", "report")
     platform, config = Offline(args.target), SHAPES[args.shapes]
-    layers = min(2, config["num_hidden_layers"])
+    config = config | {"num_hidden_layers": min(2, config["num_hidden_layers"])}
     with tempfile.TemporaryDirectory() as scratch:
-        folder = write_description(Path(scratch), config | {"num_hidden_layers": layers})
+        folder = write_description(Path(scratch), config)
+        flags += drafting_flags(folder / "head", config, args.drafter)
         settings = resolve(parse([str(folder), "--load-format", "dummy", *flags]), MACHINE)
     groups = size_caches(settings)
     for kind in (TritonKernels, DeterministicTritonKernels):

@@ -6,13 +6,17 @@ Triton remembers its target, so a process can have only one.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from outrider.checkpoint.spec import read_spec
 from outrider.config.machine import Machine
+from outrider.selftest.checkpoints import Config, write_description
+from outrider.training.head import Design
 from outrider.worker.kernels.interface import Recording
 from outrider.worker.kernels.triton.platforms import Grid, fp8_type
 from outrider.worker.kernels.triton.tiles import Hardware
@@ -40,6 +44,17 @@ TARGETS: Mapping[str, Target] = {
     "sm_89": _target("cuda", 89, 128, 99),  # RTX 4090
 }
 MACHINE = Machine("cuda", 80 << 30, cores=1, native_kernels=False, triton="compiler")
+
+
+def drafting_flags(folder: Path, target: Config, algorithm: str) -> list[str]:
+    """For `--load-format dummy`. A head gets the shape that training would give it."""
+    flags, spec = ["--speculative-algorithm", algorithm], read_spec(target, "")
+    if not algorithm.startswith("EAGLE"):
+        return flags
+    config = Design.for_target(spec).config(spec)
+    if algorithm == "EAGLE":
+        del config["architectures"], config["draft_vocab_size"]
+    return [*flags, "--speculative-draft-model-path", str(write_description(folder, config))]
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,6 +26,7 @@ SMALL_FILES = (
     *TOKENIZER_FILES,
 )
 WEIGHT_FILES = ("model*.safetensors", INDEX)
+TORCH_FILE = "pytorch_model.bin"  # Many draft heads are published only so.
 ANSWER_TIMEOUT_S = 5
 
 log = structlog.get_logger()
@@ -47,6 +48,24 @@ def fetch_weights(source: str, description: Path) -> Path:
 
 def fetch_model(source: str) -> Path:
     return fetch_weights(source, fetch_description(source, "main"))
+
+
+def fetch_head_description(source: str, revision: str) -> Path:
+    def is_whole(folder: Path) -> bool:
+        return (folder / "config.json").exists() and has_head_weights(folder)
+
+    return _fetch(source, revision, ("config.json", "hf_quant_config.json", INDEX), is_whole)
+
+
+def fetch_head_weights(source: str, description: Path) -> Path:
+    for patterns in (WEIGHT_FILES, (TORCH_FILE,)):
+        if has_head_weights(folder := _fetch(source, description.name, patterns, has_head_weights)):
+            return folder
+    raise UserError(f"the draft {source} has neither safetensors weights nor {TORCH_FILE}")
+
+
+def has_head_weights(folder: Path) -> bool:
+    return has_weights(folder) or (folder / TORCH_FILE).exists()
 
 
 def fetch_tokenizer(source: str) -> Path:

@@ -191,6 +191,69 @@ DISABLE_OVERLAP = switch(
     "--async-scheduling",
 )
 
+MOST_DRAFTS = 31
+SPECULATIVE_ALGORITHM = Flag(
+    "--speculative-algorithm",
+    values.choice({name: name.upper() for name in ("eagle", "eagle3", "nextn", "ngram", "none")}),
+    "the draft's own kind, or none",
+    "`EAGLE`, `EAGLE3`, `NEXTN` or `NGRAM`. `EAGLE` without a draft path uses the MTP layers.",
+)
+DRAFT_PATH = Flag(
+    "--speculative-draft-model-path --speculative-draft-model",
+    text,
+    "none",
+    "Folder or hub id of an EAGLE or EAGLE-3 head.",
+)
+DRAFT_REVISION = Flag(
+    "--speculative-draft-model-revision", text, "main", "Its branch, tag or commit on the hub."
+)
+DRAFT_QUANTIZATION = Flag(
+    "--speculative-draft-model-quantization",
+    one_of("int8", "unquant"),
+    "`int8` with `--quantization int8`",
+    "`int8` quantises the drafter's plain weights while they load; `unquant` does not.",
+)
+SPECULATIVE_STEPS = Flag(
+    "--speculative-num-steps",
+    integer(1, MOST_DRAFTS),
+    "3; `NGRAM`: 7",
+    "The most tokens to draft for a step.",
+)
+SPECULATIVE_TOKENS = Flag(
+    "--speculative-num-draft-tokens",
+    integer(2, MOST_DRAFTS + 1),
+    "the steps plus 1",
+    "The most positions to verify in a step.",
+)
+SPECULATIVE_TOPK = Flag(
+    "--speculative-eagle-topk", integer(1), "1", "Only 1 is accepted: drafts are chains."
+)
+NGRAM_SHORTEST = Flag(
+    "--speculative-ngram-min-match-window-size",
+    integer(1, 32),
+    "1",
+    "The fewest tokens that `NGRAM` must match.",
+)
+NGRAM_LONGEST = Flag(
+    "--speculative-ngram-max-match-window-size",
+    integer(1, 32),
+    "12",
+    "The most tokens that `NGRAM` compares.",
+)
+MULTI_LAYER = switch(
+    "--enable-multi-layer-eagle", "Draft with one MTP layer for each position, as MiMo always does."
+)
+DISABLE_ADAPTIVE = switch(
+    "--disable-adaptive-speculation", "Always draft the most, whatever it gains or costs."
+)
+SPECULATIVE_CONFIG = Flag(
+    "--speculative-config -sc",
+    values.json_object,
+    "none",
+    "vLLM's JSON object: `method`, `model`, `revision`, `quantization`, `num_speculative_tokens`, "
+    "`prompt_lookup_min`, `prompt_lookup_max`.",
+)
+
 CONFIG = Flag("--config", text, "none", "YAML file of flags; the command line overrides it.")
 LOG_LEVEL = Flag(
     "--log-level",
@@ -223,6 +286,11 @@ SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
         MEM_FRACTION, MAX_TOTAL_TOKENS, MAX_TOTAL_PAGES, KV_CACHE_DTYPE, PAGE_SIZE,
         MAX_RUNNING_REQUESTS, CHUNKED_PREFILL_SIZE, MAX_PREFILL_TOKENS, DISABLE_RADIX_CACHE,
         DISABLE_OVERLAP,
+    ),
+    "Speculation": (
+        SPECULATIVE_ALGORITHM, DRAFT_PATH, DRAFT_REVISION, DRAFT_QUANTIZATION, SPECULATIVE_STEPS,
+        SPECULATIVE_TOKENS, SPECULATIVE_TOPK, NGRAM_SHORTEST, NGRAM_LONGEST, MULTI_LAYER,
+        DISABLE_ADAPTIVE, SPECULATIVE_CONFIG,
     ),
     "Files and logs": (CONFIG, LOG_LEVEL, LOG_REQUESTS, DECODE_LOG_INTERVAL, CHECK_INVARIANTS),
 }  # fmt: skip
@@ -257,6 +325,12 @@ EQUIVALENT: tuple[Flag[Any], ...] = (
         "Experts use the kernels of `--kernel-backend`.",
     ),
     Flag(
+        "--speculative-moe-runner-backend",
+        text,
+        "",
+        "The draft's experts use the kernels of `--kernel-backend`.",
+    ),
+    Flag(
         "--schedule-policy --scheduling-policy",
         one_of("fcfs", "lpm"),
         "",
@@ -281,13 +355,11 @@ REFUSED: Mapping[str, str] = {
         --enable-dp-attention --enable-expert-parallel --enable-dp-lm-head --load-balance-method
         --node-rank --dist-init-addr --master-addr --master-port""",
     "every expert is on the one rank": """
-        --moe-a2a-backend --all2all-backend --enable-eplb
+        --moe-a2a-backend --speculative-moe-a2a-backend --all2all-backend --enable-eplb
         --eplb-algorithm --eplb-config --ep-num-redundant-experts --init-expert-location
         --expert-placement-strategy --ep-dispatch-algorithm""",
-    "speculative decoding is not supported": """
-        --speculative-algorithm --speculative-draft-model-path --speculative-num-steps
-        --speculative-eagle-topk --speculative-num-draft-tokens --enable-multi-layer-eagle
-        --speculative-moe-a2a-backend --speculative-moe-runner-backend --speculative-config""",
+    "a draft is accepted only if it is the model's own token, so that no answer changes": """
+        --speculative-accept-threshold-single --speculative-accept-threshold-acc""",
     "prefill and decode run in one instance": """
         --disaggregation-mode --disaggregation-transfer-backend --disaggregation-bootstrap-port
         --disaggregation-ib-device --kv-transfer-config""",

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from outrider.errors import UserError
 from outrider.protocol.control import CacheGroups, FullCache, WindowCache, window_pages
+from outrider.protocol.drafters import Speculation
 from outrider.protocol.models import DType, GroupedSpec, LatentSpec, ModelSpec
 from outrider.protocol.scores import SCORE_ROWS
 from outrider.protocol.settings import KvDType, Settings, dtype_bytes
@@ -27,6 +28,7 @@ class Footprint:
     buffer_bytes: int  # Position tables, and whatever else the model allocates.
     token_bytes: int  # Of KV, in the layers that keep every position.
     window_token_bytes: Mapping[int, int]  # In the other layers, by their window.
+    window_margin: int  # The positions that a row holds beside its window.
 
     @property
     def fixed_bytes(self) -> int:
@@ -34,7 +36,7 @@ class Footprint:
 
     def window_bytes(self, page_size: int, rows: int, chunk: int) -> int:
         return sum(
-            window_pages(window, page_size, rows, chunk) * page_size * size
+            window_pages(window + self.window_margin, page_size, rows, chunk) * page_size * size
             for window, size in self.window_token_bytes.items()
         )
 
@@ -45,7 +47,12 @@ def binding(window: int | None, context: int) -> int | None:
 
 
 def estimate(
-    model: ModelSpec, dtype: DType, kv_dtype: KvDType, quantization: str, context: int
+    model: ModelSpec,
+    dtype: DType,
+    kv_dtype: KvDType,
+    quantization: str,
+    context: int,
+    speculation: Speculation,
 ) -> Footprint:
     """From the config alone, for defaults. It errs low; building the model gives the truth."""
     size = _QUANTISED_BYTES.get(quantization, dtype_bytes(dtype))
@@ -55,26 +62,37 @@ def estimate(
         caches[window] += attention.cached_values * dtype_bytes(kv_dtype)
     windows = {window: size for window, size in caches.items() if window}
     parameters = model.matrix_parameters
-    return Footprint(parameters, int(parameters * size), 0, caches[None], windows)
+    return Footprint(
+        parameters, int(parameters * size), 0, caches[None], windows, speculation.window_margin
+    )
 
 
 def estimate_for(s: Settings) -> Footprint:
-    return estimate(s.model, s.dtype, s.kv_cache_dtype, s.quantization, s.context_length)
+    return estimate(
+        s.model, s.dtype, s.kv_cache_dtype, s.quantization, s.context_length, s.speculation
+    )
 
 
 def working_bytes(
-    model: ModelSpec, dtype: DType, chunk: int, running: int, context: int, page_size: int
+    model: ModelSpec,
+    dtype: DType,
+    speculation: Speculation,
+    chunk: int,
+    running: int,
+    context: int,
+    page_size: int,
 ) -> int:
     """An estimate of what a GPU holds beside weights and KV. Start-up tries the largest step."""
     hidden, layers = model.hidden_size, set(model.layers)
     widest = max(layer.attention.activations + layer.mlp.activations(hidden) for layer in layers)
     per_token = (4 * hidden + widest) * dtype_bytes(dtype)
     per_sample = model.vocab_size * (dtype_bytes(dtype) + 4)  # Logits, and tallies for penalties.
-    mixed_step = (chunk + running) * per_token + max(running, SCORE_ROWS) * per_sample
-    graphs = running * (per_token + per_sample)
+    verified = running * (speculation.most + 1)
+    mixed_step = (chunk + verified) * per_token + max(verified, SCORE_ROWS) * per_sample
+    graphs = verified * (per_token + per_sample)
     if any(isinstance(layer.attention, LatentSpec) and layer.attention.indexer for layer in layers):
-        mixed_step += min(INDEX_SCORE_BYTES, 4 * context * (chunk + running))
-        graphs += min(INDEX_SCORE_BYTES, 4 * context * running)
+        mixed_step += min(INDEX_SCORE_BYTES, 4 * context * (chunk + verified))
+        graphs += min(INDEX_SCORE_BYTES, 4 * context * verified)
     tables = 4 * (running + 1) * (context + 2 * context // page_size)
     return 2 * (mixed_step + graphs) + tables + LIBRARY_BYTES  # Doubled for fragmentation.
 
@@ -105,11 +123,13 @@ def cache_groups(settings: Settings, footprint: Footprint) -> CacheGroups:
     pages = fitting_pages(spare - cached * row_bytes, footprint.token_bytes, size)
     if not footprint.token_bytes:  # Its pages then only index the prefix cache.
         pages = rows * -(-settings.context_length // size)
-    chunk = settings.chunked_prefill_size
+    chunk, margin = settings.chunked_prefill_size, footprint.window_margin
     return CacheGroups(
         FullCache(min(pages, settings.max_total_tokens // size), footprint.token_bytes),
         tuple(
-            WindowCache(window_pages(window, size, rows + cached, chunk), token_bytes, window)
+            WindowCache(
+                window_pages(window + margin, size, rows + cached, chunk), token_bytes, window
+            )
             for window, token_bytes in footprint.window_token_bytes.items()
         ),
     )
@@ -147,7 +167,7 @@ def _remedies(s: Settings, footprint: Footprint) -> Iterator[str]:
         """Bytes for weights and KV, and beside them."""
         static = footprint.fixed_bytes - saved + tokens * footprint.token_bytes
         static += footprint.window_bytes(s.page_size, rows + 1, chunk)
-        sizes = chunk, rows, s.context_length, s.page_size
+        sizes = s.speculation, chunk, rows, s.context_length, s.page_size
         return static, static / 19 if s.device == "cpu" else working_bytes(s.model, s.dtype, *sizes)
 
     def flags(rows: int, chunk: int, memory: int, saved: float = 0) -> str:

@@ -21,7 +21,9 @@ from outrider.config.arguments import Arguments
 from outrider.config.flags import Flag
 from outrider.config.machine import Machine, inspect
 from outrider.config.sizing import derive_sizes, recorded_sizes
+from outrider.config.speculation import resolve_drafter, speculation_notices
 from outrider.errors import UserError
+from outrider.protocol.drafters import HeadSpec
 from outrider.protocol.models import DType, ModelSpec
 from outrider.protocol.settings import KernelBackend, KvDType, LogLevel, Settings
 
@@ -61,7 +63,8 @@ def describe(args: Arguments, machine: Machine) -> Settings:
     dtype = _dtype(args, flags.DTYPE, model.dtype)
     kv_dtype = cast(KvDType, _dtype(args, flags.KV_CACHE_DTYPE, dtype))
     quantization = _quantization(args, model)
-    sizes = derive_sizes(args, model, machine, dtype, kv_dtype, quantization)
+    drafter, speculation = resolve_drafter(args, model, quantization)
+    sizes = derive_sizes(args, model, machine, dtype, kv_dtype, quantization, speculation)
 
     tokenizer = args.get(flags.TOKENIZER_PATH, source)
     tokenizer_folder = folder if tokenizer == source else hub.fetch_tokenizer(tokenizer)
@@ -88,6 +91,8 @@ def describe(args: Arguments, machine: Machine) -> Settings:
         kv_cache_dtype=kv_dtype,
         context_length=sizes.context_length,
         random_seed=args.get(flags.RANDOM_SEED, secrets.randbits(31)),
+        drafter=drafter,
+        speculation=speculation,
         host=host,
         port=port,
         stream_interval=args.get(flags.STREAM_INTERVAL, 1),
@@ -127,6 +132,10 @@ def with_files(described: Settings) -> Settings:
         )
     if described.load_format == "dummy":
         return described
+    if isinstance(head := described.drafter, HeadSpec):
+        head_folder = hub.fetch_head_weights(head.path, Path(head.folder))
+        drafter = msgspec.structs.replace(head, folder=str(head_folder))
+        described = msgspec.structs.replace(described, drafter=drafter)
     folder = hub.fetch_weights(described.model_path, Path(described.model_folder))
     fingerprint = _fingerprint(described.model, list_tensors(folder))
     return msgspec.structs.replace(described, model_folder=str(folder), fingerprint=fingerprint)
@@ -137,6 +146,7 @@ def notices(args: Arguments, settings: Settings) -> Iterator[str]:
     for flag in flags.EQUIVALENT:
         if flag in args:
             yield f"{flag.name} changes nothing here. {flag.help}"
+    yield from speculation_notices(args, settings.drafter)
     for flag in (flags.GRAPH_SIZES, flags.GRAPH_MAX_SIZE):
         if flag in args and not settings.cuda_graph_bs:
             yield f"{flag.name} changes nothing: no steps are recorded with these flags."

@@ -8,6 +8,7 @@ from outrider.config.arguments import Arguments
 from outrider.config.footprint import GPU_SHARE, estimate, fitting_pages, working_bytes
 from outrider.config.machine import Machine
 from outrider.errors import UserError
+from outrider.protocol.drafters import Speculation
 from outrider.protocol.models import DType, ModelSpec
 from outrider.protocol.settings import Device, KvDType
 
@@ -32,6 +33,7 @@ def derive_sizes(
     dtype: DType,
     kv_dtype: KvDType,
     quantization: str,
+    speculation: Speculation,
 ) -> Sizes:
     """Always complete, even for a model that does not fit: only building it can tell that."""
     on_cpu, memory = machine.device == "cpu", machine.memory_bytes
@@ -40,14 +42,14 @@ def derive_sizes(
         raise UserError(
             f"--context-length {context} is more than the model's {model.max_positions} positions"
         )
-    rough = estimate(model, dtype, kv_dtype, quantization, context)
+    rough = estimate(model, dtype, kv_dtype, quantization, context, speculation)
     page_size = args.get(flags.PAGE_SIZE, 16)
     chunk = _chunk_tokens(args, context, 512 if on_cpu else 8192)
     most_running = args.get(flags.MAX_RUNNING_REQUESTS, 64 if on_cpu else 512)
     if on_cpu:  # The host is shared, so KV gets half of what the weights leave.
         usual = min(0.95, (1 + rough.weight_bytes / memory) / 2)
     else:
-        working = working_bytes(model, dtype, chunk, most_running, context, page_size)
+        working = working_bytes(model, dtype, speculation, chunk, most_running, context, page_size)
         usual = min(GPU_SHARE, max(0, 1 - working / memory))
     fraction = args.get(flags.MEM_FRACTION, math.floor(1000 * usual) / 1000)
     kv_bytes = int(fraction * memory) - rough.weight_bytes

@@ -42,6 +42,12 @@ def fraction(value: str) -> float:
     return number
 
 
+def positive(value: str) -> float:
+    if not re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", value.strip()) or not float(value):
+        raise ValueError("expected a number above 0")
+    return float(value)
+
+
 def memory(value: str) -> int:
     """GB is 10^9 bytes; GiB, like a bare G, is 2^30."""
     found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(ib|i|b|)|b)", value.strip().lower())

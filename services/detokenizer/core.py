@@ -76,6 +76,7 @@ class Detokenizer:
         for output, count, drafted, accepted in zip(outputs, *columns, strict=True):
             start, end = end, end + count
             if output:
+                output.steps += 1
                 output.drafted += drafted
                 output.accepted += accepted
                 for i in range(start, end):

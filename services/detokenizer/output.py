@@ -25,7 +25,7 @@ class Output:
         self.rules = rules = opened.rules
         self.state: State = Running()
         self.admitted = Admitted(opened.key, 0, 0, 0)
-        self.drafted = self.accepted = 0
+        self.steps = self.drafted = self.accepted = 0
         self._vocabulary = vocabulary
         self._hidden = vocabulary.special_ids if rules.skip_special_tokens else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -85,6 +85,7 @@ class Output:
             admitted.cached_tokens,
             admitted.preemptions,
             admitted.dp_group,
+            max(0, self.steps - 1),  # The first token comes from the prefill.
             self.drafted,
             self.accepted,
         )

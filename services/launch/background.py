@@ -33,7 +33,7 @@ class BackgroundServer:
             reply = connection.getresponse()
             if reply.status != 200:
                 raise UserError(f"{path} answered {reply.status}: {reply.read().decode()}")
-            return json.load(reply)
+            return json.load(reply) if "json" in reply.getheader("Content-Type", "") else None
 
 
 @contextmanager

@@ -7,15 +7,17 @@ preempted: it returns to the front of the queue with its output so far, to be ad
 
 from bisect import bisect_left
 from collections import OrderedDict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 
-from outrider.protocol.base import Int32, Int64, int32
+from outrider.protocol.base import Int32, Int64, int32, runs
 from outrider.protocol.outputs import Aborted, Admitted, Closed, Failed, Opened, PromptScored
 from outrider.protocol.requests import Submit
-from outrider.protocol.steps import Admit, Chunk, Header, Pass, Plan, Result, Trim
+from outrider.protocol.steps import Admit, Chunk, Header, Pass, Plan, Result, RowError, Trim
+from outrider.scheduler.lengths import Lengths, length_policy
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.memory import Memory
 from outrider.scheduler.outbox import Outbox
@@ -52,6 +54,8 @@ class Core:
         self.preemptions = 0
         self._prefilling: dict[int, Row] = {}  # Rows whose known tokens are not all computed.
         self._released: list[int] = []
+        self._lengths = length_policy(limits.speculation)
+        self._drafted = 0  # By the latest plan.
         self._steps = 0
         self._trimmed_at_step = 0
 
@@ -81,8 +85,7 @@ class Core:
         """The next plan, or None if there is nothing to start until another event."""
         if len(self.flights) >= self.limits.depth:
             return None
-        verify_k = draft_k = 0
-        decodes, short_of_pages = self._plan_decodes(verify_k + 1, draft_k)
+        decodes, (verify_k, draft_k), short_of_pages = self._plan_decodes()
         chunks: list[Chunk] = []
         for row in self._prefilling.values():
             self._plan_chunk(row, chunks)
@@ -97,9 +100,12 @@ class Core:
         replay = not chunks and bool(sizes) and len(slots) <= sizes[-1]
         rows = sizes[bisect_left(sizes, len(slots))] if replay else len(slots)
         tokens = int(widths.sum()) + (rows - len(slots)) * (verify_k + 1)
-        passes = (Pass((tokens,)),)
+        drafting = (width * (rows - len(chunks)) for width in self.limits.speculation.widths)
+        passes = tuple(Pass((count,)) for count in (tokens, *islice(drafting, draft_k)))
         header = Header(self.epoch, self._steps, verify_k, draft_k, rows, replay, passes, {})
-        pages = self.memory.take_grants(slots, widths)
+        written = widths.copy()
+        written[len(chunks) :] += draft_k
+        pages = self.memory.take_grants(slots, written)
         plan = Plan(header, int32(self._released), tuple(admits), pages, tuple(chunks), decodes)
         self._launch(_Flight(plan, slots, self.table.admission[slots], widths))
         return plan
@@ -121,10 +127,8 @@ class Core:
         assert result.step == flight.plan.header.step, "results arrive in the order of their plans"
         alive = table.admission[flight.slots] == flight.admissions
         table.pending_width[flight.slots[alive]] -= flight.widths[alive]
-        for error in result.errors:
-            if table.admission[error.slot] == error.admission:
-                key = self._vacate(error.slot).request.submit.key
-                self.outbox.notify(Closed(key, Failed(error.message)))
+        self._lengths.observe(flight.plan, result)
+        self._fail(error for error in result.errors if error.slot not in flight.plan.decodes)
         alive = table.admission[flight.slots] == flight.admissions
         for chunk, row_alive in zip(flight.plan.chunks, alive, strict=False):
             if row_alive:
@@ -140,8 +144,15 @@ class Core:
         self.memory.settle(flight.slots[alive])
         for slot in ended.tolist():
             self._vacate(slot)
+        self._fail(result.errors)  # A decode row's good tokens come first, and may have ended it.
         self.memory.retire(result.step)
         return flight.plan
+
+    def _fail(self, errors: Iterable[RowError]) -> None:
+        for error in errors:
+            if self.table.admission[error.slot] == error.admission:
+                key = self._vacate(error.slot).request.submit.key
+                self.outbox.notify(Closed(key, Failed(error.message)))
 
     def _commit(self, result: Result) -> Int32:
         """Takes in the sampled tokens, and returns the slots of the rows that they end."""
@@ -155,15 +166,24 @@ class Core:
             scores = scores.select(np.repeat(live, result.counts))
         assert (result.positions[live] == table.length[slots]).all(), "a row's length has drifted"
         table.pending_samples[slots] -= 1
-        self.outbox.forward(result, live, table.key[slots], scores)
-        ended: Int32 = slots[table.commit(slots, result.counts[live], scores.token_ids)]
+        counts = result.counts[live]
+        taken, ends = table.commit(slots, counts, scores.token_ids)
+        if (taken < counts).any():
+            owners, places = runs(counts)
+            scores = scores.select(places < taken[owners])
+        accepted = np.minimum(result.accepted[live], taken)
+        self.outbox.forward(table.key[slots], taken, result.drafted[live], accepted, scores)
+        ended: Int32 = slots[ends]
         return ended
 
-    def _plan_decodes(self, width: int, draft_k: int) -> tuple[Int32, bool]:
-        """The slots that decode, given pages for it; and whether any lacked one."""
+    def _plan_decodes(self) -> tuple[Int32, Lengths, bool]:
+        """The slots that decode, given pages for it; how far; and whether any lacked a page."""
         table = self.table
         wanted = table.decoding & (table.length + table.pending_samples < table.limit)
-        reach = table.computed + table.pending_width + (width + draft_k)
+        if not (rows := int(np.count_nonzero(wanted))):
+            return int32([]), Lengths(0, 0), False
+        lengths = self._lengths.choose(rows, self._drafted, bool(self._prefilling))
+        reach = table.computed + table.pending_width + (lengths.verify_k + 1 + lengths.draft_k)
         reach = np.minimum(reach, self.limits.max_tokens)
         growing = np.flatnonzero(wanted & (reach > table.capacity)).tolist()
         needs = {slot: self.memory.shortfall(table.rows[slot], reach[slot]) for slot in growing}
@@ -175,8 +195,8 @@ class Core:
                 self._preempt(next(reversed(table.rows)))
             if slot in table.rows and needs[slot] <= self.memory.pool.available:
                 self.memory.grow(table.rows[slot], int(reach[slot]))
-        ready = wanted & table.decoding & (reach <= table.capacity)
-        return np.flatnonzero(ready).astype(np.int32), bool(short)
+        ready = np.flatnonzero(wanted & table.decoding & (reach <= table.capacity))
+        return ready.astype(np.int32), lengths if len(ready) else Lengths(0, 0), bool(short)
 
     def _plan_chunk(self, row: Row, chunks: list[Chunk]) -> None:
         table, request = self.table, row.request
@@ -231,17 +251,25 @@ class Core:
 
     def _seat(self, request: Request, cached: list[int]) -> Admit:
         submit = self.waiting.pop(request.submit.key).submit
-        computed, prompt = len(cached) * self.limits.page_size, len(submit.prompt)
+        hit, prompt = len(cached) * self.limits.page_size, len(submit.prompt)
+        computed = max(0, hit - self.limits.speculation.rewind)
         row = self.table.add(request, computed)
         self._prefilling[row.slot] = row
         self.memory.share(row, cached)
         self.memory.grow(row, len(request.tokens))
         if not request.preemptions:
-            request.cached_tokens = min(computed, prompt)
+            request.cached_tokens = min(hit, prompt)
         self.outbox.notify(Admitted(submit.key, 0, request.cached_tokens, request.preemptions))
         admission = int(self.table.admission[row.slot])
         return Admit(
-            row.slot, admission, request.tokens, prompt, computed, submit.sampling, submit.trace
+            row.slot,
+            admission,
+            request.tokens,
+            prompt,
+            hit,
+            computed,
+            submit.sampling,
+            submit.trace,
         )
 
     def _launch(self, flight: _Flight) -> None:
@@ -254,6 +282,7 @@ class Core:
         assert (reach <= table.capacity)[flight.slots].all(), "a row would write past its pages"
         assert np.bincount(flight.slots).max() == 1, "a row is in the plan twice"
         self.flights.append(flight)
+        self._drafted = plan.header.draft_k
         self._released = []
         self._steps += 1
 

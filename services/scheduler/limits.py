@@ -1,8 +1,9 @@
 """The numbers that the scheduler's core works within."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from outrider.protocol.control import Capacity, WindowCache
+from outrider.protocol.drafters import Speculation
 from outrider.protocol.requests import Submit
 from outrider.protocol.settings import Settings
 
@@ -19,6 +20,7 @@ class Limits:
     prefix_cache: bool
     recorded_sizes: tuple[int, ...]
     windows: tuple[WindowCache, ...] = ()
+    speculation: Speculation = field(default_factory=Speculation.off)
     # Fewer free tokens than this keep their memory: the next request would only take it again.
     trim_tokens: int = 512
 
@@ -35,6 +37,7 @@ class Limits:
             prefix_cache=not settings.disable_radix_cache,
             recorded_sizes=settings.cuda_graph_bs,
             windows=capacity.cache_groups.windows,
+            speculation=settings.speculation,
         )
 
     @property

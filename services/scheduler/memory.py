@@ -78,7 +78,7 @@ class Memory:
         self._grant(row, self.pool.allocate(self.shortfall(row, tokens)))
 
     def take_grants(self, slots: Int32, widths: Int32) -> tuple[Pages, ...]:
-        """For a plan of these rows. Window pages are given only now, as they are written."""
+        """For a plan that writes so much of these rows. Window pages are given only now."""
         for window in self._windows:
             window.cover(slots, widths)
         return self._grants.take(), *(window.grants.take() for window in self._windows)
@@ -127,7 +127,8 @@ class Memory:
             held = Counter(chain(*lists, *(ended.pages[group] for ended in self._draining)))
             assert held == pool.holders, "the holders of a page are miscounted"
         for row in rows:
-            unwritten = row.pages[self._table.computed[row.slot] // self._limits.page_size :]
+            full = self._table.computed[row.slot] // self._limits.page_size
+            unwritten = row.pages[max(full, self._table.published[row.slot]) :]
             shared = [page for page in unwritten if self.pool.holders[page] > 1]
             assert not shared, "a page to be written is shared"
 

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from outrider.protocol.base import Int64, Mask
+from outrider.protocol.base import Int32, Int64
 from outrider.protocol.outputs import Notice, Tokens
 from outrider.protocol.scores import Scores
-from outrider.protocol.steps import Result
 
 
 class Outbox:
@@ -16,9 +15,10 @@ class Outbox:
     def notify(self, notice: Notice) -> None:
         self._notices.append(notice)
 
-    def forward(self, result: Result, live: Mask, keys: Int64, scores: Scores) -> None:
-        columns = result.counts[live], result.drafted[live], result.accepted[live]
-        self._messages.append(Tokens(self._take_notices(), keys, *columns, scores))
+    def forward(
+        self, keys: Int64, counts: Int32, drafted: Int32, accepted: Int32, scores: Scores
+    ) -> None:
+        self._messages.append(Tokens(self._take_notices(), keys, counts, drafted, accepted, scores))
 
     def take(self) -> list[Tokens]:
         if self._notices:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from outrider.lazy_memory import reserve
-from outrider.protocol.base import Int32, Mask
+from outrider.protocol.base import Int32, Mask, runs
 from outrider.protocol.requests import Submit
 from outrider.scheduler.pages import PageHashes
 
@@ -79,16 +79,19 @@ class RowTable:
         self._vacant.append(slot)
         return row
 
-    def commit(self, slots: Int32, counts: Int32, token_ids: Int32) -> Mask:
-        """Appends a run of tokens to each row, and tells which rows that ends."""
-        owners = np.repeat(np.arange(len(slots)), counts)
-        firsts = counts.cumsum() - counts
-        positions = (self.length[slots] - firsts)[owners] + np.arange(len(token_ids))
-        self.tokens[slots[owners], positions] = token_ids
-        self.length[slots] += counts
-        self.computed[slots] = self.length[slots] - 1
-        ended: Mask = self.length[slots] >= self.limit[slots]
+    def commit(self, slots: Int32, counts: Int32, token_ids: Int32) -> tuple[Int32, Mask]:
+        """Appends a run of tokens to each row, up to its end: what each took, and if it ended."""
+        owners, places = runs(counts)
+        # Even a request for no tokens samples one, which shows that its prompt has been scored.
+        taken = np.minimum(counts, np.maximum(1, self.limit[slots] - self.length[slots]))
+        ended: Mask = self.length[slots] + taken >= self.limit[slots]
         for index in np.flatnonzero(self._stop_counts[token_ids]):
-            rules = self.rows[int(slots[owners[index]])].request.submit.rules
-            ended[owners[index]] |= token_ids[index] in rules.stop_token_ids
-        return ended
+            row = owners[index]
+            if token_ids[index] in self.rows[int(slots[row])].request.submit.rules.stop_token_ids:
+                taken[row], ended[row] = min(taken[row], places[index] + 1), True
+        kept = places < taken[owners]
+        rows = slots[owners[kept]]
+        self.tokens[rows, self.length[rows] + places[kept]] = token_ids[kept]
+        self.length[slots] += taken
+        self.computed[slots] = self.length[slots] - 1
+        return taken, ended

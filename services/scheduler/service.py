@@ -70,8 +70,7 @@ class Scheduler:
             case Result():
                 if plan := core.retire(message):
                     started, self._step_started = self._step_started, time.monotonic()
-                    tokens = len(message.scores.token_ids)
-                    self._statistics.count(core, plan, tokens, self._step_started - started)
+                    self._statistics.count(core, plan, message, self._step_started - started)
             case Submit():
                 core.submit(message)
             case Stop(key):
@@ -103,6 +102,7 @@ class Scheduler:
                 preemptions=core.preemptions,
                 step_age_s=time.monotonic() - self._step_started if core.flights else 0.0,
                 tokens_per_s=self._statistics.tokens_per_s,
+                accept_length=self._statistics.ever.length,
             )
             self._server.send(peer.role, peer.rank, status)
         self._queries.clear()

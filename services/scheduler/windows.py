@@ -23,7 +23,8 @@ class Window:
         self.grants = Grants()
         self.held: dict[int, list[int]] = {}  # By slot: the pages of indices `_first` to `_end`.
         self._landmarks: dict[int, Sequence[int]] = {}
-        self._window = cache.window
+        # A prefix hit starts this much before its end, and looks back from there.
+        self._window = cache.window + limits.speculation.rewind
         self._limits = limits
         self._table = table
         self._first, self._end = np.zeros((2, len(table.computed)), np.int32)
@@ -31,7 +32,8 @@ class Window:
     def has_room(self, draining_pages: int) -> bool:
         """For one more row."""
         limits, rows = self._limits, len(self.held) + 1
-        most = window_pages(self._window, limits.page_size, rows, limits.chunk_tokens)
+        span = self._window + limits.speculation.overrun
+        most = window_pages(span, limits.page_size, rows, limits.chunk_tokens)
         return most + draining_pages <= self.pool.total
 
     def longest_hit(self, hashes: list[bytes], most: int) -> int:

@@ -36,6 +36,7 @@ def _experts(count: int, chosen: int, width: int, **others: object) -> Config:
 def _latent(*sizes: int, **others: object) -> Config:
     names = "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
     shared = {"n_shared_experts": 1, "routed_scaling_factor": 2.5, "first_k_dense_replace": 1}
+    shared["num_nextn_predict_layers"] = 1
     return dict(zip(names, sizes, strict=True)) | shared | others
 
 

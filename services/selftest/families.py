@@ -1,10 +1,10 @@
-"""Serving a tiny model of each family, with graphs on and off, beside the reference."""
+"""Serving a tiny model of each family, with graphs and drafts and without, beside the reference."""
 
 import math
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from msgspec import Struct
 
+from outrider.checkpoint.spec import read_spec
 from outrider.config.arguments import parse
 from outrider.config.machine import inspect
 from outrider.config.resolve import describe
@@ -33,7 +34,7 @@ SMALL = (
     "--load-format dummy --max-total-tokens 1024 --max-running-requests 4 "
     "--chunked-prefill-size 20 --disable-radix-cache"
 )
-MODES = {"on": ["--cuda-graph-bs", "1", "4"], "off": ["--disable-cuda-graph"]}
+SPECULATING = "--cuda-graph-bs 1 4 --speculative-num-steps 2 --disable-adaptive-speculation"
 REFERENCE = ["--device", "cpu", "--kernel-backend", "torch"]
 LOGPROB_TOLERANCES = {"bfloat16": 0.1, "float16": 0.02, "float32": 1e-3}
 
@@ -69,6 +70,11 @@ def _check(
 ) -> FamilyReport:
     # In 16 bits a near tie may pick another expert or key, which moves that token a long way.
     chooses = "num_experts" in TINY[name] and dtype != "float32"
+    drafter = "NEXTN" if read_spec(TINY[name], name).mtp_layers else "NGRAM"
+    modes = {
+        "on": [*SPECULATING.split(), "--speculative-algorithm", drafter],
+        "off": ["--disable-cuda-graph"],
+    }
     with tempfile.TemporaryDirectory() as scratch:
         model = [
             str(write_description(Path(scratch), TINY[name])),
@@ -77,7 +83,7 @@ def _check(
             dtype,
         ]
         try:
-            runs, same = _serve(model, flags, prompts, statistics.median if chooses else max)
+            runs, same = _serve(model, modes, flags, prompts, statistics.median if chooses else max)
         except (UserError, OSError, HTTPException) as error:
             return FamilyReport(name, False, [str(error)], [])
     problems = [
@@ -92,17 +98,18 @@ def _check(
 
 def _serve(
     model: list[str],
+    modes: Mapping[str, Sequence[str]],
     flags: Sequence[str],
     prompts: Prompts,
     summarise: Callable[[list[float]], float],
 ) -> tuple[list[Run], bool]:
-    lines = [[*model, *flags, *mode] for mode in MODES.values()]
+    lines = [[*model, *flags, *mode] for mode in modes.values()]
     runs, answers = [], []
     with ExitStack() as stack:
         with ThreadPoolExecutor(len(lines)) as pool:
             servers = list(pool.map(stack.enter_context, map(background_server, lines)))
         reference = _Reference(model)
-        for mode, server in zip(MODES, servers, strict=True):
+        for mode, server in zip(modes, servers, strict=True):
             alone = _generate(server, prompts[-1:])
             started = time.perf_counter()
             together = _generate(server, prompts)
@@ -133,7 +140,9 @@ class _Reference:
             WindowCache(whole, 0, size) for size in measure(settings).window_token_bytes
         )
         self._groups = CacheGroups(FullCache(whole, 0), windows)
-        self._model = load_model(settings, self._kernels, self._groups, settings.max_total_tokens)
+        self._model = load_model(
+            settings, self._kernels, self._groups, settings.max_total_tokens
+        ).model
 
     def errors(self, prompt: list[int], output: list[Any]) -> list[float]:
         """It scores the same tokens, so a near tie cannot send the two down other paths.

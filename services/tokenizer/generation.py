@@ -36,7 +36,7 @@ class Choice:
         self.submit = submit
         self.started = time.monotonic()
         self.state: State = Running()
-        self.usage = Usage(0, 0, 0, 0, 0, 0)
+        self.usage = Usage(0, 0, 0, 0, 0, 0, 0)
         self.prompt_logprobs: list[Logprob] = []
         self._generation = generation
         self._texts: list[str] = []

@@ -1,24 +1,42 @@
-"""Building the model that the settings name: on the meta device to measure it, and then for use."""
+"""Building a model and its drafter: on the meta device to measure them, and then for use."""
 
 import gc
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from types import FunctionType, ModuleType
+from typing import NamedTuple, assert_never
 
 import structlog
 import torch
 from torch import Tensor
 
+from outrider.checkpoint.hub import TORCH_FILE
 from outrider.checkpoint.plugins import blaming, families_of
 from outrider.checkpoint.shards import has_weights, mtp_layer, tensor_names
 from outrider.config.footprint import Footprint
+from outrider.errors import UserError
 from outrider.protocol.control import CacheGroups
+from outrider.protocol.drafters import (
+    Eagle3Spec,
+    EagleSpec,
+    HeadSpec,
+    MtpSpec,
+    NgramSpec,
+    NoDrafter,
+)
+from outrider.protocol.models import ModelSpec
 from outrider.protocol.settings import Settings
 from outrider.worker.caches import Caches
 from outrider.worker.decoder import Decoder, Model
+from outrider.worker.drafters.eagle import eagle3_drafter, eagle_drafter
+from outrider.worker.drafters.interface import Drafter
+from outrider.worker.drafters.mtp import mtp_drafter
+from outrider.worker.drafters.weightless import Ngram, Silent
 from outrider.worker.kernels.interface import Kernels
 from outrider.worker.kernels.reference.backend import ReferenceKernels
 from outrider.worker.layers.scope import Scope
+from outrider.worker.weights.archived import ArchivedTensors
 from outrider.worker.weights.dummy import DummyTensors
 from outrider.worker.weights.loader import Loader
 from outrider.worker.weights.sources import Tensors
@@ -30,43 +48,87 @@ MAX_LOAD_THREADS = 16
 log = structlog.get_logger()
 
 
+class Built(NamedTuple):
+    model: Model
+    drafter: Drafter
+
+
 def measure(settings: Settings) -> Footprint:
     """Where the weights are at hand, this also checks every tensor's name, type and shape."""
     kernels = ReferenceKernels(torch.device("meta"), getattr(torch, settings.dtype))
-    model, scope = _build(settings, kernels, settings.context_length, lambda group: 0)
-    weights, sizes = scope.loader.weight_bytes, scope.caches.token_bytes
+    built, scope, drafts = _build(settings, kernels, settings.context_length, lambda group: 0)
+    weights, sizes = scope.loader.weight_bytes + drafts.weight_bytes, scope.caches.token_bytes
     windows = {window: size for window, size in sizes.items() if window}
-    buffers = max(0, _meta_bytes(model) - weights)
-    return Footprint(scope.loader.parameters, weights, buffers, sizes[None], windows)
+    buffers, margin = max(0, _meta_bytes(built) - weights), settings.speculation.window_margin
+    return Footprint(scope.loader.parameters, weights, buffers, sizes[None], windows, margin)
 
 
-def load_model(settings: Settings, kernels: Kernels, groups: CacheGroups, positions: int) -> Model:
+def load_model(settings: Settings, kernels: Kernels, groups: CacheGroups, positions: int) -> Built:
     slots = [(group.pages + 1) * settings.page_size for group in groups.in_order]  # With page 0.
-    model, scope = _build(settings, kernels, positions, slots.__getitem__)
-    if widened := scope.loader.widened:
+    built, scope, drafts = _build(settings, kernels, positions, slots.__getitem__)
+    if widened := scope.loader.widened + drafts.widened:
         log.warning(
             "Some modules are dequantised, since they share a matmul with others stored otherwise",
             count=len(widened),
             first=widened[0],
         )
-    return model
+    return built
 
 
 def _build(
     settings: Settings, kernels: Kernels, positions: int, slots: Callable[[int], int]
-) -> tuple[Model, Scope]:
-    spec, plugin = settings.model, settings.model_plugin
+) -> tuple[Built, Scope, Loader]:
+    """With the target's scope, and the drafter's loader."""
+    spec, plugin, drafting = settings.model, settings.model_plugin, settings.drafter
     dtype = getattr(torch, settings.dtype)
-    loader = Loader(_tensors(settings), kernels, dtype, int8=settings.quantization == "int8")
+    tensors = _tensors(settings, Path(settings.model_folder), spec)
+    loader = Loader(tensors, kernels, dtype, int8=settings.quantization == "int8")
     scope = Scope(settings, kernels, loader, Caches(settings, kernels, positions, slots))
     model = _from_plugin(plugin, scope) if plugin else Decoder(scope, spec)
+    if isinstance(drafting, HeadSpec):
+        tensors = _tensors(settings, Path(drafting.folder), drafting.model)
+    int8 = isinstance(drafting, HeadSpec | MtpSpec) and drafting.int8
+    drafts = Loader(tensors, kernels, dtype, int8)
+    drafter = _drafter(replace(scope, loader=drafts), model)
 
     def optional(name: str) -> bool:
         return name.endswith(OPTIONAL_TENSORS) or mtp_layer(name, spec) in range(spec.mtp_layers)
 
-    # More threads than cores, since some wait for the disk.
-    loader.finish(min(MAX_LOAD_THREADS, 2 * settings.cpu_threads), optional)
-    return model, scope
+    def optional_for_drafts(name: str) -> bool:
+        if name.endswith(OPTIONAL_TENSORS) or name == "t2d":
+            return True
+        used = range(drafting.layers if isinstance(drafting, MtpSpec) else 0)
+        return not isinstance(drafting, HeadSpec) and mtp_layer(name, spec) not in used
+
+    loader.check(optional)
+    drafts.check(optional_for_drafts)
+    for each in (loader, drafts):  # More threads than cores, since some wait for the disk.
+        each.finish(min(MAX_LOAD_THREADS, 2 * settings.cpu_threads))
+    return Built(model, drafter), scope, drafts
+
+
+def _drafter(scope: Scope, model: Model) -> Drafter:
+    spec = scope.settings.model
+    match drafter := scope.settings.drafter:
+        case NoDrafter():
+            return Silent()
+        case NgramSpec():
+            return Ngram(scope.kernels, drafter)
+        case MtpSpec():
+            assert spec.mtp
+            return mtp_drafter(scope, as_decoder(model), spec.mtp, drafter.layers)
+        case EagleSpec():
+            return eagle_drafter(scope, as_decoder(model), drafter)
+        case Eagle3Spec():
+            return eagle3_drafter(scope, as_decoder(model), drafter)
+        case _:
+            assert_never(drafter)
+
+
+def as_decoder(model: Model) -> Decoder:
+    if not isinstance(model, Decoder):
+        raise UserError("a plug-in's model that is no Decoder can speculate only with NGRAM")
+    return model
 
 
 def _from_plugin(plugin: str, scope: Scope) -> Model:
@@ -78,11 +140,13 @@ def _from_plugin(plugin: str, scope: Scope) -> Model:
     return model
 
 
-def _tensors(settings: Settings) -> Tensors:
-    folder, declared = Path(settings.model_folder), settings.model.quantisation
+def _tensors(settings: Settings, folder: Path, spec: ModelSpec) -> Tensors:
     if settings.load_format == "safetensors" and has_weights(folder):
-        return StoredTensors(folder, declared)
-    return DummyTensors(getattr(torch, settings.dtype), declared, tensor_names(folder))
+        return StoredTensors(folder, spec.quantisation)
+    is_head = spec is not settings.model
+    if settings.load_format == "safetensors" and is_head and (folder / TORCH_FILE).exists():
+        return ArchivedTensors(folder / TORCH_FILE)
+    return DummyTensors(getattr(torch, settings.dtype), spec.quantisation, tensor_names(folder))
 
 
 def _meta_bytes(root: object) -> int:

@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
-from outrider.protocol.models import GroupedSpec, LayerSpec, MlpSpec, ModelSpec
+from outrider.protocol.models import ExpertsSpec, GroupedSpec, LayerSpec, MlpSpec, ModelSpec
 from outrider.worker.kernels.interface import Batch
 from outrider.worker.layers.attention import GroupedAttention
 from outrider.worker.layers.basic import GatedMLP, Linear, Residual, RMSNorm
@@ -25,21 +25,36 @@ class Model(Protocol):
     def logits(self, hidden: Tensor) -> Tensor: ...
 
 
+class Attention(Protocol):
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
+
+    def store(self, x: Tensor, batch: Batch) -> object:
+        """Only caches what later tokens will need of these."""
+
+
+def build_mlp(scope: Scope, hidden: int, spec: MlpSpec | ExpertsSpec) -> Callable[[Tensor], Tensor]:
+    if isinstance(spec, MlpSpec):
+        return GatedMLP(scope, hidden, spec)
+    return MixtureOfExperts(scope, hidden, spec)
+
+
 class Block:
-    def __init__(self, scope: Scope, spec: ModelSpec, layer: LayerSpec) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        spec: ModelSpec,
+        layer: LayerSpec,
+        mlp_norm: str = "post_attention_layernorm",
+    ) -> None:
         hidden, eps = spec.hidden_size, spec.norm_eps
         self.attention_norm = RMSNorm(scope / "input_layernorm", hidden, eps)
-        self.attention: Callable[[Tensor, Batch], Tensor] = (
+        self.attention: Attention = (
             GroupedAttention(scope / "self_attn", hidden, layer.attention, eps)
             if isinstance(layer.attention, GroupedSpec)
             else LatentAttention(scope / "self_attn", hidden, layer.attention, eps)
         )
-        self.mlp_norm = RMSNorm(scope / "post_attention_layernorm", hidden, eps)
-        self.mlp: Callable[[Tensor], Tensor] = (
-            GatedMLP(scope / "mlp", hidden, layer.mlp)
-            if isinstance(layer.mlp, MlpSpec)
-            else MixtureOfExperts(scope / "mlp", hidden, layer.mlp)
-        )
+        self.mlp_norm = RMSNorm(scope / mlp_norm, hidden, eps)
+        self.mlp = build_mlp(scope / "mlp", hidden, layer.mlp)
 
     def __call__(self, stream: Residual, batch: Batch) -> None:
         stream.add(self.attention(stream.normed(self.attention_norm), batch))
@@ -50,7 +65,7 @@ class Decoder:
     def __init__(self, scope: Scope, spec: ModelSpec) -> None:
         body, hidden, vocab = scope / "model", spec.hidden_size, spec.vocab_size
         self.embedding = Linear(body, hidden, {"embed_tokens": vocab})
-        self.blocks = [
+        self.blocks: list[Callable[[Residual, Batch], None]] = [
             Block(body / "layers" / i, spec, layer) for i, layer in enumerate(spec.layers)
         ]
         self.norm = RMSNorm(body / "norm", hidden, spec.norm_eps)

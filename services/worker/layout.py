@@ -1,25 +1,35 @@
 """The one batch builder: every step, mixed, padded or empty, gets its shape here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from outrider.protocol.base import Int32, int32
+from outrider.protocol.base import Int32, int32, runs
 from outrider.protocol.steps import Plan
 
 
 class StepInputs(NamedTuple):
     slots: Tensor  # [rows]
     offsets: Tensor  # [rows + 1]
-    sample_slots: Tensor  # [samples]
-    sample_tokens: Tensor  # [samples]: the token whose hidden state gives the logits.
+    sample_offsets: Tensor  # [rows + 1]
+    sample_slots: Tensor  # [samples], as are the next two.
+    sample_tokens: Tensor  # The token whose hidden state gives the logits.
+    sample_leads: Tensor  # 0 for a row's last sample, -1 for the one before it, and so on.
+
+
+class DraftPass(NamedTuple):
+    slots: Tensor  # [rows]
+    offsets: Tensor  # [rows + 1]
+    leads: Tensor  # [rows]: each is the number of the draft that this pass makes, from 1.
+    width: int
 
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    """All that a recording depends on. Each count includes padding."""
+    """All that a recording of the target's pass depends on. Each count includes padding."""
 
     rows: int
     tokens: int
@@ -27,39 +37,73 @@ class Shape:
     widest: int  # Tokens in one row.
 
     @staticmethod
-    def decode(rows: int) -> "Shape":
-        return Shape(rows, rows, rows, 1)
+    def decode(rows: int, verify_k: int = 0) -> "Shape":
+        return Shape(rows, rows * (verify_k + 1), rows * (verify_k + 1), verify_k + 1)
 
     @property
     def sections(self) -> list[int]:
-        return [self.rows, self.rows + 1, self.samples, self.samples]
+        return [self.rows, self.rows + 1, self.rows + 1, *[self.samples] * 3]
 
     def unpack(self, packed: Tensor) -> StepInputs:
         return StepInputs(*packed.split_with_sizes(self.sections))
 
 
 @dataclass(frozen=True, slots=True)
+class DraftShape:
+    """The same for the passes that draft."""
+
+    rows: int
+    widths: tuple[int, ...]
+
+    @property
+    def sections(self) -> list[int]:
+        return [self.rows, *[self.rows + 1, self.rows] * len(self.widths)]
+
+    def unpack(self, packed: Tensor) -> list[DraftPass]:
+        slots, *rest = packed.split_with_sizes(self.sections)
+        return [DraftPass(slots, *p) for p in zip(rest[::2], rest[1::2], self.widths, strict=True)]
+
+
+@dataclass(frozen=True, slots=True)
 class Layout:
     shape: Shape
     packed: Int32  # The fields of `StepInputs`, end to end, so that they upload as one.
-    sampled: Int32  # Slots of the real rows among the samples, which come first.
+    slots: Int32  # Of the real rows, which come first.
+    sample_counts: Int32  # For each of them.
 
 
 def lay_out(plan: Plan, dp_group: int) -> Layout:
     """Chunks, then decode rows, then padding rows of length zero in slot 0."""
     header, chunks = plan.header, plan.chunks
-    rows = header.padded_rows
+    rows, width = header.padded_rows, header.verify_k + 1
     real = len(chunks) + len(plan.decodes)
-    slots, widths = np.zeros((2, rows), np.int32)
-    samples = np.ones(rows, np.bool_)
+    slots, widths, counts = np.zeros((3, rows), np.int32)
     for row, chunk in enumerate(chunks):
-        slots[row], widths[row], samples[row] = chunk.slot, chunk.width, chunk.samples
+        slots[row], widths[row], counts[row] = chunk.slot, chunk.width, chunk.samples
     slots[len(chunks) : real] = plan.decodes
-    widths[len(chunks) : real] = header.verify_k + 1
-    ends = widths.cumsum(dtype=np.int32)
-    sample_slots, last_tokens = slots[samples], np.maximum(ends[samples] - 1, 0)
-    widest = int(widths.max(initial=header.verify_k + 1))
-    shape = Shape(rows, header.passes[0].group_tokens[dp_group], len(sample_slots), widest)
-    assert not rows or ends[-1] <= shape.tokens, "the header counts fewer tokens than the rows hold"
-    packed = np.concatenate([slots, int32([0]), ends, sample_slots, last_tokens])
-    return Layout(shape, packed, sample_slots[: len(sample_slots) - (rows - real)])
+    widths[len(chunks) : real] = counts[len(chunks) : real] = width
+    offsets, (owners, places) = _offsets(widths), runs(counts)
+    leads = places + 1 - counts[owners]
+    samples = np.zeros((3, len(owners) + (rows - real) * width), np.int32)
+    samples[:, : len(owners)] = slots[owners], offsets[owners + 1] - 1 + leads, leads
+    tokens = header.passes[0].group_tokens[dp_group]
+    shape = Shape(rows, tokens, samples.shape[1], int(widths.max(initial=width)))
+    assert offsets[-1] <= tokens, "the header counts fewer tokens than the rows hold"
+    packed = np.concatenate([slots, offsets, _offsets(counts), *samples])
+    return Layout(shape, packed, slots[:real], counts[:real])
+
+
+def lay_out_drafts(plan: Plan, widths: Sequence[int]) -> tuple[DraftShape, Int32]:
+    """Decode rows, then padding rows. A row that is still fresh from its prefill does not draft."""
+    header = plan.header
+    shape = DraftShape(header.padded_rows - len(plan.chunks), tuple(widths[: header.draft_k]))
+    slots = np.zeros(shape.rows, np.int32)
+    slots[: len(plan.decodes)] = plan.decodes
+    steps, parts = _offsets(np.minimum(slots, 1)), [slots]
+    for lead, width in enumerate(shape.widths, 1):
+        parts += steps * width, np.full(shape.rows, lead, np.int32)
+    return shape, np.concatenate(parts)
+
+
+def _offsets(counts: Int32) -> Int32:
+    return np.concatenate([int32([0]), counts.cumsum(dtype=np.int32)])

@@ -1,6 +1,6 @@
 """From settings to a runner with its model loaded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import structlog
@@ -11,9 +11,9 @@ from outrider.errors import UserError
 from outrider.protocol.control import CacheGroups
 from outrider.protocol.scores import SCORE_ROWS
 from outrider.protocol.settings import Settings
-from outrider.worker.building import load_model, measure
+from outrider.worker.building import Built, load_model, measure
 from outrider.worker.kernels.interface import Kernels
-from outrider.worker.layout import Shape
+from outrider.worker.layout import DraftShape, Shape
 from outrider.worker.runner import Runner
 from outrider.worker.state import new_state
 from outrider.worker.transfers import transfers_for
@@ -32,15 +32,22 @@ def size_caches(settings: Settings) -> CacheGroups:
     return groups
 
 
-def load_runner(settings: Settings, kernels: Kernels, groups: CacheGroups) -> Runner:
+def load_runner(
+    settings: Settings,
+    kernels: Kernels,
+    groups: CacheGroups,
+    load: Callable[[Settings, Kernels, CacheGroups, int], Built] = load_model,
+) -> Runner:
     positions = min(settings.context_length, groups.full.pages * settings.page_size)
+    positions += settings.speculation.overrun  # No page is given for these, so they use page 0.
     slots = settings.max_running_requests + 1  # With slot 0.
     with _needing_memory(settings, "the weights and KV", "--max-total-tokens, --context-length"):
-        model = load_model(settings, kernels, groups, positions)
+        model, drafter = load(settings, kernels, groups, positions)
         state = new_state(
             slots, positions, settings.page_size, kernels.device, len(groups.in_order)
         )
-    runner = Runner(model, kernels, state, transfers_for(kernels.device), dp_group=0)
+    transfers = transfers_for(kernels.device)
+    runner = Runner(model, drafter, settings.speculation, kernels, state, transfers, dp_group=0)
     prepare = _prepare_cpu if kernels.device.type == "cpu" else _prepare_gpu
     prepare(runner, settings)
     return runner
@@ -54,15 +61,28 @@ def _prepare_cpu(runner: Runner, settings: Settings) -> None:
 
 def _prepare_gpu(runner: Runner, settings: Settings) -> None:
     """Compiling and capturing stall the device, and may not fit, so all of it comes first."""
-    log.info("Compiling kernels and capturing graphs", graphs=len(settings.cuda_graph_bs))
+    widths, sizes = settings.speculation.widths, settings.cuda_graph_bs
+    # Pinned, a step verifies nothing only after a prefill.
+    lengths = range(len(widths) + 1) if settings.speculation.adaptive else sorted({0, len(widths)})
+
+    def decodes(rows: int) -> Iterator[Shape | DraftShape]:
+        yield from (Shape.decode(rows, k) for k in reversed(lengths))
+        yield from (DraftShape(rows, widths[:k]) for k in reversed(lengths) if k)
+
+    graphs = [shape for size in reversed(sizes) for shape in decodes(size)]
+    log.info("Compiling kernels and capturing graphs", graphs=len(graphs))
     with _needing_memory(settings, "graphs", "--cuda-graph-max-bs, or use --disable-cuda-graph"):
-        for size in reversed(settings.cuda_graph_bs):  # Smaller ones reuse the largest's memory.
-            runner.record(Shape.decode(size))
+        for shape in graphs:  # Smaller ones reuse the largest's memory.
+            runner.record(shape)
     rows = settings.max_running_requests
     chunk = min(settings.chunked_prefill_size, settings.max_total_tokens)
     with _needing_memory(settings, "a full step", "--chunked-prefill-size, --max-running-requests"):
-        runner.rehearse(Shape(rows, chunk + rows, max(rows, SCORE_ROWS), widest=chunk))
-        runner.rehearse(Shape.decode(1))  # Small steps have kernels of their own.
+        verified = rows * (len(widths) + 1)
+        runner.rehearse(Shape(rows, chunk + verified, max(verified, SCORE_ROWS), widest=chunk))
+        if widths:
+            runner.rehearse(DraftShape(rows, widths))
+        for small in decodes(1):  # Small steps have kernels of their own.
+            runner.rehearse(small)
         runner.rehearse_replays()
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.synchronize()  # A kernel's fault shows now, and not in the first request.

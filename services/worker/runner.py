@@ -1,4 +1,7 @@
-"""Running a plan: forward, sample and score, eagerly or as a recorded step."""
+"""Running a plan: forward, sample, accept and draft, eagerly or as recorded steps.
+
+The target's part and the drafting are recorded apart, so that any length may follow any other.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,14 +11,16 @@ import structlog
 import torch
 from torch import Tensor
 
-from outrider.protocol.base import Int32
+from outrider.protocol.base import Int32, int32
 from outrider.protocol.codec import ProtocolError
+from outrider.protocol.drafters import Speculation
 from outrider.protocol.scores import SCORE_ROWS
 from outrider.protocol.steps import Chunk, Plan, Trim
 from outrider.worker.decoder import Model
+from outrider.worker.drafters.interface import Drafter
 from outrider.worker.kernels.interface import Kernels, NotRecordable, Recording, RowState
-from outrider.worker.layout import Layout, Shape, StepInputs, lay_out
-from outrider.worker.results import Labels, Launched
+from outrider.worker.layout import DraftShape, Layout, Shape, StepInputs, lay_out, lay_out_drafts
+from outrider.worker.results import Labels, Launched, Marks
 from outrider.worker.state import Slots
 from outrider.worker.transfers import Transfers
 
@@ -30,60 +35,94 @@ class _Replay:
 
 class Runner:
     def __init__(
-        self, model: Model, kernels: Kernels, state: RowState, transfers: Transfers, dp_group: int
+        self,
+        model: Model,
+        drafter: Drafter,
+        speculation: Speculation,
+        kernels: Kernels,
+        state: RowState,
+        transfers: Transfers,
+        dp_group: int,
     ) -> None:
         self._model = model
+        self._drafter = drafter
+        self._speculation = speculation
         self._kernels = kernels
         self._state = state
         self._transfers = transfers
         self._dp_group = dp_group
         self._slots = Slots(state, transfers)
-        self._replays: dict[Shape, _Replay] = {}
+        self._replays: dict[Shape | DraftShape, _Replay] = {}
         self._recordable = True
 
     def launch(self, plan: Plan) -> Launched:
         """Queues the step on the device, and returns without waiting for it."""
-        if plan.header.verify_k or plan.header.draft_k:
-            raise ProtocolError("the plan speculates, but this worker has no drafter")
-        download = self._transfers.start_step()
+        header, transfers = plan.header, self._transfers
+        if max(header.verify_k, header.draft_k) > self._speculation.most:
+            raise ProtocolError("the plan speculates further than this worker's drafter")
         self._slots.apply(plan)
         layout = lay_out(plan, self._dp_group)
-        replayed = plan.header.replay and self.record(layout.shape)
-        outputs, scored = (self._replay(layout), []) if replayed else self._run(plan, layout)
-        sampled = self._labels(layout.sampled)
-        return Launched(plan.header, self._dp_group, sampled, scored, download(outputs))
+        drafts = [lay_out_drafts(plan, self._speculation.widths)] if header.draft_k else []
+        shapes: list[Shape | DraftShape] = [layout.shape, *(shape for shape, _ in drafts)]
+        replayed = header.replay and all(map(self.record, shapes))
+
+        start = transfers.mark()  # After any recording, since lengths are chosen by durations.
+        if replayed:
+            outputs, scored = self._replay(layout.shape, layout.packed), list[Labels]()
+        else:
+            outputs, scored = self._run(plan, layout)
+        arrays, sampled = transfers.download(outputs), transfers.mark()
+        for shape, packed in drafts:
+            if replayed:
+                self._replay(shape, packed)
+            else:
+                self._step(shape, transfers.upload(packed))()
+        rows = self._labels(layout.slots, layout.sample_counts)
+        marks = Marks(start, sampled, transfers.mark())
+        return Launched(header, self._dp_group, rows, scored, arrays, marks)
 
     def trim(self, trim: Trim) -> None:
         self._kernels.trim([_slot_ranges(pages, self._state.page_size) for pages in trim.pages])
 
-    def record(self, shape: Shape) -> bool:
+    def record(self, shape: Shape | DraftShape) -> bool:
         """Records steps of this shape, once. False if this model can only run eagerly."""
         if self._recordable and shape not in self._replays:
-            packed, step = self._padding_step(shape)
+            packed = self._padding(shape)
             try:
-                self._replays[shape] = _Replay(packed, self._kernels.record(step))
+                recording = self._kernels.record(self._step(shape, packed))
+                self._replays[shape] = _Replay(packed, recording)
             except NotRecordable as error:
                 log.warning("Decode steps run unrecorded, which is slower", reason=str(error))
                 self._recordable = False
         return self._recordable
 
-    def rehearse(self, shape: Shape) -> None:
+    def rehearse(self, shape: Shape | DraftShape) -> None:
         """Runs a step of nothing but padding, which compiles its kernels and takes its memory."""
-        self._padding_step(shape)[1]()
+        self._step(shape, self._padding(shape))()
 
     def rehearse_replays(self) -> None:
         """Runs each recording once on its padding rows, since a graph is uploaded at first use."""
         for replay in self._replays.values():
             replay.recording.replay()
 
-    def _padding_step(self, shape: Shape) -> tuple[Tensor, Callable[[], list[Tensor]]]:
-        packed = torch.zeros(sum(shape.sections), dtype=torch.int32, device=self._kernels.device)
-        inputs = shape.unpack(packed)
-        return packed, lambda: self._sample(self._forward(inputs, shape), inputs)
+    def _padding(self, shape: Shape | DraftShape) -> Tensor:
+        return torch.zeros(sum(shape.sections), dtype=torch.int32, device=self._kernels.device)
 
-    def _replay(self, layout: Layout) -> list[Tensor]:
-        replay = self._replays[layout.shape]
-        self._transfers.upload_into(replay.inputs, layout.packed)
+    def _step(self, shape: Shape | DraftShape, packed: Tensor) -> Callable[[], list[Tensor]]:
+        if isinstance(shape, Shape):
+            inputs = shape.unpack(packed)
+            return lambda: self._sample(self._forward(inputs, shape), inputs)
+        passes = shape.unpack(packed)
+
+        def draft() -> list[Tensor]:
+            self._drafter.draft(self._state, passes)
+            return []
+
+        return draft
+
+    def _replay(self, shape: Shape | DraftShape, packed: Int32) -> list[Tensor]:
+        replay = self._replays[shape]
+        self._transfers.upload_into(replay.inputs, packed)
         replay.recording.replay()
         return replay.recording.outputs
 
@@ -103,27 +142,30 @@ class Runner:
         batch = self._kernels.advance(
             self._state, inputs.slots, inputs.offsets, shape.tokens, shape.widest
         )
-        return self._model.hidden_states(batch)
+        hidden = self._model.hidden_states(batch)
+        self._drafter.observe(hidden, batch)
+        return hidden
 
     def _sample(self, hidden: Tensor, inputs: StepInputs) -> list[Tensor]:
         kernels, state, slots = self._kernels, self._state, inputs.sample_slots
         logits = self._model.logits(kernels.gather(hidden, inputs.sample_tokens))
-        token_ids = kernels.sample(logits, state, slots)
+        token_ids = kernels.sample(logits, state, slots, inputs.sample_leads)
         logprobs = kernels.score(logits, token_ids, state, slots)
-        return [kernels.append(state, slots, token_ids), token_ids, *logprobs]
+        accepted = kernels.accept(state, inputs.slots, inputs.sample_offsets, token_ids)
+        return [*accepted, token_ids, *logprobs]
 
     def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> Iterator[tuple[Labels, list[Tensor]]]:
         stop = chunk.score_start + chunk.score_width
         for start in range(chunk.score_start, stop, SCORE_ROWS):
             end = min(start + SCORE_ROWS, stop)
-            labels = self._labels(np.full(end - start, chunk.slot, np.int32))
+            labels = self._labels(int32([chunk.slot]), int32([end - start]))
             token_ids = self._state.tokens[chunk.slot, start + 1 : end + 1]
             logits = self._model.logits(hidden[start - chunk.start : end - chunk.start])
-            slots = self._transfers.upload(labels.slots)
+            slots = self._transfers.upload(labels.slots.repeat(end - start))
             yield labels, [token_ids, *self._kernels.score(logits, token_ids, self._state, slots)]
 
-    def _labels(self, slots: Int32) -> Labels:
-        return Labels(slots, self._slots.admissions[slots], self._slots.top_counts[slots])
+    def _labels(self, slots: Int32, samples: Int32) -> Labels:
+        return Labels(slots, self._slots.admissions[slots], self._slots.top_counts[slots], samples)
 
 
 def _slot_ranges(pages: Int32, size: int) -> list[range]:

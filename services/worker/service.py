@@ -51,7 +51,7 @@ def _serve(scheduler: Client, runner: Runner) -> NoReturn:
     """While a GPU runs one step, the next is queued behind it as soon as its plan arrives."""
     running: deque[Launched] = deque()
     while True:
-        if running and running[0].download.arrived():
+        if running and running[0].arrived():
             scheduler.send(running.popleft().result())
         elif not running or scheduler.has_message():
             match scheduler.receive():

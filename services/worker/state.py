@@ -27,6 +27,8 @@ def new_state(
     return RowState(
         tokens=ints(context + 1),
         computed=ints(),
+        cached=ints(),
+        drafts=ints(),
         page_table=torch.zeros(
             groups, slots, -(-context // page_size), dtype=torch.int32, device=device
         ),
@@ -70,6 +72,8 @@ class Slots:
             self._transfers.upload_into(row, admit.tokens)
         columns = {
             "computed": [admit.computed for admit in admits],
+            "cached": [admit.cached for admit in admits],
+            "drafts": [0] * len(admits),
             "prompt_length": [admit.prompt_length for admit in admits],
         }
         for name in Sampling.__struct_fields__:

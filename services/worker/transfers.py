@@ -1,9 +1,9 @@
 """Moving a step's inputs and outputs between the host and the device, without waiting for it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -12,35 +12,46 @@ from torch import Tensor
 Array = np.ndarray[Any, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Download:
-    """The arrays and the duration mean nothing until `arrived` is true."""
+class Mark(Protocol):
+    """A point in the device's work, with the methods of a CUDA event."""
 
-    arrays: list[Array]
-    arrived: Callable[[], bool]
-    duration_s: Callable[[], float]  # The device's time since `start_step`.
+    def query(self) -> bool:
+        """Whether the device has reached it."""
+
+    def elapsed_time(self, end_event: Self) -> float:
+        """In milliseconds, once both are reached."""
 
 
 class Transfers(Protocol):
-    def start_step(self) -> Callable[[Sequence[Tensor]], Download]:
-        """Marks a step's start, and returns the function that ends it by fetching its outputs."""
+    def mark(self) -> Mark: ...
+
+    def download(self, tensors: Sequence[Tensor]) -> list[Array]:
+        """Copies, which mean nothing until a later mark is reached."""
 
     def upload(self, array: Array) -> Tensor: ...
 
     def upload_into(self, tensor: Tensor, array: Array) -> None: ...
 
 
+@dataclass(frozen=True, slots=True)
+class _Moment:
+    seconds: float
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end_event: "_Moment") -> float:
+        return 1000 * (end_event.seconds - self.seconds)
+
+
 class HostTransfers:
     """A CPU step has ended by the time that it has been launched."""
 
-    def start_step(self) -> Callable[[Sequence[Tensor]], Download]:
-        started = time.perf_counter()
+    def mark(self) -> Mark:
+        return _Moment(time.perf_counter())
 
-        def download(tensors: Sequence[Tensor]) -> Download:
-            duration = time.perf_counter() - started
-            return Download([t.numpy() for t in tensors], lambda: True, lambda: duration)
-
-        return download
+    def download(self, tensors: Sequence[Tensor]) -> list[Array]:
+        return [tensor.numpy().copy() for tensor in tensors]
 
     def upload(self, array: Array) -> Tensor:
         return torch.from_numpy(array.copy())
@@ -55,28 +66,20 @@ class CudaTransfers:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def start_step(self) -> Callable[[Sequence[Tensor]], Download]:
-        start = _mark()
+    def mark(self) -> Mark:
+        event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event.record()
+        mark: Mark = event
+        return mark
 
-        def download(tensors: Sequence[Tensor]) -> Download:
-            copies = [_pinned_like(t).copy_(t, non_blocking=True) for t in tensors]
-            end = _mark()
-            arrays = [copy.numpy() for copy in copies]
-            return Download(arrays, end.query, lambda: start.elapsed_time(end) / 1000)
-
-        return download
+    def download(self, tensors: Sequence[Tensor]) -> list[Array]:
+        return [_pinned_like(t).copy_(t, non_blocking=True).numpy() for t in tensors]
 
     def upload(self, array: Array) -> Tensor:
         return _pinned(array).to(self._device, non_blocking=True)
 
     def upload_into(self, tensor: Tensor, array: Array) -> None:
         tensor.copy_(_pinned(array), non_blocking=True)
-
-
-def _mark() -> Any:
-    event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-    event.record()
-    return event
 
 
 def _pinned_like(tensor: Tensor) -> Tensor:

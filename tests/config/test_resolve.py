@@ -33,7 +33,7 @@ VALUES = {
     flags.LOG_LEVEL: "error",
 }
 READ_ELSEWHERE = {flags.MODEL_PATH, flags.TOKENIZER_PATH, flags.SAMPLING_DEFAULTS}
-READ_ELSEWHERE |= {flags.DEVICE, flags.CONFIG}
+READ_ELSEWHERE |= {flags.DEVICE, flags.CONFIG, *flags.SECTIONS["Speculation"]}
 
 
 def outcome(*words):

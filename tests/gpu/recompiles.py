@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ops.gpu.offline import Offline
+from ops.gpu.offline import Offline, drafting_flags
 from outrider.selftest.checkpoints import REAL, write_description
 from outrider.worker.kernels.triton.backend import DeterministicTritonKernels, TritonKernels
 from tests.gpu.stand_in import gpu_engine, guarded, run_traffic
@@ -15,9 +15,12 @@ from tests.gpu.stand_in import gpu_engine, guarded, run_traffic
 if __name__ == "__main__":
     platform, late = Offline(sys.argv[1]), []
     with tempfile.TemporaryDirectory() as scratch:
-        folder = write_description(Path(scratch), REAL[sys.argv[2]] | {"num_hidden_layers": 2})
+        config = REAL[sys.argv[2]] | {"num_hidden_layers": 2}
+        folder = write_description(Path(scratch), config)
         # With one graph, start-up sees so few sizes that a kernel specialised by size must show.
         flags = "--load-format", "dummy", "--chunked-prefill-size", 200, "--cuda-graph-bs", 4
+        for algorithm in sys.argv[3:]:
+            flags += tuple(drafting_flags(folder / "head", config, algorithm))
         for kind in (TritonKernels, DeterministicTritonKernels):
             engine = gpu_engine(kind(platform, torch.bfloat16), folder, *flags)
             at_start = len(platform.compiled)

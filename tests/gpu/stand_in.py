@@ -99,7 +99,7 @@ class Shadowed:
 
     def launch(self, plan):
         launched, (result, _) = self.real.launch(plan), self._fake.run(plan)
-        assert launched.download.arrived()
+        assert launched.arrived()
         assert launched.result().slots.tolist() == result.slots.tolist()
         return SimpleNamespace(result=lambda: result)
 

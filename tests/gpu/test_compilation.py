@@ -20,6 +20,8 @@ ROOT = Path(__file__).parents[2]
 TENSOR_CORES = {"sm_90": "wgmma", "sm_100": "tcgen05", "gfx942": "v_mfma"}
 OTHERS = [
     *(f"--shapes {name}" for name in REAL if name != "Qwen3-8B"),
+    *(f"--drafter {name}" for name in ("EAGLE", "EAGLE3", "NGRAM")),
+    *(f"--shapes {name} --drafter NEXTN" for name in ("GLM-5.1-FP8", "MiMo-V2-Flash")),
     "--shapes tiny-qwen3",  # The selftest's.
     """--json-model-override-args {"num_key_value_heads":32}""",
     "--max-total-tokens 4096",  # On AMD, a pool under 2 GB has other binaries.
@@ -79,12 +81,12 @@ def test_qwen3_8b(cache, target):
 
 # Each meets one GPU here, and the others with `-m slow`.
 MOE_TARGETS = {
-    "DeepSeek-V3.2": "sm_90",
+    "DeepSeek-V3.2 --drafter NEXTN": "sm_90",
     "DeepSeek-R1": "sm_90",
-    "DeepSeek-V3.1-NVFP4": "sm_100",
+    "DeepSeek-V3.1-NVFP4 --drafter NGRAM": "sm_100",
     "GLM-5.1-FP8 --kv-cache-dtype fp8_e4m3": "gfx942",
-    "MiMo-V2-Flash": "sm_90",
-    "Qwen3-30B-A3B": "gfx942",
+    "MiMo-V2-Flash --drafter NEXTN": "sm_90",
+    "Qwen3-30B-A3B --drafter EAGLE3": "gfx942",
 }
 
 
@@ -101,10 +103,15 @@ def test_the_moe_families(cache):
     "case",
     [
         "gfx942 Qwen3-8B",
-        "sm_90 DeepSeek-V3.2",
+        "sm_90 DeepSeek-V3.2 NEXTN",
         *(
             pytest.param(case, marks=pytest.mark.slow)
-            for case in ("sm_90 Qwen3-8B", "sm_90 MiMo-V2-Flash", "gfx942 DeepSeek-R1")
+            for case in (
+                "sm_90 Qwen3-8B EAGLE3",
+                "sm_100 Qwen3-8B NGRAM",
+                "sm_90 MiMo-V2-Flash NEXTN",
+                "gfx942 DeepSeek-R1",
+            )
         ),
     ],
 )

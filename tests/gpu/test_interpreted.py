@@ -149,8 +149,8 @@ def test_sampling_over_several_blocks_with_ties(rules):
     kernels, logits = interpreted(torch.bfloat16), (noise(4, 20_000) * 2).bfloat16()
     logits[0, [19_999, 8200, 8]], logits[1, 100:] = 20, -torch.inf
     state, slots = sampling_state(4, 20_000, top_logprobs=4, **rules)
-    tokens = kernels.sample(logits, state, slots)
-    assert torch.equal(tokens, REFERENCE.sample(logits, state, slots))
+    tokens = kernels.sample(logits, state, slots, 0 * slots)
+    assert torch.equal(tokens, REFERENCE.sample(logits, state, slots, 0 * slots))
     ours, theirs = (k.score(logits, tokens, state, slots) for k in (kernels, REFERENCE))
     assert_close(
         [ours[0], *(t[:, :4] for t in ours[1:])], [theirs[0], *(t[:, :4] for t in theirs[1:])]
@@ -207,7 +207,9 @@ def test_offsets_past_2_to_the_31_in_the_cache_and_the_row_tables(deterministic)
                 v.flatten(1)[:, None].contiguous(), q[:, 0, :1], rows, batch, 4
             )
             seen += [selected, kernels.attend_latent(q, q, rows, batch, 1.0, selected)]
-        kernels.append(state, ints([2]), ints([77]))
+        kernels.accept(state, ints([2]), ints([0, 1]), ints([7]))
+        kernels.propose_repeats(state, ints([2]), 3, 1, 2)
+        kernels.propose(state, ints([2]), ints([77]), 4)
         return [*seen, state.tokens.clone(), cache.values[-64:].count_nonzero()]
 
     assert_close(run(interpreted(deterministic=deterministic), 2**22), run(REFERENCE, 0))
@@ -239,7 +241,9 @@ def test_offsets_past_2_to_the_31_in_weights_and_activations():
         lambda rows, _: kernels.rms_norm(rows, gains, 1e-5),
         lambda rows, _: kernels.silu_mul(rows),
         lambda rows, _: kernels.gather(rows, slots),
-        lambda rows, state: kernels.sample(rows, state, slots),
+        lambda rows, _: kernels.join([rows, rows]),
+        lambda rows, _: kernels.spread(rows, slots),
+        lambda rows, state: kernels.sample(rows, state, slots, 0 * slots),
         lambda rows, state: kernels.score(rows, slots, state, slots).chosen,
     ):
         assert torch.equal(call(far_apart(x), far_state), call(x, state))

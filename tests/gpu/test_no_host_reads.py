@@ -8,7 +8,7 @@ import torch
 
 triton = pytest.importorskip("triton")
 
-from ops.gpu.offline import TARGETS  # noqa: E402
+from ops.gpu.offline import TARGETS, drafting_flags  # noqa: E402
 from outrider.errors import UserError  # noqa: E402
 from outrider.selftest.checkpoints import TINY, write_description  # noqa: E402
 from outrider.worker.kernels.interface import Recording  # noqa: E402
@@ -54,6 +54,27 @@ def test_the_host_never_waits_inside_a_step(tmp_path, family, kind, graphs):
     assert [len(answer.tokens) for answer in answers[:5]] == [2, 2, 2, 3, 4]
     assert guard.seen["copies"] > 100
     assert any(plan.header.replay for plan in engine.plans) == (not graphs)
+    assert (platform.recorded, platform.launched) == at_start, "start-up left something to do"
+
+
+@pytest.mark.parametrize(
+    ("family", "drafter"),
+    [
+        *((family, "NEXTN") for family in ("deepseek_v3", "glm_moe_dsa", "mimo_v2_flash")),
+        *(("llama", drafter) for drafter in ("NGRAM", "EAGLE", "EAGLE3")),
+    ],
+)
+@pytest.mark.parametrize("mode", ["", "--disable-adaptive-speculation", "--disable-cuda-graph"])
+def test_nor_inside_a_step_that_speculates(tmp_path, family, drafter, mode):
+    flags = "--chunked-prefill-size", 200, "--load-format", "dummy", "--cuda-graph-bs", 1, 32
+    flags += *drafting_flags(tmp_path / "head", TINY[family], drafter), *mode.split()
+    kernels = backend.TritonKernels(platform := Checked(), torch.bfloat16)
+    engine = gpu_engine(kernels, write_description(tmp_path, TINY[family]), *flags)
+    at_start = platform.recorded, set(platform.launched)
+    with guarded():
+        run_traffic(engine)
+    replayed = {plan.header.replay for plan in engine.plans if plan.header.verify_k}
+    assert ("graph" not in mode) in replayed
     assert (platform.recorded, platform.launched) == at_start, "start-up left something to do"
 
 

@@ -10,6 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SERVICES = {f"outrider.{name}" for name in ("tokenizer", "scheduler", "worker", "detokenizer")}
 TOOLS = {"outrider.selftest", "outrider.plan"}
+TRAINER = "outrider.training"  # It runs the services' cores together, in one process.
 
 
 def imports(*paths):
@@ -30,7 +31,7 @@ def parts():
     return {f"outrider.{folder.name}": folder for folder in folders}
 
 
-@pytest.mark.parametrize("name", sorted(parts().keys() - TOOLS))
+@pytest.mark.parametrize("name", sorted(parts().keys() - TOOLS - {TRAINER}))
 def test_nothing_imports_another_service(name):
     assert imports(parts()[name]) & SERVICES <= {name}
 
@@ -38,6 +39,10 @@ def test_nothing_imports_another_service(name):
 @pytest.mark.parametrize("name", sorted(TOOLS))
 def test_tools_import_only_the_worker(name):
     assert imports(parts()[name]) & SERVICES == {"outrider.worker"}
+
+
+def test_no_service_imports_a_tool():
+    assert not imports(*(parts()[name] for name in SERVICES)) & {*TOOLS, TRAINER}
 
 
 def test_the_protocol_stands_alone():

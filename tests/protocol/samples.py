@@ -30,7 +30,7 @@ SUBMIT = requests.Submit(
 PLAN = steps.Plan(
     steps.Header(7, 8, 1, 1, 4, False, (steps.Pass((6, 0)), steps.Pass((3, 0))), TRACE),
     int32([4]),
-    (steps.Admit(1, 2, int32([1, 2, 3]), 3, 1, SAMPLING, TRACE),),
+    (steps.Admit(1, 2, int32([1, 2, 3]), 3, 2, 1, SAMPLING, TRACE),),
     (steps.Pages(int32([1]), int32([0]), int32([17])),),
     (steps.Chunk(1, 1, 2, 1, 1, True),),
     int32([2, 3]),
@@ -44,7 +44,7 @@ STATES = [
     outputs.Failed("why"),
 ]
 LOGPROBS = (outputs.Logprob(5, -0.5, ((5, -0.5), (9, -3.0))),)
-USAGE = outputs.Usage(1, 2, 3, 4, 5, 6)
+USAGE = outputs.Usage(1, 2, 3, 4, 5, 6, 7)
 COUNTS = int32([1, 2]), int32([0, 1]), int32([0, 1])
 GROUPS = control.CacheGroups(control.FullCache(100, 512), (control.WindowCache(9, 256, 129),))
 
@@ -53,7 +53,7 @@ MESSAGES = [
     control.Welcome(),
     control.Refused("why"),
     control.Ready(control.Capacity(GROUPS, "avx2")),
-    control.Status(1, 7, (PROCESS,), (control.PageCounts(100, 60, 30),), 2, 3, 4, 0.5, 99.5),
+    control.Status(1, 7, (PROCESS,), (control.PageCounts(100, 60, 30),), 2, 3, 4, 0.5, 99.5, 1.5),
     SUBMIT,
     requests.Abort(9),
     requests.Stop(9),
@@ -62,7 +62,7 @@ MESSAGES = [
     PLAN,
     steps.Trim((int32([3, 4]),)),
     steps.Result(
-        *(7, 8, 0, 1500, int32([1, 2]), WIDE, int32([3, 30]), *COUNTS, SCORES),
+        *(7, 8, 0, 1500, 200, int32([1, 2]), WIDE, int32([3, 30]), *COUNTS, SCORES),
         (steps.PromptScores(1, 2, SCORES),),
         (steps.RowError(3, 1, "why"),),
     ),

@@ -2,6 +2,8 @@ from collections import Counter
 
 import pytest
 
+from outrider.protocol.drafters import Speculation
+from outrider.scheduler.lengths import Lengths, Pinned
 from outrider.scheduler.memory import Memory
 from outrider.scheduler.pages import PageHashes, PagePool
 from outrider.scheduler.simulator.run import simulate
@@ -9,6 +11,7 @@ from outrider.scheduler.windows import Window
 
 EXERCISED = ["preemptions", "prefix hits", "Aborted", "Failed"]
 EXERCISED += ["mixed steps", "overlapped steps", "padded steps", "trims", "hits past a window"]
+EXERCISED += ["none accepted", "some accepted", "all accepted", "changed lengths", "rewound hits"]
 
 
 def test_every_answer_is_right_under_random_schedules():
@@ -46,6 +49,8 @@ def hash_pages_alone(hashes, tokens):
         (PagePool, "release", lambda pool, pages, minor=False: None),
         (Window, "slide", lambda window, slots: None),
         (Window, "longest_hit", lambda window, hashes, most: most),
+        (Speculation, "overrun", property(lambda speculation: speculation.most)),
+        (Pinned, "choose", lambda policy, *_: Lengths(policy.length, policy.length)),
     ],
 )
 def test_the_simulator_finds_a_planted_fault(monkeypatch, fault):

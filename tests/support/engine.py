@@ -29,9 +29,11 @@ def kernels_for(*flags):
 class Answer:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
+    top_logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
     failure: str = ""
     cached_tokens: int = field(default=0, compare=False)
+    steps: list = field(default_factory=list, compare=False)  # Of (drafted, accepted).
 
 
 class Engine:
@@ -69,7 +71,12 @@ def _collect(tokens, answers):
             answers[notice.key].cached_tokens = notice.cached_tokens
         elif isinstance(notice, Closed):
             answers[notice.key].failure = notice.state.message
-    columns = tokens.keys, tokens.scores.token_ids, tokens.scores.logprobs
+    for key, *outcome in zip(tokens.keys, tokens.drafted, tokens.accepted, strict=True):
+        answers[key].steps.append(tuple(outcome))
+    columns = tokens.keys.repeat(tokens.counts), tokens.scores.token_ids, tokens.scores.logprobs
+    tops = zip(tokens.scores.top_ids.tolist(), tokens.scores.top_logprobs.tolist(), strict=True)
+    for key, top in zip(columns[0].repeat(tokens.scores.top_counts), tops, strict=True):
+        answers[key].top_logprobs.append(top)
     for key, token, logprob in zip(*(column.tolist() for column in columns), strict=True):
         answers[key].tokens.append(token)
         answers[key].logprobs.append(logprob)

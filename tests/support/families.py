@@ -63,6 +63,14 @@ FAMILIES = {
         routed_scaling_factor=None,
     ),
 }
+DENSE = {
+    family: dict(
+        architectures=[f"{family.title()}ForCausalLM"], num_hidden_layers=4, num_key_value_heads=4,
+        head_dim=32, intermediate_size=256, rms_norm_eps=1e-6, rope_theta=10000,
+        mlp_only_layers=[0, 1, 2, 3],
+    )
+    for family in ("llama", "qwen2", "qwen3")
+}
 # fmt: on
 
 
@@ -107,7 +115,10 @@ class Drawn:
         self.linear(f"{name}.k_proj", kv_heads * key_dim, HIDDEN)
         self.linear(f"{name}.v_proj", kv_heads * value_dim, HIDDEN)
         self.linear(f"{name}.o_proj", HIDDEN, HEADS * value_dim, self.branch_gain)
-        if c["model_type"] == "qwen3_moe":
+        if c["model_type"] == "qwen2":
+            for part, heads in zip("qkv", (HEADS, kv_heads, kv_heads), strict=True):
+                self.normal(f"{name}.{part}_proj.bias", heads * key_dim, std=0.3)
+        if c["model_type"].startswith("qwen3"):
             self.normal(f"{name}.q_norm.weight", key_dim, std=0.3, mean=2.0)
             self.norm(f"{name}.k_norm", key_dim)
         if window:
@@ -187,7 +198,7 @@ class Drawn:
 
 def draw_family(family, mtp=False, **fields):
     """Its config and tensors. The target's are the same with and without MTP layers."""
-    drawn = Drawn({"model_type": family} | COMMON | FAMILIES[family] | fields)
+    drawn = Drawn({"model_type": family} | COMMON | (FAMILIES | DENSE)[family] | fields)
     drawn.target()
     if mtp and family == "mimo_v2_flash":
         drawn.mimo_mtp()

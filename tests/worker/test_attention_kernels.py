@@ -19,13 +19,13 @@ RAGGED = [{1: 131, 2: 1, 3: 16}, {3: 1, 1: 130, 2: 0}, {}, {2: 5, 1: 1, 3: 1}]
 
 def attend(
     kernels, steps, dtype, page_size=16, heads=(6, 2, 24), padding=0, edit=lambda qkv: None,
-    window=None,
+    window=None, first=0,
 ):  # fmt: skip
     """Each slot's outputs, in order of position. A window comes with all else that MiMo has."""
     q_heads, kv_heads, dim = heads
     state, group = paged_state(3, CONTEXT, page_size, groups=2), int(bool(window))
     shape = CacheShape(kv_heads, dim, dim - 2 * group, group, window)
-    cache = kernels.allocate_cache(4 * (CONTEXT + page_size), shape, dtype)
+    cache = replace(kernels.allocate_cache(4 * (CONTEXT + page_size), shape, dtype), first=first)
     table = rotations(dim - 4 * group, 10000.0, Unscaled(), CONTEXT)
     qkv, sinks = noise(4, CONTEXT, q_heads + 2 * kv_heads, dim), None
     if window:
@@ -107,21 +107,30 @@ def test_a_token_that_is_not_finite_spoils_only_those_after_it(kernels, dtype):
     assert torch.equal(spoilt[2], clean[2])
 
 
-def test_advance_and_append(kernels):
+@pytest.mark.parametrize("window", [None, 9])
+def test_a_draft_layer_sees_nothing_before_its_first_key(kernels, window):
+    def spoil(qkv):
+        qkv[:, :3] = float("nan")
+
+    options = {"heads": (3, 1, 24), "window": window, "first": 3}
+    steps = [{1: 2, 2: 20}, {1: 4, 2: 1}, {1: 1}]
+    ours = attend(kernels, steps, torch.float32, edit=spoil, **options)
+    theirs = attend(REFERENCE, steps, torch.float32, **options)
+    assert_close([ours[1][3:], ours[2][3:]], [theirs[1][3:], theirs[2][3:]], atol=2e-5, rtol=1e-4)
+
+
+def test_advance_and_peek(kernels):
     def run(kernels):
         state = paged_state(3, CONTEXT, 5, groups=2)
         state.tokens[:] = torch.arange(state.tokens.numel()).view_as(state.tokens)
-        seen = []
+        state.cached[1], seen = 10, []
         for widths in RAGGED:
             batch = next_batch(kernels, state, widths, padding=3)
-            positions = kernels.append(state, batch.slots, batch.slots * 7)
-            seen += [
-                batch.token_ids,
-                batch.positions,
-                batch.token_slots,
-                batch.cache_slots,
-                positions,
-            ]
+            ahead = kernels.peek(state, batch.slots, batch.offsets.clamp(max=4), 6, 4, lead=2)
+            for each in (batch, ahead):
+                seen += [each.token_ids, each.positions, each.token_slots, each.cache_slots]
         return [*seen, state.tokens, state.computed]
 
-    assert_close(run(kernels), run(REFERENCE), atol=0, rtol=0)
+    ours = run(kernels)
+    assert_close(ours, run(REFERENCE), atol=0, rtol=0)
+    assert not ours[3][:, :10].any() and ours[3][:, 10:131].all()

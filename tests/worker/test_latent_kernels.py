@@ -121,3 +121,18 @@ def test_deterministic_latent_attention_does_not_depend_on_the_chunks():
     kernels = interpreted(deterministic=True)
     whole = attend(kernels, [{1: 10}], torch.bfloat16, True)[0]
     assert torch.equal(attend(kernels, STEPS, torch.bfloat16, True)[0], whole)
+
+
+def test_a_draft_layer_sees_no_row_before_its_first(kernels):
+    def run(kernels, first_row):
+        (state, cache), seen = filled(kernels, RANK + ROPE, torch.float32, torch.round), []
+        cache.rows[state.page_table[0, :, 0] * PAGE] = first_row
+        cache, batch = replace(cache, first=1), next_batch(kernels, state, STEPS[0], padding=1)
+        q = noise(4, 3, RANK + ROPE).round()
+        selected = kernels.select_keys(q, noise(4, 3).round(), cache, batch, 3)
+        for chosen in (None, selected):
+            parts = (part.contiguous() for part in q.split([RANK, ROPE], 2))
+            seen.append(kernels.attend_latent(*parts, cache, batch, 0.1, chosen))
+        return selected, *seen
+
+    assert_close(run(kernels, torch.nan), run(REFERENCE, 0))

@@ -6,14 +6,17 @@ import torch
 
 from outrider.protocol.base import int32
 from outrider.protocol.steps import Chunk, Header, Pages, Pass, Plan
-from outrider.worker.layout import lay_out
+from outrider.worker.layout import lay_out, lay_out_drafts
 from tests.support.engine import Engine
 
+WIDTHS = 1, 2, 3
 
-def plan_of(chunks, decodes, padding, replay=False):
-    rows = len(chunks) + len(decodes) + padding
-    tokens = sum(chunk.width for chunk in chunks) + len(decodes) + padding
-    header = Header(1, 0, 0, 0, rows, replay, (Pass((tokens,)),), {})
+
+def plan_of(chunks, decodes, padding, replay=False, verify_k=0, draft_k=0):
+    rows = len(decodes) + padding
+    tokens = sum(chunk.width for chunk in chunks) + rows * (verify_k + 1)
+    passes = Pass((tokens,)), *(Pass((rows * width,)) for width in WIDTHS[:draft_k])
+    header = Header(1, 0, verify_k, draft_k, len(chunks) + rows, replay, passes, {})
     none = int32([])
     return Plan(header, none, (), (Pages(none, none, none),), tuple(chunks), int32(decodes))
 
@@ -26,18 +29,32 @@ def test_any_mix_of_rows_and_padding_is_laid_out_in_order():
         chunks = [
             Chunk(s, 0, random.randint(1, 40), 0, 0, random.random() < 0.5) for s in slots[:cut]
         ]
-        layout = lay_out(plan_of(chunks, slots[cut:], padding), 0)
+        decodes, verify_k, draft_k = slots[cut:], random.randint(0, 3), random.randint(0, 3)
+        plan = plan_of(chunks, decodes, padding, False, verify_k, draft_k)
+        layout = lay_out(plan, 0)
         inputs = layout.shape.unpack(torch.from_numpy(layout.packed))
 
-        widths = [chunk.width for chunk in chunks] + [1] * (len(slots) - cut) + [0] * padding
+        rest = [verify_k + 1] * len(decodes) + [0] * padding
+        counts = [int(chunk.samples) for chunk in chunks] + rest
         assert inputs.slots.tolist() == slots + [0] * padding
-        assert inputs.offsets.tolist() == [0, *np.cumsum(widths)]
-        sampled = [chunk.slot for chunk in chunks if chunk.samples] + slots[cut:]
-        assert layout.sampled.tolist() == sampled
-        assert inputs.sample_slots.tolist() == sampled + [0] * padding
-        ends = [inputs.offsets[slots.index(slot) + 1] - 1 for slot in sampled]
-        assert inputs.sample_tokens[: len(sampled)].tolist() == ends
-        assert all(0 <= token < layout.shape.tokens for token in inputs.sample_tokens)
+        assert inputs.offsets.tolist() == [0, *np.cumsum([c.width for c in chunks] + rest)]
+        assert inputs.sample_offsets.tolist() == [0, *np.cumsum(counts)]
+        samples = [
+            [slot, int(inputs.offsets[row + 1]) - 1 + lead, lead]
+            for row, slot in enumerate(slots)
+            for lead in range(1 - counts[row], 1)
+        ]
+        columns = torch.stack([inputs.sample_slots, inputs.sample_tokens, inputs.sample_leads], 1)
+        assert columns.tolist() == samples + [[0, 0, 0]] * padding * (verify_k + 1)
+
+        shape, packed = lay_out_drafts(plan, WIDTHS)
+        passes = shape.unpack(torch.from_numpy(packed))
+        assert [(len(p.slots) * p.width,) for p in passes] == [
+            p.group_tokens for p in plan.header.passes[1:]
+        ]
+        for step in passes:
+            assert step.slots.tolist() == decodes + [0] * padding
+            assert step.offsets.diff().tolist() == [step.width] * len(decodes) + [0] * padding
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])

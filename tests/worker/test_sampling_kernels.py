@@ -39,13 +39,14 @@ def sampling_state(rows, vocab=VOCAB, **rules):
 @pytest.mark.parametrize("rules", RULES, ids=str)
 def test_sampled_tokens_equal_the_references(kernels, rules):
     logits, (state, slots) = noise(48, VOCAB + 3)[:, :VOCAB] * 2, sampling_state(48, **rules)
-    assert torch.equal(kernels.sample(logits, state, slots), REFERENCE.sample(logits, state, slots))
+    inputs = logits, state, slots, slots % 7 - 3
+    assert torch.equal(kernels.sample(*inputs), REFERENCE.sample(*inputs))
 
 
 def test_equal_logits_go_to_the_lowest_id(kernels):
     logits, (state, slots) = torch.zeros(2, VOCAB), sampling_state(2, top_logprobs=3)
     logits[0, [290, 37, 21]] = 1
-    assert kernels.sample(logits, state, slots).tolist() == [21, 0]
+    assert kernels.sample(logits, state, slots, 0 * slots).tolist() == [21, 0]
     top = kernels.score(logits, slots, state, slots).top_ids
     assert top[:, :3].tolist() == [[21, 37, 290], [0, 1, 2]]
 
@@ -54,7 +55,7 @@ def test_equal_logits_go_to_the_lowest_id(kernels):
 def test_logits_that_are_not_finite_give_a_valid_id_and_say_so(kernels, rules):
     logits, (state, slots) = noise(4, VOCAB), sampling_state(4, top_logprobs=2, **rules)
     logits[0], logits[1, 7], logits[2, 300] = float("nan"), float("inf"), float("nan")
-    tokens = kernels.sample(logits, state, slots)
+    tokens = kernels.sample(logits, state, slots, 0 * slots)
     assert ((tokens >= 0) & (tokens < VOCAB)).all()
     finite = kernels.score(logits, tokens, state, slots).chosen.isfinite()
     assert finite.tolist() == [False, False, False, True]
@@ -86,7 +87,9 @@ def test_frequencies_follow_transformers_distribution(varied, rules, warpers):
     state, slots = sampling_state(draws, 12, temperature=1.3, seed=5, computed=0, **rules)
     state.tokens.resize_(draws, draws).zero_()
     getattr(state, varied)[:] = slots  # Consecutive values, which a weak hash would betray.
-    counts = REFERENCE.sample(logits.expand(draws, -1), state, slots).bincount(minlength=12)
+    counts = REFERENCE.sample(logits.expand(draws, -1), state, slots, 0 * slots).bincount(
+        minlength=12
+    )
     expected = hf.LogitsProcessorList(warpers)(None, logits / 1.3).softmax(-1)[0] * draws
     assert torch.equal(counts > 0, expected > 0)
     assert ((counts - expected).abs() <= 4 * expected.sqrt()).all()
@@ -101,4 +104,4 @@ def test_penalties_follow_their_definitions():
     repeated = hf.RepetitionPenaltyLogitsProcessor(0.5)(history, logits)
     expected = (repeated + 0.4 * (counts > 0) - 0.6 * counts).argmax(-1)
     assert (expected != logits.argmax(-1)).any()
-    assert REFERENCE.sample(logits, state, slots).tolist() == expected.tolist()
+    assert REFERENCE.sample(logits, state, slots, 0 * slots).tolist() == expected.tolist()

@@ -1,10 +1,19 @@
 """DeepSeek-V3 and R1; and V3.2 and GLM-5, which add an indexer that picks each query's keys."""
 
+from msgspec.structs import replace
+
 from outrider.checkpoint.families.common import Fields, SigmoidExperts
 from outrider.checkpoint.families.rope import read_rope
 from outrider.errors import UserError
 from outrider.protocol.base import Count, Positive
-from outrider.protocol.models import IndexerSpec, LatentSpec, LayerSpec, MlpSpec, ModelSpec
+from outrider.protocol.models import (
+    IndexerSpec,
+    LatentSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelSpec,
+    MtpLayout,
+)
 
 
 class _Latent(SigmoidExperts, kw_only=True):
@@ -36,12 +45,21 @@ class _Latent(SigmoidExperts, kw_only=True):
             "dense" if i < self.first_k_dense_replace or i % self.moe_layer_freq else "sparse"
             for i in range(self.num_hidden_layers)
         ]
-        return self.model(
+        model = self.model(
             LayerSpec(
                 attention, MlpSpec(self.intermediate_size) if kind == "dense" else self.experts()
             )
             for kind in self.per_layer("mlp_layer_types", kinds)
         )
+        mtp = MtpLayout(
+            LayerSpec(attention, self.experts()),
+            prefix="model.layers",
+            first=self.num_hidden_layers,
+            mlp_norm="post_attention_layernorm",
+            final_norm="shared_head.norm",
+            chained=True,
+        )
+        return replace(model, mtp=mtp)
 
 
 class _Sparse(_Latent, kw_only=True):

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from outrider.checkpoint.families.common import Fields, PositiveFloat, SigmoidExperts
 from outrider.checkpoint.families.rope import read_rope
 from outrider.protocol.base import Positive
-from outrider.protocol.models import GroupedSpec, LayerSpec, MlpSpec, ModelSpec
+from outrider.protocol.models import GroupedSpec, LayerSpec, MlpSpec, ModelSpec, MtpLayout
 
 MTP_LAYERS = 3  # The published config does not say; a weight index does.
 
@@ -56,4 +56,12 @@ def read_mimo(fields: Fields) -> ModelSpec:
         )
         for slides, moe in zip(*patterns, strict=True)
     )
-    return replace(model, norm_eps=c.layernorm_epsilon)
+    mtp = MtpLayout(
+        LayerSpec(sliding, MlpSpec(c.intermediate_size)),
+        prefix="model.mtp.layers",
+        first=0,
+        mlp_norm="pre_mlp_layernorm",
+        final_norm="final_layernorm",
+        chained=False,
+    )
+    return replace(model, norm_eps=c.layernorm_epsilon, mtp=mtp)

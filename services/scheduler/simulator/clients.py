@@ -6,7 +6,13 @@ from random import Random
 from outrider.protocol.base import int32
 from outrider.protocol.requests import Delivered, OutputRules, Sampling, Submit
 from outrider.scheduler.limits import Limits
-from outrider.scheduler.simulator.worker import POISON_SEED, kv_entry, logprob, next_token
+from outrider.scheduler.simulator.worker import (
+    POISON_SEED,
+    is_poisoned,
+    kv_entry,
+    logprob,
+    next_token,
+)
 
 
 @dataclass(slots=True)
@@ -14,20 +20,19 @@ class Client:
     submit: Submit
     expected: list[int]
     expected_scores: list[float]
+    fails: bool  # After the expected tokens.
     received: list[int]
     received_scores: list[float] = field(default_factory=list)
     cut_short: bool = False  # It was aborted or stopped, so any prefix of its answer is right.
     closed: bool = False
 
     def check(self) -> None:
-        poisoned = self.submit.sampling.seed == POISON_SEED
-        for got, expected in (
-            (self.received, self.expected),
-            (self.received_scores, self.expected_scores),
+        for got, expected, whole in (
+            (self.received, self.expected, not self.cut_short),
+            (self.received_scores, self.expected_scores, not (self.cut_short or self.fails)),
         ):
-            whole = not (self.cut_short or poisoned)
             assert got == (expected if whole else expected[: len(got)]), "an answer is wrong"
-        assert self.cut_short or self.closed == poisoned, "a request failed, or failed to"
+        assert self.cut_short or self.closed == self.fails, "a request failed, or failed to"
 
 
 def random_client(random: Random, key: int, limits: Limits, earlier: list[Client]) -> Client:
@@ -41,17 +46,17 @@ def random_client(random: Random, key: int, limits: Limits, earlier: list[Client
     prompt = prompt[: limits.max_tokens] or [0]
     most = min(random.choice([0, 1, 2, 10, 60, 100]), limits.max_tokens - len(prompt))
     stops = tuple(random.sample(range(limits.vocab_size), random.choice([0, 0, 1])))
-    seed = POISON_SEED if random.random() < 0.03 else random.randint(0, 2)
+    seed = POISON_SEED if random.random() < 0.06 else random.randint(0, 2)
     score_from = random.choice([len(prompt), len(prompt), 1, random.randint(1, len(prompt))])
 
     kv: list[int] = []
     for token in prompt:
         kv.append(kv_entry(kv, token))
     scores = [logprob(kv[p - 1], prompt[p]) for p in range(score_from, len(prompt))]
-    output = [next_token(kv, seed, limits.vocab_size)]  # Even `most` of 0 samples once.
+    output = [next_token(kv[-1], seed, limits.vocab_size)]  # Even `most` of 0 samples once.
     while len(output) < most and output[-1] not in stops:
         kv.append(kv_entry(kv, output[-1]))
-        output.append(next_token(kv, seed, limits.vocab_size))
+        output.append(next_token(kv[-1], seed, limits.vocab_size))
 
     # Some arrive as they would after a fault, with part of their answer delivered.
     delivered = output[: random.randrange(len(output))] if random.random() < 0.1 else []
@@ -67,4 +72,6 @@ def random_client(random: Random, key: int, limits: Limits, earlier: list[Client
         cache_salt=random.choice(["", "", "", "salted"]),
         trace={},
     )
-    return Client(submit, output, scores, delivered)
+    places = range(len(delivered), len(output))
+    sound = next((i for i in places if is_poisoned(seed, len(prompt) + i)), len(output))
+    return Client(submit, output[:sound], scores, sound < len(output), delivered)

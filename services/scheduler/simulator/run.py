@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from outrider.protocol.codec import Message, decode, encode
 from outrider.protocol.control import WindowCache, window_pages
+from outrider.protocol.drafters import Speculation
 from outrider.protocol.outputs import Admitted, Closed, PromptScored, Tokens
 from outrider.protocol.steps import Plan, Result
 from outrider.scheduler.core import Core
@@ -42,13 +43,22 @@ def _random_limits(random: Random) -> Limits:
         prefix_cache=random.random() < 0.8,
         recorded_sizes=random.choice([(), (1, 2, 4), (8,)]),
         trim_tokens=random.choice([1, 20]),
+        speculation=_random_speculation(random),
     )
     windows = []
     for window in random.sample([1, 2, 5, 17, 70], random.choice([0, 0, 1, 1, 2])):
         rows = limits.max_running * random.choice([1, 1, 4])
-        pages = window_pages(window, page_size, rows, limits.chunk_tokens)
+        pages = window_pages(
+            window + limits.speculation.window_margin, page_size, rows, limits.chunk_tokens
+        )
         windows.append(WindowCache(pages, 1, window))
     return replace(limits, windows=tuple(windows))
+
+
+def _random_speculation(random: Random) -> Speculation:
+    most = random.choice([0, 0, 1, 3, 7])
+    rewind = random.choice([0, 1, most]) if most else 0
+    return Speculation((1,) * most, rewind, adaptive=most > 0 and random.random() < 0.5)
 
 
 def _over_the_wire(message: M) -> M:
@@ -62,7 +72,7 @@ class _Simulation:
         self._random = random
         limits = _random_limits(random)
         self._core = Core(limits, epoch=1)
-        self._worker = FakeWorker(limits)
+        self._worker = FakeWorker(limits, random.getrandbits(32))
         self._clients: list[Client] = []
         self._in_flight: deque[tuple[Result, set[Page]]] = deque()
         self._seen: Counter[str] = Counter()
@@ -98,7 +108,7 @@ class _Simulation:
         return self._seen
 
     def _start(self, plan: Plan) -> None:
-        shared = {a.slot: a.computed // self._core.limits.page_size for a in plan.admit}
+        shared = {a.slot: a.cached // self._core.limits.page_size for a in plan.admit}
         for group, new in enumerate(plan.pages):
             for slot, index, page in zip(new.slots, new.indices, new.pages, strict=True):
                 if index >= shared.get(slot, 0):
@@ -107,6 +117,8 @@ class _Simulation:
         self._seen["mixed steps"] += bool(plan.chunks and len(plan.decodes))
         self._seen["overlapped steps"] += bool(self._in_flight)
         self._seen["padded steps"] += plan.header.padded_rows > len(plan.chunks) + len(plan.decodes)
+        self._seen["changed lengths"] += 0 < plan.header.verify_k != plan.header.draft_k
+        self._seen["rewound hits"] += sum(admit.computed < admit.cached for admit in plan.admit)
         self._in_flight.append(self._worker.run(plan))
 
     def _deliver(self, tokens: Tokens) -> None:
@@ -124,7 +136,12 @@ class _Simulation:
             elif isinstance(notice, Closed):
                 client.closed = True
                 self._seen[type(notice.state).__name__] += 1
-        for key, token in zip(tokens.keys.tolist(), tokens.scores.token_ids.tolist(), strict=True):
+        for drafted, accepted in zip(tokens.drafted, tokens.accepted, strict=True):
+            if drafted:
+                share = "none" if not accepted else "all" if accepted == drafted else "some"
+                self._seen[f"{share} accepted"] += 1
+        keys = tokens.keys.repeat(tokens.counts)
+        for key, token in zip(keys.tolist(), tokens.scores.token_ids.tolist(), strict=True):
             assert not self._clients[key].closed, "a request gets a token after it closed"
             self._clients[key].received.append(token)
 

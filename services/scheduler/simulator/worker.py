@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from random import Random
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from outrider.protocol.scores import Scores
 from outrider.protocol.steps import Admit, Plan, PromptScores, Result, RowError, Trim
 from outrider.scheduler.limits import Limits
 
-POISON_SEED = 13  # Rows with this seed fail when they sample.
+POISON_SEED = 13
 
 Page = tuple[int, int]  # Its cache group, and its number there.
 
@@ -20,8 +21,13 @@ def kv_entry(before: Sequence[int], token: int) -> int:
     return hash((token, *before))
 
 
-def next_token(kv: Sequence[int], seed: int, vocab_size: int) -> int:
-    return hash((seed, kv[-1])) % vocab_size
+def next_token(last_kv: int, seed: int, vocab_size: int) -> int:
+    return hash((seed, last_kv)) % vocab_size
+
+
+def is_poisoned(seed: int, position: int) -> bool:
+    """Whether sampling the token at this position fails."""
+    return seed == POISON_SEED and position % 5 == 0
 
 
 def logprob(kv_before: int, token: int) -> float:
@@ -37,65 +43,82 @@ def scores(token_ids: Sequence[int], logprobs: Sequence[float]) -> Scores:
 @dataclass(slots=True)
 class _Row:
     admit: Admit
-    tokens: list[int]
+    tokens: list[int]  # Then its drafts.
     computed: int
+    kv: list[int] = field(default_factory=list)  # As its latest step read and wrote it.
     pages: dict[tuple[int, int], int] = field(default_factory=dict)  # By group and index.
 
 
+@dataclass(frozen=True, slots=True)
+class _Sampled:
+    admit: Admit
+    position: int
+    drafted: int
+    accepted: int
+    scores: Scores
+
+    @property
+    def count(self) -> int:
+        return len(self.scores.token_ids)
+
+
 class FakeWorker:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, seed: int = 0) -> None:
         self._limits = limits
+        self._random = Random(seed)
+        self._accuracy = self._random.choice([0, 0.5, 0.8, 1])  # Of each draft.
+        self._token_us = self._random.choice([0, 3, 100])
         self._rows: dict[int, _Row] = {}
         self._cache: dict[tuple[Page, int], int] = {}
+        self._touched: set[Page] = set()
+        self._drafted = 0
 
     def run(self, plan: Plan) -> tuple[Result, set[Page]]:
         """The step's result, and the pages that it read or wrote."""
+        header, decodes = plan.header, [self._rows[slot] for slot in plan.decodes.tolist()]
+        assert header.verify_k <= self._drafted, "a plan verifies more than the last one drafted"
         self._apply(plan)
-        spans = [(chunk.slot, chunk.width) for chunk in plan.chunks]
-        spans += [(slot, 1) for slot in plan.decodes.tolist()]
-        for chunk in plan.chunks:
-            assert self._rows[chunk.slot].computed == chunk.start
-        touched: set[Page] = set()
-        kv = {slot: self._forward(self._rows[slot], width, touched) for slot, width in spans}
-
-        prompt_scores = []
+        self._touched, self._drafted = set(), header.draft_k
+        prompt_scores, sampled = [], []
         for chunk in plan.chunks:
             row = self._rows[chunk.slot]
+            assert row.computed == chunk.start
+            self._forward(row, row.tokens[chunk.start : chunk.start + chunk.width])
             if positions := range(chunk.score_start, chunk.score_start + chunk.score_width):
                 ids = [row.tokens[p + 1] for p in positions]
-                values = [logprob(kv[chunk.slot][p], row.tokens[p + 1]) for p in positions]
+                values = [logprob(row.kv[p], row.tokens[p + 1]) for p in positions]
                 scored = PromptScores(chunk.slot, row.admit.admission, scores(ids, values))
                 prompt_scores.append(scored)
+            if chunk.samples:
+                assert row.computed == len(row.tokens), "a row samples before its prompt's end"
+                sampled.append(self._accept(row, 1))
+        for row in decodes:
+            width = header.verify_k + 1
+            self._forward(row, (row.tokens[row.computed :] + [0] * width)[:width])
+            sampled.append(self._accept(row, width))
+            self._draft(row, header.draft_k)
 
-        slots = [chunk.slot for chunk in plan.chunks if chunk.samples] + plan.decodes.tolist()
-        rows = [self._rows[slot] for slot in slots]
-        for slot, row in zip(slots, rows, strict=True):
-            assert row.computed == len(row.tokens), "a row samples before its tokens are computed"
-            row.tokens.append(
-                next_token(kv[slot], row.admit.sampling.seed, self._limits.vocab_size)
-            )
-        ids = [row.tokens[-1] for row in rows]
-        none = np.zeros(len(rows), np.int32)
         result = Result(
-            epoch=plan.header.epoch,
-            step=plan.header.step,
+            epoch=header.epoch,
+            step=header.step,
             dp_group=0,
-            duration_us=0,
-            slots=int32(slots),
-            admissions=np.array([row.admit.admission for row in rows], np.int64),
-            positions=int32(row.computed for row in rows),
-            counts=none + 1,
-            drafted=none,
-            accepted=none,
-            scores=scores(ids, [logprob(kv[s][-1], t) for s, t in zip(slots, ids, strict=True)]),
+            duration_us=100 + self._token_us * header.passes[0].group_tokens[0] + header.draft_k,
+            draft_us=header.draft_k,
+            slots=int32(s.admit.slot for s in sampled),
+            admissions=np.array([s.admit.admission for s in sampled], np.int64),
+            positions=int32(s.position for s in sampled),
+            counts=int32(s.count for s in sampled),
+            drafted=int32(s.drafted for s in sampled),
+            accepted=int32(s.accepted for s in sampled),
+            scores=Scores.join([s.scores for s in sampled]),
             prompt_scores=tuple(prompt_scores),
             errors=tuple(
-                RowError(row.admit.slot, row.admit.admission, "poisoned")
-                for row in rows
-                if row.admit.sampling.seed == POISON_SEED
+                RowError(s.admit.slot, s.admit.admission, "poisoned")
+                for s in sampled
+                if s.count <= s.accepted
             ),
         )
-        return result, touched
+        return result, self._touched
 
     def trim(self, trim: Trim) -> None:
         lost = {(group, page) for group, pages in enumerate(trim.pages) for page in pages.tolist()}
@@ -106,6 +129,8 @@ class FakeWorker:
             del self._rows[slot]
         for admit in plan.admit:
             assert admit.slot not in self._rows, "a slot is admitted to without being released"
+            needed = max(0, admit.cached - self._limits.speculation.rewind)
+            assert admit.computed <= needed, "the drafter lacks the states before a prefix's end"
             self._rows[admit.slot] = _Row(admit, admit.tokens.tolist(), admit.computed)
         sizes = self._limits.pages, *(cache.pages for cache in self._limits.windows)
         for group, (new, size) in enumerate(zip(plan.pages, sizes, strict=True)):
@@ -113,21 +138,49 @@ class FakeWorker:
                 assert 1 <= page <= size
                 self._rows[slot].pages[group, index] = page
 
-    def _forward(self, row: _Row, width: int, touched: set[Page]) -> list[int]:
-        def place(group: int, position: int) -> tuple[Page, int]:
-            index, offset = divmod(position, self._limits.page_size)
-            touched.add(page := (group, row.pages.get((group, index), 0)))
-            return page, offset
+    def _forward(self, row: _Row, tokens: Sequence[int]) -> None:
+        start, limits = row.computed, self._limits
+        row.kv = [self._cache.get(self._place(row, 0, position), 0) for position in range(start)]
+        for group, cache in enumerate(limits.windows, 1):
+            for position in range(max(0, start - cache.window + 1), min(start, limits.max_tokens)):
+                stored = self._cache.get(self._place(row, group, position))
+                assert stored == row.kv[position], "a window is wrong"
+        for position, token in enumerate(tokens, start):
+            row.kv.append(kv_entry(row.kv, token))
+            self._write(row, position, row.kv[-1])
+        row.computed += len(tokens)
 
-        start, windows = row.computed, self._limits.windows
-        kv = [self._cache.get(place(0, position), 0) for position in range(start)]
-        for group, cache in enumerate(windows, 1):
-            for position in range(max(0, start - cache.window + 1), start):
-                assert self._cache.get(place(group, position)) == kv[position], "a window is wrong"
-        for position in range(start, start + width):
+    def _accept(self, row: _Row, samples: int) -> _Sampled:
+        first, seed = row.computed + 1 - samples, row.admit.sampling.seed
+        drafts, ids = row.tokens[first : first + samples - 1], list[int]()
+        while ids == drafts[: len(ids)]:
+            ids.append(next_token(row.kv[first - 1 + len(ids)], seed, self._limits.vocab_size))
+        row.tokens[first:], row.computed = ids, first + len(ids) - 1
+        sound = next((i for i in range(len(ids)) if is_poisoned(seed, first + i)), len(ids))
+        values = [logprob(row.kv[first - 1 + i], token) for i, token in enumerate(ids[:sound])]
+        return _Sampled(row.admit, first, len(drafts), len(ids) - 1, scores(ids[:sound], values))
+
+    def _draft(self, row: _Row, count: int) -> None:
+        """It leaves junk in the cache, which a later step must replace before it counts."""
+        kv, vocab = row.kv[: row.computed], self._limits.vocab_size
+        for position in range(row.computed, row.computed + count):
+            self._write(row, position, 0)
             kv.append(kv_entry(kv, row.tokens[position]))
-            for group in range(1 + len(windows)):
-                assert place(group, position)[0][1], "a position has no page"
-                self._cache[place(group, position)] = kv[-1]
-        row.computed += width
-        return kv
+            wrong = self._random.random() >= self._accuracy
+            row.tokens.append((next_token(kv[-1], row.admit.sampling.seed, vocab) + wrong) % vocab)
+
+    def _write(self, row: _Row, position: int, kv: int) -> None:
+        limits = self._limits
+        assert position < limits.max_tokens + limits.speculation.overrun, "a row outruns its tables"
+        for group in range(1 + len(limits.windows)):
+            place = self._place(row, group, position)
+            assert place[0][1] or position >= limits.max_tokens, "a position has no page"
+            if position >= row.admit.cached:
+                self._cache[place] = kv
+            else:
+                assert self._cache.get(place) == kv, "a cached position is wrong"
+
+    def _place(self, row: _Row, group: int, position: int) -> tuple[Page, int]:
+        index, offset = divmod(position, self._limits.page_size)
+        self._touched.add(page := (group, row.pages.get((group, index), 0)))
+        return page, offset

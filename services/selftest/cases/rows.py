@@ -20,11 +20,11 @@ def cases(scale: Scale) -> Iterator[Case]:
     }
     for label, rules in samplers.items():
         yield Case("sample", f"{scale.rows} rows, {label}", partial(_sample, rules))
-    for prepare in (_score, _advance, _append):
+    for prepare in (_score, _advance):
         yield Case(prepare.__name__[1:], f"{scale.rows} rows", prepare)
 
 
-def _decoding(given: Inputs, **columns: float) -> tuple[RowState, Tensor]:
+def decoding(given: Inputs, **columns: float) -> tuple[RowState, Tensor]:
     """Rows halfway through their output."""
     rows, context = given.scale.rows, given.scale.context
     state = given.state(rows, context)
@@ -35,7 +35,7 @@ def _decoding(given: Inputs, **columns: float) -> tuple[RowState, Tensor]:
 
 
 def _sample(rules: dict[str, float], given: Inputs) -> Trial:
-    state, slots = _decoding(given, **rules)
+    state, slots = decoding(given, **rules)
     logits = given.activations(len(slots), given.scale.vocab, size=3)
 
     def in_torch() -> Tensor:
@@ -44,11 +44,14 @@ def _sample(rules: dict[str, float], given: Inputs) -> Trial:
         weights = logits.topk(int(rules["top_k"])).values if "top_k" in rules else logits
         return weights.float().softmax(-1).multinomial(1)
 
-    return Trial(lambda: [given.kernels.sample(logits, state, slots)], in_torch, logits.nbytes)
+    leads = slots % 5 - 2
+    return Trial(
+        lambda: [given.kernels.sample(logits, state, slots, leads)], in_torch, logits.nbytes
+    )
 
 
 def _score(given: Inputs) -> Trial:
-    (state, slots), vocab = _decoding(given, top_logprobs=TOP_LOGPROBS), given.scale.vocab
+    (state, slots), vocab = decoding(given, top_logprobs=TOP_LOGPROBS), given.scale.vocab
     logits, ids = given.activations(len(slots), vocab, size=3), given.indices(len(slots), vocab)
 
     def run() -> list[Tensor]:
@@ -59,7 +62,7 @@ def _score(given: Inputs) -> Trial:
 
 
 def _advance(given: Inputs) -> Trial:
-    state, slots = _decoding(given)
+    state, slots = decoding(given)
     offsets = given.ints(range(len(slots) + 1))
 
     def run() -> list[Tensor]:
@@ -77,13 +80,3 @@ def _advance(given: Inputs) -> Trial:
         return state.tokens[slots, at], state.page_table[0, slots, at // PAGE_SIZE] + at % PAGE_SIZE
 
     return Trial(run, in_torch, 9 * slots.nbytes)
-
-
-def _append(given: Inputs) -> Trial:
-    state, slots = _decoding(given)
-    ids = given.indices(len(slots), given.scale.vocab)
-    return Trial(
-        lambda: [given.kernels.append(state, slots, ids), state.tokens],
-        lambda: state.tokens.index_put_((slots, state.computed[slots]), ids),
-        5 * slots.nbytes,
-    )

@@ -6,6 +6,8 @@ import msgspec
 from aiohttp import web
 
 from outrider import __version__
+from outrider.protocol.drafters import HeadSpec
+from outrider.protocol.settings import Settings
 from outrider.tokenizer.bodies import Json, json_reply, read_object, typed
 from outrider.tokenizer.engine import SILENCE_LIMIT_S
 from outrider.tokenizer.errors import ApiError, invalid
@@ -77,6 +79,7 @@ async def server_info(request: web.Request) -> web.Response:
             "max_total_tokens": tokens,
             "max_total_num_tokens": tokens,
             "enable_dp_attention": False,
+            **_speculative_flags(front.settings),
             "processes": [msgspec.structs.asdict(process) for process in status.processes],
             "kv": {name: sum(group[name] for group in counts) for name in counts[0]},
             "kv_groups": [
@@ -90,6 +93,7 @@ async def server_info(request: web.Request) -> web.Response:
             "internal_states": [
                 {
                     "last_gen_throughput": status.tokens_per_s,
+                    "avg_spec_accept_length": status.accept_length,
                     "num_running_reqs": status.running,
                     "num_waiting_reqs": status.waiting,
                     "num_retracted_reqs": status.preemptions,
@@ -97,6 +101,18 @@ async def server_info(request: web.Request) -> web.Response:
             ],
         }
     )
+
+
+def _speculative_flags(settings: Settings) -> Json:
+    drafter, steps = settings.drafter, settings.speculation.most
+    values = {
+        "speculative_algorithm": drafter.__struct_config__.tag,
+        "speculative_draft_model_path": drafter.path if isinstance(drafter, HeadSpec) else None,
+        "speculative_num_steps": steps,
+        "speculative_num_draft_tokens": steps + 1,
+        "speculative_eagle_topk": 1,
+    }
+    return values if steps else dict.fromkeys(values)
 
 
 async def flush_cache(request: web.Request) -> web.Response:

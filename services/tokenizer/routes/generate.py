@@ -10,9 +10,8 @@ from aiohttp import web
 from msgspec import Meta, Raw, Struct, json
 
 from outrider.checkpoint.files import without_nulls
-from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.protocol.base import Count
-from outrider.protocol.outputs import Aborted, Logprob, ReachedLength, Running
+from outrider.protocol.outputs import Aborted, Logprob, ReachedLength, Running, Usage
 from outrider.tokenizer.bodies import (
     Json,
     event_stream,
@@ -89,7 +88,7 @@ async def create(request: web.Request) -> web.StreamResponse:
     batch = split_batch(value)
     jobs = await _jobs(front, fields, field, batch or [value])
     as_list = bool(batch) or len(jobs) > 1
-    writer = _Writer(front.vocabulary, fields)
+    writer = _Writer(front, fields)
     with front.engine.generate(jobs, request.headers) as generation:
         if fields.stream:
             incremental = front.settings.incremental_streaming_output
@@ -146,8 +145,9 @@ async def _events(
 
 
 class _Writer:
-    def __init__(self, vocabulary: Vocabulary, fields: GenerateFields) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, front: Frontend, fields: GenerateFields) -> None:
+        self._vocabulary = front.vocabulary
+        self._speculates = front.settings.speculation.most > 0
         self._fields = fields
         # Every cumulative event repeats these, so they are encoded once.
         self._prompt_logprobs = cache(self._encode_prompt_logprobs)
@@ -164,6 +164,8 @@ class _Writer:
             "weight_version": WEIGHT_VERSION,
             "dp_rank": usage.dp_group,
         }
+        if self._speculates:
+            meta |= _speculation(usage)
         if not choice.running:
             meta["e2e_latency"] = time.monotonic() - choice.started
         if self._fields.return_logprob:
@@ -188,6 +190,17 @@ class _Writer:
     def _triple(self, token_id: int, logprob: float | None) -> list[Any]:
         spelt = self._fields.return_text_in_logprobs
         return [logprob, token_id, self._vocabulary.token_text(token_id) if spelt else None]
+
+
+def _speculation(usage: Usage) -> Json:
+    """As in SGLang, every decode step counts as verifying. Two counts have an older name too."""
+    return {
+        "spec_verify_ct": usage.decode_steps,
+        "spec_accept_length": usage.completion_tokens / max(1, usage.decode_steps),
+        "spec_accept_rate": usage.accepted / max(1, usage.drafted),
+        **dict.fromkeys(["spec_num_proposed_drafts", "spec_draft_token_num"], usage.drafted),
+        **dict.fromkeys(["spec_num_correct_drafts", "spec_accept_token_num"], usage.accepted),
+    }
 
 
 def _finish_reason(choice: Choice) -> Json | None:

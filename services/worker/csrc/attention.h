@@ -14,7 +14,7 @@ struct Attend {
   const int32_t* positions;
   const int32_t* page_table;
   Int table_stride, page_size;
-  Int window;
+  Int window, first_key;
   const float* sinks;  // [heads], or null
   double scale, gain;  // Of the scores, and of the output.
   float* out;          // [tokens, heads, cache.value_dim]
@@ -149,7 +149,8 @@ void attend_tokens(const Attend& a, Int row, Int head, Int first, Int count) {
       Span seen[R];
       for (int r = 0; r < R; ++r) {
         const Int end = position + (top + r) / group + 1 - start;
-        seen[r] = {std::clamp<Int>(end - a.window, 0, kKeyBlock), std::clamp<Int>(end, 0, kKeyBlock)};
+        const Int from = std::max(end - a.window, a.first_key - start);
+        seen[r] = {std::clamp<Int>(from, 0, kKeyBlock), std::clamp<Int>(end, 0, kKeyBlock)};
       }
       for (Int p = seen[0].from / (P * kPanel) * P; p * kPanel < seen[R - 1].to; p += P) {
         Tile<R, P> tile;

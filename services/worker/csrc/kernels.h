@@ -26,6 +26,8 @@
 #include "experts.h"
 #include "latent.h"
 #include "rows.h"
+
+#include "drafts.h"
 #include "sampling.h"
 
 template <class Arguments, void (*kernel)(Pool&, const Arguments&)>
@@ -52,7 +54,13 @@ constexpr Kernel kKernels[] = {
     KERNEL(silu_mul, SiluMul),
     KERNEL(advance, Advance),
     KERNEL(gather, Gather),
-    KERNEL(append, Append),
+    KERNEL(copy_rows, CopyRows),
+    KERNEL(spread, Spread),
+    KERNEL(accept, Accept),
+    KERNEL(propose, Propose),
+    KERNEL(propose_repeats, ProposeRepeats),
+    KERNEL(remember, Remember),
+    KERNEL(recall, Recall),
     KERNEL(sample, Sample),
     KERNEL(score, Score),
 };

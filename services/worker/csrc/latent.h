@@ -5,14 +5,16 @@
 
 constexpr Int kRowBlock = 8 * kTileRows;
 
-// Where each token's earlier positions lie.
+// Where each token's earlier positions lie. They are counted from `first_key`.
 struct Contexts {
   const int32_t* token_slots;  // 0 for padding
   const int32_t* positions;
   const int32_t* page_table;
-  Int table_stride, page_size;
+  Int table_stride, page_size, first_key;
 
-  Int length(Int token) const { return token_slots[token] ? positions[token] + 1 : 0; }
+  Int length(Int token) const {
+    return token_slots[token] ? std::max<Int>(0, positions[token] + 1 - first_key) : 0;
+  }
 
   // Widens the rows of positions `first` on to [count][width], or of those listed from `first` on.
   void fetch(const RowCache& cache, Int token, const int32_t* listed, Int first, Int count,
@@ -21,7 +23,7 @@ struct Contexts {
     const Int width = cache.width();
     with_type(cache.type, [&](auto w) {
       for (Int i = first; i < first + count; ++i, to += width) {
-        const Int position = listed ? listed[i] : i;
+        const Int position = first_key + (listed ? listed[i] : i);
         const auto* row = cache.row<decltype(w)>(pages[position / page_size] * page_size + position % page_size);
         for (Int d = 0; d < width; d += kLanes) store(to + d, load(row + d));
       }

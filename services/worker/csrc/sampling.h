@@ -1,4 +1,4 @@
-// Sampling and logprobs. kernels/reference.py states the same rules more plainly.
+// Sampling and logprobs. kernels/reference/sampling.py states the same rules more plainly.
 
 INLINE float largest(const float* x, Int size) {
   Vec peaks = splat(-kInfinity);
@@ -73,6 +73,7 @@ struct Sample {
   const float* logits;  // [rows, vocab]
   Int stride;
   const int32_t* slots;
+  const int32_t* leads;
   History history;
   const int32_t* prompt_length;  // [slot], as are all up to `out`
   const int64_t* seed;
@@ -88,13 +89,12 @@ struct Sample {
 };
 
 // Returns the logits, or their penalised copy in `copy`. `counts` is work space.
-inline const float* penalise(const Sample& a, Int slot, const float* logits, float* copy,
-                             float* counts) {
+inline const float* penalise(const Sample& a, Int slot, Int length, const float* logits,
+                             float* copy, float* counts) {
   const float repetition = a.repetition_penalty[slot];
   const float presence = a.presence_penalty[slot], frequency = a.frequency_penalty[slot];
   if (repetition == 1 && presence == 0 && frequency == 0) return logits;
   const int32_t* seen = a.history.tokens + slot * a.history.stride;
-  const Int length = a.history.computed[slot];
   std::copy_n(logits, a.vocab, copy);
   for (Int i = 0; i < length; ++i) counts[seen[i]] = 0;
   for (Int i = a.prompt_length[slot]; i < length; ++i) counts[seen[i]] += 1;
@@ -108,9 +108,10 @@ inline const float* penalise(const Sample& a, Int slot, const float* logits, flo
 
 inline int32_t sample_row(const Sample& a, Int row) {
   const Int slot = a.slots[row], vocab = a.vocab, padded = round_up(vocab, kLanes);
+  const Int position = a.history.computed[slot] + a.leads[row];
   float* copy = static_cast<float*>(scratch(2 * padded * sizeof(float)));
   float* weights = copy + padded;
-  const float* logits = penalise(a, slot, a.logits + row * a.stride, copy, weights);
+  const float* logits = penalise(a, slot, position, a.logits + row * a.stride, copy, weights);
   const auto logit = [&](Int i) { return load(logits + i, vocab - i, -kInfinity); };
   const float temperature = a.temperature[slot];
   if (temperature == 0) return argmax(vocab, logit);
@@ -129,7 +130,7 @@ inline int32_t sample_row(const Sample& a, Int row) {
     floor = highest_floor(logits, vocab, floor, peak, mass, weight);
   }
   const float least = std::log(a.min_p[slot]);
-  const GumbelNoise noise(a.seed[slot], a.history.computed[slot]);
+  const GumbelNoise noise(a.seed[slot], position);
   return argmax(vocab, [&](int32_t i) {
     const Vec z = scaled(i);
     return (logit(i) >= floor) & (z >= least) ? z + noise.at(i) : splat(-kInfinity);

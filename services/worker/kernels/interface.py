@@ -56,6 +56,7 @@ class KvCache:
     shape: CacheShape
     key_scale: float = 1.0
     value_scale: float = 1.0
+    first: int = 0  # No query sees the positions before this.
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,14 +65,17 @@ class RowCache:
 
     rows: Tensor  # [cache slots, dim], divided by `scale`.
     scale: float = 1.0
+    first: int = 0  # No query sees the positions before this, and selections count from it.
 
 
 @dataclass(frozen=True, slots=True)
 class RowState:
     """Every running request, indexed by slot. Slot 0 serves padding rows and maps to page 0."""
 
-    tokens: Tensor  # [slots, context + 1]: the prompt, then the output.
+    tokens: Tensor  # [slots, context + 1]: the prompt, the output, and then any drafts.
     computed: Tensor  # Positions whose KV has been written.
+    cached: Tensor  # Leading positions in shared pages: their writes go to page 0 instead.
+    drafts: Tensor  # How many follow the token at `computed`.
     page_table: Tensor  # [cache groups, slots, pages of a full context]
     page_size: int
     prompt_length: Tensor
@@ -136,6 +140,14 @@ class Logprobs(NamedTuple):
     top_values: Tensor
 
 
+class Accepted(NamedTuple):
+    """[rows]"""
+
+    positions: Tensor  # Of the first new token.
+    counts: Tensor  # The drafts that were right, and one token more.
+    drafted: Tensor
+
+
 @dataclass(frozen=True, slots=True)
 class Recording(Generic[T]):
     """`replay` runs the step on what its inputs hold now. Any replay may overwrite `outputs`."""
@@ -189,6 +201,11 @@ class Kernels(Storage, Protocol):
         self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int
     ) -> Batch:
         """Takes each row's next positions, and adds them to its `computed`."""
+
+    def peek(
+        self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int, lead: int
+    ) -> Batch:
+        """Takes each row's positions from `computed + lead` on, and changes nothing."""
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor: ...
 
@@ -279,11 +296,39 @@ class Kernels(Storage, Protocol):
     def gather(self, x: Tensor, indices: Tensor) -> Tensor:
         """x[indices], for x of [tokens, width]."""
 
-    def sample(self, logits: Tensor, state: RowState, slots: Tensor) -> Tensor:
-        """The token for position `computed` of each slot."""
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """A copy of these [tokens, any width] tensors, side by side."""
+
+    def spread(self, x: Tensor, columns: Tensor) -> Tensor:
+        """x[:, columns], with -inf for any column that is past x's last."""
+
+    def remember(self, recent: Tensor, x: Tensor, batch: Batch) -> None:
+        """Keeps each row's last n of x in `recent` [slots, n, width], at positions modulo n."""
+
+    def recall(self, recent: Tensor, x: Tensor | None, batch: Batch, lag: int) -> Tensor:
+        """For each token, the state `lag` positions before it: from x if there, else recent."""
+
+    def sample(self, logits: Tensor, state: RowState, slots: Tensor, leads: Tensor) -> Tensor:
+        """The token for position `computed + lead` of each slot, given all the tokens before it."""
 
     def score(self, logits: Tensor, token_ids: Tensor, state: RowState, slots: Tensor) -> Logprobs:
         """Equal logits rank by token id."""
 
-    def append(self, state: RowState, slots: Tensor, token_ids: Tensor) -> Tensor:
-        """Writes each slot's token at position `computed`, and returns those positions."""
+    def accept(
+        self, state: RowState, slots: Tensor, offsets: Tensor, token_ids: Tensor
+    ) -> Accepted:
+        """Row r has sampled `token_ids[offsets[r] : offsets[r + 1]]`, the last for `computed`.
+
+        It keeps them up to the first that is not its draft, and `computed` goes back to that one.
+        """
+
+    def propose(self, state: RowState, slots: Tensor, token_ids: Tensor, lead: int) -> None:
+        """Makes each token its slot's last draft, at position `computed + lead`."""
+
+    def propose_repeats(
+        self, state: RowState, slots: Tensor, count: int, shortest: int, longest: int
+    ) -> None:
+        """Drafts what followed the longest, and then the latest, earlier match of a row's ending.
+
+        A match that is near the end goes on into its own drafts. A row with none gets no drafts.
+        """

@@ -11,7 +11,10 @@ from outrider.worker.layers.scope import Scope
 
 
 class GroupedAttention:
-    def __init__(self, scope: Scope, hidden: int, spec: GroupedSpec, eps: float) -> None:
+    def __init__(
+        self, scope: Scope, hidden: int, spec: GroupedSpec, eps: float, joined: int = 1
+    ) -> None:
+        """Its input is `joined` vectors of `hidden` values, side by side."""
         self.kernels, self.spec = scope.kernels, spec
         self.shapes = {
             "q_proj": (spec.heads, spec.key_dim),
@@ -20,7 +23,7 @@ class GroupedAttention:
         }
         sizes = {name: heads * dim for name, (heads, dim) in self.shapes.items()}
         heads = {name: heads for name, (heads, _) in self.shapes.items()}
-        self.qkv = Linear(scope, hidden, sizes, spec.qkv_bias, heads)
+        self.qkv = Linear(scope, joined * hidden, sizes, spec.qkv_bias, heads)
         self.output = Linear(
             scope, spec.heads * spec.value_dim, {"o_proj": hidden}, spec.output_bias
         )
@@ -33,19 +36,26 @@ class GroupedAttention:
             spec.kv_heads, spec.key_dim, spec.value_dim, spec.window
         )
         self.cache = replace(
-            cache, key_scale=scope.cache_scale("k"), value_scale=scope.cache_scale("v")
+            cache,
+            key_scale=scope.cache_scale("k"),
+            value_scale=scope.cache_scale("v"),
+            first=scope.first_key,
         )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        q = self.store(x, batch)
+        heads = self.kernels.attend(q, self.cache, batch, self.spec.key_dim**-0.5, self.sinks)
+        return self.output(heads.flatten(1))
+
+    def store(self, x: Tensor, batch: Batch) -> Tensor:
+        """Caches these tokens' keys and values, and returns their queries."""
         q, k, v = (
             part.view(len(x), *shape)
             for part, shape in zip(self.qkv.parts(x), self.shapes.values(), strict=True)
         )
-        q = self.kernels.rotate_and_store(
+        return self.kernels.rotate_and_store(
             q, k, v, self.norms, self.rotary, self.spec.value_gain, self.cache, batch
         )
-        heads = self.kernels.attend(q, self.cache, batch, self.spec.key_dim**-0.5, self.sinks)
-        return self.output(heads.flatten(1))
 
 
 def _head_norms(scope: Scope, dim: int, eps: float) -> HeadNorms:

@@ -1,6 +1,6 @@
 """Projections, norms, the residual stream and the gated MLP."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
@@ -56,15 +56,26 @@ class Residual:
     def __init__(self, hidden: Tensor) -> None:
         self._hidden = hidden
         self._updates: list[Tensor] = []
+        self._watchers: list[Callable[[Tensor], None]] = []
 
     def add(self, update: Tensor) -> None:
         assert not self._updates, "two additions without a norm between them"
         self._updates.append(update)
 
     def normed(self, norm: RMSNorm) -> Tensor:
-        if not self._updates:
-            return norm(self._hidden)
-        return norm.kernels.add_rms_norm(self._updates.pop(), self._hidden, norm.weight, norm.eps)
+        hidden, updates = self._hidden, self._updates
+        out = (
+            norm.kernels.add_rms_norm(updates.pop(), hidden, norm.weight, norm.eps)
+            if updates
+            else norm(hidden)
+        )
+        while self._watchers:
+            self._watchers.pop()(hidden)
+        return out
+
+    def watch(self, watcher: Callable[[Tensor], None]) -> None:
+        """Shows it the sum at the next norm. Later additions change that tensor in place."""
+        self._watchers.append(watcher)
 
 
 class GatedMLP:

@@ -38,7 +38,9 @@ class LatentAttention:
         )
         self.output = Linear(scope, spec.heads * spec.value_dim, {"o_proj": hidden})
         self.rotary = scope.caches.rotary(spec.rope)
-        self.cache = replace(scope.caches.rows(row), scale=scope.cache_scale("k"))
+        self.cache = replace(
+            scope.caches.rows(row), scale=scope.cache_scale("k"), first=scope.first_key
+        )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, spec = self.kernels, self.spec
@@ -46,12 +48,23 @@ class LatentAttention:
         q, selected = self.queries(x, q, batch) if self.queries else (q, None)
         dims = [spec.nope_dim, spec.rope.dim]
         q_nope, q_rope = q.view(len(x), spec.heads, sum(dims)).split_with_sizes(dims, 2)
-        q_rope = kernels.rotate_and_store_row(
-            q_rope, latent, self.norm, self.rotary, spec.rank, self.cache, batch
-        )
+        q_rope = self._rotate_and_store(q_rope, latent, batch)
         q_latent = kernels.linear_by_head(q_nope, self.absorb)
         mixed = kernels.attend_latent(q_latent, q_rope, self.cache, batch, spec.scale, selected)
         return self.output(kernels.linear_by_head(mixed, self.expand).flatten(1))
+
+    def store(self, x: Tensor, batch: Batch) -> None:
+        """Only caches these tokens' rows. Each row stands in for the queries, which go unused."""
+        _, latent = self.down.parts(x)
+        self._rotate_and_store(latent[:, None], latent, batch)
+        if self.queries and self.queries.indexer:
+            key = self.queries.indexer.key(x)
+            self.queries.indexer.rotate_and_store(key[:, None], key, batch)
+
+    def _rotate_and_store(self, q: Tensor, latent: Tensor, batch: Batch) -> Tensor:
+        return self.kernels.rotate_and_store_row(
+            q, latent, self.norm, self.rotary, self.spec.rank, self.cache, batch
+        )
 
 
 class _Queries:
@@ -78,12 +91,15 @@ class Indexer:
         weight, bias = (scope.take(f"k_norm.{part}", spec.dim) for part in ("weight", "bias"))
         self.norm = KeyNorm(weight, bias, INDEX_NORM_EPS)
         self.rotary = scope.caches.rotary(spec.rope)
-        self.cache = scope.caches.rows(spec.dim)
+        self.cache = replace(scope.caches.rows(spec.dim), first=scope.first_key)
 
     def __call__(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Tensor:
         kernels, spec = self.kernels, self.spec
         q = self.queries(query_latent).view(len(x), spec.heads, spec.dim)
-        q = kernels.rotate_and_store_row(
-            q, self.key(x), self.norm, self.rotary, 0, self.cache, batch
-        )
+        q = self.rotate_and_store(q, self.key(x), batch)
         return kernels.select_keys(q, self.head_weights(x), self.cache, batch, spec.top_k)
+
+    def rotate_and_store(self, q: Tensor, key: Tensor, batch: Batch) -> Tensor:
+        return self.kernels.rotate_and_store_row(
+            q, key, self.norm, self.rotary, 0, self.cache, batch
+        )

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,14 +20,18 @@ class Scope:
     loader: Loader
     caches: Caches
     prefix: str = ""
+    first_key: int = 0  # A draft layer has no keys at the first positions.
 
     def __truediv__(self, name: str | int) -> "Scope":
-        return Scope(self.settings, self.kernels, self.loader, self.caches, f"{self.prefix}{name}.")
+        return replace(self, prefix=f"{self.prefix}{name}.")
 
     def take(self, name: str, *shape: int, precise: bool = False) -> Tensor:
         """A small tensor on the device: in the activations' type, or float32 if `precise`."""
         dtype = torch.float32 if precise else self.kernels.activation_dtype
         return self.loader.tensor(self.prefix + name, shape, dtype)
+
+    def has(self, name: str) -> bool:
+        return self.loader.has(self.prefix + name)
 
     def source(self, module: str, outputs: int, inputs: int, heads: int = 1) -> Source:
         return self.loader.source(self.prefix + module, outputs, inputs, heads)

@@ -50,6 +50,12 @@ class DummyTensors:
     def tensor(self, name: str, shape: tuple[int, ...]) -> Callable[[], Tensor]:
         return lambda: _noise(name, *shape) + name.endswith("norm.weight")
 
+    def integers(self, name: str, count: int) -> Tensor:
+        return torch.zeros(count, dtype=torch.int64)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
     def scale(self, name: str) -> float:
         return 1.0
 

@@ -48,6 +48,13 @@ class Loader:
             return torch.empty(shape, dtype=dtype, device="meta")
         return read().to(self._storage.device, dtype)
 
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def integers(self, name: str, count: int) -> Tensor:
+        """On the host, and read even when measuring."""
+        return self._tensors.integers(name, count)
+
     def scale(self, name: str) -> float:
         return self._tensors.scale(name)
 
@@ -75,7 +82,7 @@ class Loader:
                 )
         return matrix
 
-    def finish(self, threads: int, optional: Callable[[str], bool]) -> None:
+    def check(self, optional: Callable[[str], bool]) -> None:
         extra = sorted(
             name
             for name in self._tensors.unused()
@@ -86,6 +93,8 @@ class Loader:
                 f"the checkpoint has tensors that config.json does not call for: {extra[0]}"
                 + (f" and {len(extra) - 1} more" if len(extra) > 1 else "")
             )
+
+    def finish(self, threads: int) -> None:
         pieces, self._pieces, reported_at = self._pieces, [], time.monotonic()
         with ThreadPoolExecutor(threads) as pool:
             for done, _ in enumerate(pool.map(lambda piece: piece(), pieces)):

@@ -38,6 +38,10 @@ class Tensors(Protocol):
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Callable[[], Tensor]: ...
 
+    def integers(self, name: str, count: int) -> Tensor: ...
+
+    def __contains__(self, name: str) -> bool: ...
+
     def scale(self, name: str) -> float:
         """1 if there is none."""
 

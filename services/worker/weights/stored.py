@@ -27,6 +27,7 @@ _SCALES: _Types = {**_FLOATS, "F8_E8M0": torch.float8_e8m0fnu}
 _FP8: _Types = {"F8_E4M3": FP8}
 _FP8_LARGEST = 0x7E
 _BYTES: _Types = {"U8": torch.uint8}
+_INTEGERS: _Types = {"I64": torch.int64, "I32": torch.int32}
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +101,12 @@ class StoredTensors:
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Callable[[], Tensor]:
         return self._open(name, _FLOATS, shape).whole
+
+    def integers(self, name: str, count: int) -> Tensor:
+        return self._open(name, _INTEGERS, (count,)).whole().long()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
 
     def scale(self, name: str) -> float:
         if name not in self._stored:

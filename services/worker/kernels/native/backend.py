@@ -15,6 +15,7 @@ from outrider.protocol.scores import MAX_TOP_LOGPROBS
 from outrider.worker.formats import FP8
 from outrider.worker.kernels.guards import ViewsOnly
 from outrider.worker.kernels.interface import (
+    Accepted,
     Batch,
     HeadNorms,
     KeyNorm,
@@ -74,13 +75,12 @@ class NativeKernels(PanelStorage):
     def advance(
         self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int
     ) -> Batch:
-        groups = len(state.page_table)
-        columns = *(self._ints(tokens) for _ in range(3)), self._ints(groups, tokens)
-        tables = state.page_table, *_paging(state, 0)[1:], state.page_table.stride(0), groups
-        self._call(
-            "advance", *_history(state), *tables, slots, offsets, *columns, len(slots), tokens
-        )
-        return Batch(state, widest, slots, offsets, *columns)
+        return self._batch(state, slots, offsets, tokens, widest, lead=0, moves=True)
+
+    def peek(
+        self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int, lead: int
+    ) -> Batch:
+        return self._batch(state, slots, offsets, tokens, widest, lead, moves=False)
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
         out = self._floats(len(token_ids), table.inputs)
@@ -167,7 +167,7 @@ class NativeKernels(PanelStorage):
         assert q.is_contiguous()
         out = self._floats(*q.shape[:2], cache.shape.value_dim)
         rows = batch.slots, batch.offsets, batch.positions, *_paging(batch.state, cache.shape.group)
-        sight = cache.shape.window or UNLIMITED, _or_null(sinks)
+        sight = cache.shape.window or UNLIMITED, cache.first, _or_null(sinks)
         scales = float(scale * cache.key_scale), float(cache.value_scale)
         sizes = len(batch.slots), *q.shape[:2]
         self._call("attend", q, *_cache(cache), *rows, *sight, *scales, out, *sizes)
@@ -198,7 +198,7 @@ class NativeKernels(PanelStorage):
     ) -> Tensor:
         assert q.is_contiguous()
         out = self._ints(len(q), top_k)
-        keys = *_row_cache(cache), *_contexts(batch)
+        keys = *_row_cache(cache), *_contexts(batch), cache.first
         self._call("select_keys", q, *_rows(weights), *keys, out, *out.shape, q.shape[1])
         return out
 
@@ -214,7 +214,7 @@ class NativeKernels(PanelStorage):
         assert q_latent.is_contiguous() and q_rope.is_contiguous()
         out = self._floats(*q_latent.shape)
         sight = (NULL, UNLIMITED) if selected is None else (selected, selected.shape[1])
-        keys = *_row_cache(cache), *_contexts(batch), *sight
+        keys = *_row_cache(cache), *_contexts(batch), cache.first, *sight
         scales = float(scale * cache.scale), float(cache.scale)
         self._call("attend_latent", q_latent, q_rope, *keys, *scales, out, *out.shape)
         return out
@@ -224,12 +224,33 @@ class NativeKernels(PanelStorage):
         self._call("gather", *_rows(x), indices, out, *out.shape)
         return out
 
-    def sample(self, logits: Tensor, state: RowState, slots: Tensor) -> Tensor:
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        out = self._floats(len(parts[0]), sum(widths))
+        for part, place in zip(parts, out.split_with_sizes(widths, 1), strict=True):
+            self._call("copy_rows", *_rows(part), *_rows(place), *part.shape)
+        return out
+
+    def spread(self, x: Tensor, columns: Tensor) -> Tensor:
+        out = self._floats(len(x), len(columns))
+        self._call("spread", *_rows(x), x.shape[1], columns, out, *out.shape)
+        return out
+
+    def remember(self, recent: Tensor, x: Tensor, batch: Batch) -> None:
+        self._call("remember", *_recent(recent, batch), *_rows(x))
+
+    def recall(self, recent: Tensor, x: Tensor | None, batch: Batch, lag: int) -> Tensor:
+        out = self._floats(len(batch.positions), recent.shape[2])
+        current = (NULL, 0) if x is None else _rows(x)
+        self._call("recall", *_recent(recent, batch), *current, lag, out)
+        return out
+
+    def sample(self, logits: Tensor, state: RowState, slots: Tensor, leads: Tensor) -> Tensor:
         out = self._ints(len(slots))
         filters = state.temperature, state.top_k, state.top_p, state.min_p
         penalties = state.repetition_penalty, state.presence_penalty, state.frequency_penalty
         request = *_history(state), state.prompt_length, state.seed, *filters, *penalties
-        self._call("sample", *_rows(logits), slots, *request, out, *logits.shape)
+        self._call("sample", *_rows(logits), slots, leads, *request, out, *logits.shape)
         return out
 
     def score(self, logits: Tensor, token_ids: Tensor, state: RowState, slots: Tensor) -> Logprobs:
@@ -239,10 +260,33 @@ class NativeKernels(PanelStorage):
         self._call("score", *inputs, *out, *logits.shape, MAX_TOP_LOGPROBS)
         return out
 
-    def append(self, state: RowState, slots: Tensor, token_ids: Tensor) -> Tensor:
-        positions = self._ints(len(slots))
-        self._call("append", *_history(state), slots, token_ids, positions, len(slots))
-        return positions
+    def accept(
+        self, state: RowState, slots: Tensor, offsets: Tensor, token_ids: Tensor
+    ) -> Accepted:
+        out = Accepted(*(self._ints(len(slots)) for _ in range(3)))
+        inputs = *_history(state), state.drafts, slots, offsets, token_ids
+        self._call("accept", *inputs, *out, len(slots))
+        return out
+
+    def propose(self, state: RowState, slots: Tensor, token_ids: Tensor, lead: int) -> None:
+        self._call("propose", *_history(state), state.drafts, slots, token_ids, lead, len(slots))
+
+    def propose_repeats(
+        self, state: RowState, slots: Tensor, count: int, shortest: int, longest: int
+    ) -> None:
+        rules = count, shortest, longest
+        self._call("propose_repeats", *_history(state), state.drafts, slots, *rules, len(slots))
+
+    def _batch(
+        self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int, lead: int,
+        moves: bool,
+    ) -> Batch:  # fmt: skip
+        groups = len(state.page_table)
+        columns = *(self._ints(tokens) for _ in range(3)), self._ints(groups, tokens)
+        tables = state.page_table, *_paging(state, 0)[1:], state.page_table.stride(0), groups
+        rows = *_history(state), state.cached, *tables, slots, offsets
+        self._call("advance", *rows, *columns, len(slots), tokens, lead, int(moves))
+        return Batch(state, widest, slots, offsets, *columns)
 
     def _linear_by_rows(self, x: Tensor, matrix: Matrix, offsets: Argument) -> Tensor:
         assert x.shape[1] == matrix.inputs
@@ -291,6 +335,10 @@ def _paging(state: RowState, group: int) -> tuple[Argument, ...]:
 
 def _contexts(batch: Batch) -> tuple[Argument, ...]:
     return batch.token_slots, batch.positions, *_paging(batch.state, 0)
+
+
+def _recent(recent: Tensor, batch: Batch) -> tuple[Argument, ...]:
+    return recent, *recent.shape[1:], batch.token_slots, batch.positions, len(batch.positions)
 
 
 def _rotary(rotary: Rotary, batch: Batch) -> tuple[Argument, ...]:

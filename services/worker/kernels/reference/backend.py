@@ -1,6 +1,6 @@
 """The kernel interface in plain torch operations."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from outrider.protocol.models import Routing
 from outrider.protocol.scores import MAX_TOP_LOGPROBS
 from outrider.worker.formats import FP8, FP8_MAX, Rows
 from outrider.worker.kernels.interface import (
+    Accepted,
     Batch,
     HeadNorms,
     KeyNorm,
@@ -26,6 +27,7 @@ from outrider.worker.kernels.interface import (
     RowState,
 )
 from outrider.worker.kernels.plain import PlainStorage
+from outrider.worker.kernels.reference.drafts import accept, propose_repeats
 from outrider.worker.kernels.reference.sampling import draw, penalise
 
 T = TypeVar("T")
@@ -43,15 +45,23 @@ class ReferenceKernels(PlainStorage):
     def advance(
         self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int
     ) -> Batch:
+        batch = self.peek(state, slots, offsets, tokens, widest, 0)
+        state.computed[slots] += offsets.diff()
+        return batch
+
+    def peek(
+        self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int, lead: int
+    ) -> Batch:
         token_ids, positions, token_slots = offsets.new_zeros(3, tokens)
         cache_slots = offsets.new_zeros(len(state.page_table), tokens)
         for slot, (start, end) in zip(slots.tolist(), pairwise(offsets.tolist()), strict=True):
-            span = state.computed[slot] + torch.arange(end - start, device=self.device)
+            span = state.computed[slot] + lead + torch.arange(end - start, device=self.device)
             token_ids[start:end] = state.tokens[slot, span]
             positions[start:end] = span
             token_slots[start:end] = slot
-            cache_slots[:, start:end] = _cache_slots(state, slot, span)
-            state.computed[slot] += end - start
+            cache_slots[:, start:end] = _cache_slots(state, slot, span) * (
+                span >= state.cached[slot]
+            )
         return Batch(state, widest, slots, offsets, token_ids, positions, token_slots, cache_slots)
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
@@ -127,8 +137,8 @@ class ReferenceKernels(PlainStorage):
         window, heads = cache.shape.window or 2**30, (cache.shape.heads, -1)
         for slot, span in _rows(batch):
             positions = batch.positions[span]
-            oldest = max(0, int(positions[0]) - window + 1)
-            context = torch.arange(oldest, int(positions[-1]) + 1, device=self.device)
+            oldest = max(cache.first, int(positions[0]) - window + 1)
+            context = torch.arange(int(positions[-1]) + 1, device=self.device)[oldest:]
             stored = _cache_slots(batch.state, slot, context)[cache.shape.group]
             keys = cache.keys[stored].float() * cache.key_scale
             values = cache.values[stored].float() * cache.value_scale
@@ -167,7 +177,7 @@ class ReferenceKernels(PlainStorage):
         self, q: Tensor, weights: Tensor, cache: RowCache, batch: Batch, top_k: int
     ) -> Tensor:
         out = batch.slots.new_zeros(len(q), top_k)
-        for token, stored in _contexts(batch):
+        for token, stored in _contexts(batch, cache.first):
             products = cache.rows[stored].float() @ q[token].float().T
             best = _best((products.relu() * weights[token].float()).sum(-1), top_k)
             out[token, : len(best)] = best.sort().values
@@ -183,7 +193,7 @@ class ReferenceKernels(PlainStorage):
         selected: Tensor | None,
     ) -> Tensor:
         out, q = torch.zeros_like(q_latent), torch.cat([q_latent, q_rope], -1).float()
-        for token, stored in _contexts(batch):
+        for token, stored in _contexts(batch, cache.first):
             seen = stored if selected is None else stored[selected[token, : len(stored)]]
             rows = cache.rows[seen].float() * cache.scale
             out[token] = (q[token] @ rows.T * scale).softmax(-1) @ rows[:, : out.shape[2]]
@@ -192,10 +202,28 @@ class ReferenceKernels(PlainStorage):
     def gather(self, x: Tensor, indices: Tensor) -> Tensor:
         return x[indices]
 
-    def sample(self, logits: Tensor, state: RowState, slots: Tensor) -> Tensor:
-        chosen = torch.empty_like(slots)
-        for row, slot in enumerate(slots.tolist()):
-            chosen[row] = draw(penalise(logits[row].float(), state, slot), state, slot)
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), 1)
+
+    def spread(self, x: Tensor, columns: Tensor) -> Tensor:
+        return F.pad(x, (0, 1), value=-torch.inf)[:, columns.clamp(max=x.shape[1])]
+
+    def remember(self, recent: Tensor, x: Tensor, batch: Batch) -> None:
+        size = recent.shape[1]
+        for slot, span in _rows(batch):
+            recent[slot, batch.positions[span][-size:] % size] = x[span][-size:]
+
+    def recall(self, recent: Tensor, x: Tensor | None, batch: Batch, lag: int) -> Tensor:
+        out = recent[batch.token_slots, (batch.positions - lag).clamp(min=0) % recent.shape[1]]
+        if x is not None:
+            for _, span in _rows(batch):
+                out[span][lag:] = x[span][:-lag]
+        return out
+
+    def sample(self, logits: Tensor, state: RowState, slots: Tensor, leads: Tensor) -> Tensor:
+        chosen, positions = torch.empty_like(slots), state.computed[slots] + leads
+        for row, place in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
+            chosen[row] = draw(penalise(logits[row].float(), state, *place), state, *place)
         return chosen
 
     def score(self, logits: Tensor, token_ids: Tensor, state: RowState, slots: Tensor) -> Logprobs:
@@ -207,10 +235,25 @@ class ReferenceKernels(PlainStorage):
         chosen = logprobs.gather(1, token_ids[:, None].long())[:, 0]
         return Logprobs(chosen, top_ids, logprobs.gather(1, top_ids.long()))
 
-    def append(self, state: RowState, slots: Tensor, token_ids: Tensor) -> Tensor:
-        positions = state.computed[slots]
-        state.tokens[slots, positions] = token_ids
-        return positions
+    def accept(
+        self, state: RowState, slots: Tensor, offsets: Tensor, token_ids: Tensor
+    ) -> Accepted:
+        out = Accepted(*slots.new_zeros(3, len(slots)))
+        for row, (start, end) in enumerate(pairwise(offsets.tolist())):
+            if start < end:
+                results = accept(state, int(slots[row]), token_ids[start:end])
+                out.positions[row], out.counts[row], out.drafted[row] = results
+        return out
+
+    def propose(self, state: RowState, slots: Tensor, token_ids: Tensor, lead: int) -> None:
+        state.tokens[slots, state.computed[slots] + lead] = token_ids
+        state.drafts[slots] = lead
+
+    def propose_repeats(
+        self, state: RowState, slots: Tensor, count: int, shortest: int, longest: int
+    ) -> None:
+        for slot in slots.tolist():
+            propose_repeats(state, slot, count, shortest, longest)
 
 
 def _weights(matrix: Matrix, group: int, rows: slice | Tensor = _ALL) -> Tensor:
@@ -251,11 +294,11 @@ def _rows(batch: Batch) -> Iterator[tuple[int, slice]]:
             yield slot, slice(start, end)
 
 
-def _contexts(batch: Batch) -> Iterator[tuple[int, Tensor]]:
-    """Each real token, with the cache slots of its position and those before it."""
+def _contexts(batch: Batch, first: int) -> Iterator[tuple[int, Tensor]]:
+    """Each real token, with the cache slots from position `first` to its own."""
     for slot, span in _rows(batch):
         positions = batch.positions[span].tolist()
         context = torch.arange(positions[-1] + 1, device=batch.slots.device)
         stored = _cache_slots(batch.state, slot, context)[0]
         for token, position in enumerate(positions, span.start):
-            yield token, stored[: position + 1]
+            yield token, stored[first : position + 1]

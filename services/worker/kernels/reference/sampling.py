@@ -10,9 +10,9 @@ from outrider.worker.kernels.interface import RowState
 _WORD = 0xFFFFFFFF
 
 
-def penalise(logits: Tensor, state: RowState, slot: int) -> Tensor:
+def penalise(logits: Tensor, state: RowState, slot: int, position: int) -> Tensor:
     """Repetition looks at the prompt and the output; presence and frequency at the output."""
-    history = state.tokens[slot, : int(state.computed[slot])]
+    history = state.tokens[slot, :position]
     seen = history.bincount(minlength=len(logits)) > 0
     counts = history[int(state.prompt_length[slot]) :].bincount(minlength=len(logits))
     repetition = state.repetition_penalty[slot]
@@ -24,7 +24,7 @@ def penalise(logits: Tensor, state: RowState, slot: int) -> Tensor:
     )
 
 
-def draw(logits: Tensor, state: RowState, slot: int) -> Tensor:
+def draw(logits: Tensor, state: RowState, slot: int, position: int) -> Tensor:
     """Top-k, top-p and min-p in turn, each keeping ties; then Gumbel-max among what is left."""
     if state.temperature[slot] == 0:
         return logits.argmax()
@@ -36,7 +36,7 @@ def draw(logits: Tensor, state: RowState, slot: int) -> Tensor:
         floor = ranked[(mass < state.top_p[slot] * mass[-1]).sum()]
     kept = (logits >= floor) & (scaled >= state.min_p[slot].log())
     tokens = torch.arange(len(logits), device=logits.device)
-    noise = gumbel_noise(int(state.seed[slot]), int(state.computed[slot]), tokens)
+    noise = gumbel_noise(int(state.seed[slot]), position, tokens)
     return torch.where(kept, scaled + noise, -torch.inf).argmax()
 
 

@@ -45,14 +45,15 @@ class Attending:
         ranks = strided(launch.empty(min(tokens, most), context, dtype=torch.uint32))
         out, where = launch.ints(tokens, top_k), (batch.token_slots, batch.positions)
         inputs = q, *strided(weights), cache.rows, *strided(state.page_table[0]), *where
-        shape = {"HEADS": heads, "DIM": dim, "TOP_K": top_k, "PAGE": state.page_size}
+        sight = {"TOP_K": top_k, "FIRST": cache.first}
+        shape = {"HEADS": heads, "DIM": dim, "PAGE": state.page_size, **sight}
         tile = tiles.index_tile(launch.hardware, heads, dim, max(q.itemsize, cache.rows.itemsize))
         pick_tile = tiles.row_tile(launch.hardware, max(context, 256), most=2048)
         for first in range(0, tokens, most):
             count = min(most, tokens - first)
             splits = tiles.key_splits(launch.hardware, count, -(-context // tile["BLOCK_KEYS"]))
             launch(latent.score_keys, (count, splits), *inputs, first, *ranks, **shape | tile)
-            launch(latent.pick_keys, (count,), *where, first, *ranks, out, TOP_K=top_k, **pick_tile)
+            launch(latent.pick_keys, (count,), *where, first, *ranks, out, **sight | pick_tile)
         return out
 
     def _whole(
@@ -80,7 +81,7 @@ class Attending:
         )
         sizes = {"KV_HEADS": shape.heads, "GROUP": group, "PAGE": state.page_size}
         sizes |= {"DIM": shape.key_dim, "VALUE_DIM": shape.value_dim}
-        sizes["WINDOW"] = shape.window or attention.NO_WINDOW.value
+        sizes |= {"WINDOW": shape.window or attention.NO_WINDOW.value, "FIRST": cache.first}
         dims = shape.key_dim, shape.value_dim
         tile = tiles.attention_tile(self._launch.hardware, queries, group, *dims, size)
         log2_scale = scale * cache.key_scale * _LOG2_E
@@ -104,6 +105,7 @@ class Attending:
             RANK=rank,
             ROPE=rope,
             TOP_K=0 if selected is None else selected.shape[1],
+            FIRST=cache.first,
             PAGE=state.page_size,
             **tile,
         )

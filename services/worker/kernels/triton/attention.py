@@ -32,8 +32,8 @@ MAX_SPLITS = constexpr(64)
 def _attend_keys(
     queries: Value, newest: Value, keys: Pointer, values: Pointer, pages: Pointer,
     oldest: Value, start: Value, end: Value, log2_scale: Value,
-    KV_HEADS: constexpr, DIM: constexpr, VALUE_DIM: constexpr, WINDOW: constexpr, PAGE: constexpr,
-    BLOCK_KEYS: constexpr, BLOCK_VALUE: constexpr,
+    KV_HEADS: constexpr, DIM: constexpr, VALUE_DIM: constexpr, WINDOW: constexpr,
+    FIRST: constexpr, PAGE: constexpr, BLOCK_KEYS: constexpr, BLOCK_VALUE: constexpr,
 ) -> tuple[Value, Value, Value]:  # fmt: skip
     """`newest` is each query's position. Pages before position `oldest` may belong to others."""
     sums = tl.zeros((queries.shape[0], BLOCK_VALUE), tl.float32)
@@ -42,9 +42,9 @@ def _attend_keys(
     for block in range(start, end, BLOCK_KEYS):
         position = block + tl.arange(0, BLOCK_KEYS)
         stored, visible = position < end, position[None, :] <= newest[:, None]
-        if WINDOW < NO_WINDOW:
+        if WINDOW < NO_WINDOW or FIRST > 0:
             stored &= position >= oldest
-            visible &= position[None, :] > newest[:, None] - WINDOW
+            visible &= position[None, :] >= tl.maximum(newest[:, None] + 1 - WINDOW, FIRST)
         row = cache_slots(pages, position, stored, PAGE) * KV_HEADS + tl.program_id(1)
         key = load_rows(keys + row * DIM, stored, DIM, queries.shape[1])
         value = load_rows(values + row * VALUE_DIM, stored, VALUE_DIM, BLOCK_VALUE)
@@ -71,7 +71,7 @@ def attend_whole(
     slots: Pointer, offsets: Pointer, positions: Pointer, log2_scale: Value,
     sinks: Pointer | None, gain: Value, out: Pointer, rows: Value, tokens: Value,
     SKIP_WIDTH: constexpr, KV_HEADS: constexpr, GROUP: constexpr,
-    DIM: constexpr, VALUE_DIM: constexpr, WINDOW: constexpr, PAGE: constexpr,
+    DIM: constexpr, VALUE_DIM: constexpr, WINDOW: constexpr, FIRST: constexpr, PAGE: constexpr,
     BLOCK_QUERIES: constexpr, BLOCK_KEYS: constexpr, BLOCK_DIM: constexpr, BLOCK_VALUE: constexpr,
 ) -> None:  # fmt: skip
     """Rows wider than SKIP_WIDTH. The padding tokens count as one more row, which has no keys.
@@ -93,12 +93,12 @@ def attend_whole(
     if (count > 0) & (end - start > SKIP_WIDTH):
         token, query, used = _tile(first, count, KV_HEADS * GROUP, GROUP, BLOCK_QUERIES)
         position = tl.load(positions + first)
-        oldest = tl.maximum(position + 1 - WINDOW, 0)
+        oldest = tl.maximum(position + 1 - WINDOW, FIRST)
         pages = page_table + tl.load(slots + row, real, 0).to(tl.int64) * table_stride
         sums, peak, total = _attend_keys(
             load_rows(q + query * DIM, used, DIM, BLOCK_DIM), position + token, keys, values, pages,
             oldest, oldest // BLOCK_KEYS * BLOCK_KEYS, tl.where(real, position + count, 0),
-            log2_scale, KV_HEADS, DIM, VALUE_DIM, WINDOW, PAGE, BLOCK_KEYS, BLOCK_VALUE,
+            log2_scale, KV_HEADS, DIM, VALUE_DIM, WINDOW, FIRST, PAGE, BLOCK_KEYS, BLOCK_VALUE,
         )  # fmt: skip
         if sinks is not None:
             total += tl.exp2(tl.load(sinks + query % (KV_HEADS * GROUP)) * LOG2_E - peak)
@@ -113,7 +113,7 @@ def attend_split(
     slots: Pointer, offsets: Pointer, positions: Pointer, log2_scale: Value,
     part_sums: Pointer, part_peaks: Pointer, part_totals: Pointer, width: Value,
     KV_HEADS: constexpr, GROUP: constexpr,
-    DIM: constexpr, VALUE_DIM: constexpr, WINDOW: constexpr, PAGE: constexpr,
+    DIM: constexpr, VALUE_DIM: constexpr, WINDOW: constexpr, FIRST: constexpr, PAGE: constexpr,
     BLOCK_QUERIES: constexpr, BLOCK_KEYS: constexpr, BLOCK_DIM: constexpr, BLOCK_VALUE: constexpr,
 ) -> None:  # fmt: skip
     """Rows of up to `width` tokens. Parts are indexed [rows, width, heads, splits]."""
@@ -127,13 +127,13 @@ def attend_split(
     if (count > 0) & (end - start <= width):
         token, query, used = _tile(start + skipped, count, KV_HEADS * GROUP, GROUP, BLOCK_QUERIES)
         position = tl.load(positions + start + skipped)
-        oldest = tl.maximum(position + 1 - WINDOW, 0)
+        oldest = tl.maximum(position + 1 - WINDOW, FIRST)
         span = tl.cdiv(position + count - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
         first = oldest + split * span
         sums, peak, total = _attend_keys(
             load_rows(q + query * DIM, used, DIM, BLOCK_DIM), position + token, keys, values, pages,
             oldest, first, tl.minimum(first + span, position + count),
-            log2_scale, KV_HEADS, DIM, VALUE_DIM, WINDOW, PAGE, BLOCK_KEYS, BLOCK_VALUE,
+            log2_scale, KV_HEADS, DIM, VALUE_DIM, WINDOW, FIRST, PAGE, BLOCK_KEYS, BLOCK_VALUE,
         )  # fmt: skip
         part = (query + (row * width - start) * (KV_HEADS * GROUP)) * splits + split
         columns = tl.arange(0, BLOCK_VALUE)[None, :]

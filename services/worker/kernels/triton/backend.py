@@ -1,6 +1,6 @@
 """The kernel interface on Triton launches. Activations have the weights' type."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from outrider.protocol.models import Routing
 from outrider.protocol.scores import MAX_TOP_LOGPROBS
 from outrider.worker.kernels.interface import (
+    Accepted,
     Batch,
     HeadNorms,
     KeyNorm,
@@ -21,7 +22,15 @@ from outrider.worker.kernels.interface import (
     RowCache,
     RowState,
 )
-from outrider.worker.kernels.triton import elementwise, experts, rows, sampling, storing, tiles
+from outrider.worker.kernels.triton import (
+    drafts,
+    elementwise,
+    experts,
+    rows,
+    sampling,
+    storing,
+    tiles,
+)
 from outrider.worker.kernels.triton.attending import Attending, SplitAttending
 from outrider.worker.kernels.triton.launcher import Launcher, strided
 from outrider.worker.kernels.triton.platforms import Platform
@@ -47,12 +56,12 @@ class TritonKernels(GpuStorage):
     def advance(
         self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int
     ) -> Batch:
-        launch, tables = self._launch, state.page_table
-        columns = *(launch.ints(tokens) for _ in range(3)), launch.ints(len(tables), tokens)
-        arguments = *_history(state), tables, *tables.stride()[:2], slots, offsets, *columns
-        options = {"GROUPS": len(tables), "PAGE": state.page_size, "BLOCK": 512}
-        launch(rows.advance, (len(slots) + 1,), *arguments, len(slots), tokens, **options)
-        return Batch(state, widest, slots, offsets, *columns)
+        return self._batch(state, slots, offsets, tokens, widest, lead=0, moves=True)
+
+    def peek(
+        self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int, lead: int
+    ) -> Batch:
+        return self._batch(state, slots, offsets, tokens, widest, lead, moves=False)
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
         return self._products.embed(table, token_ids)
@@ -172,14 +181,38 @@ class TritonKernels(GpuStorage):
             rows.gather, len(indices), x.shape[1], *strided(x), indices
         )
 
-    def sample(self, logits: Tensor, state: RowState, slots: Tensor) -> Tensor:
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        out = self._launch.empty(len(parts[0]), sum(widths))
+        for part, place in zip(parts, out.split_with_sizes(widths, 1), strict=True):
+            self._launch.stretches(rows.copy_rows, *part.shape, *strided(part), *strided(place))
+        return out
+
+    def spread(self, x: Tensor, columns: Tensor) -> Tensor:
+        inputs = *strided(x), columns
+        return self._launch.by_stretches(
+            rows.spread, len(x), len(columns), *inputs, INPUTS=x.shape[1]
+        )
+
+    def remember(self, recent: Tensor, x: Tensor, batch: Batch) -> None:
+        inputs = recent, batch.token_slots, batch.positions, *strided(x), len(x)
+        self._launch.stretches(drafts.remember, *x.shape, *inputs, SIZE=recent.shape[1])
+
+    def recall(self, recent: Tensor, x: Tensor | None, batch: Batch, lag: int) -> Tensor:
+        (_, size, width), current = recent.shape, (None, 0) if x is None else strided(x)
+        inputs = recent, batch.token_slots, batch.positions, *current, lag
+        return self._launch.by_stretches(
+            drafts.recall, len(batch.positions), width, *inputs, SIZE=size
+        )
+
+    def sample(self, logits: Tensor, state: RowState, slots: Tensor, leads: Tensor) -> Tensor:
         tallies, out = self._launch.ints(*logits.shape), self._launch.ints(len(slots))
         filters = state.temperature, state.top_k, state.top_p, state.min_p
         penalties = state.repetition_penalty, state.presence_penalty, state.frequency_penalty
         for clear in (True, False):
-            seen = slots, *_history(state), state.prompt_length
+            seen = slots, leads, *_history(state), state.prompt_length
             self._by_rows(sampling.tally, logits, tallies, *seen, *penalties, CLEAR=clear)
-        request = slots, state.computed, state.seed, *filters, *penalties
+        request = slots, leads, state.computed, state.seed, *filters, *penalties
         self._by_rows(sampling.sample, logits, *strided(logits), tallies, *request, out)
         return out
 
@@ -190,11 +223,41 @@ class TritonKernels(GpuStorage):
         self._by_rows(sampling.score, logits, *inputs, *out, TOP_WIDTH=MAX_TOP_LOGPROBS)
         return out
 
-    def append(self, state: RowState, slots: Tensor, token_ids: Tensor) -> Tensor:
-        positions, block = self._launch.ints(len(slots)), 256
-        arguments = *_history(state), slots, token_ids, positions, len(slots)
-        self._launch(rows.append, (-(-len(slots) // block),), *arguments, BLOCK=block)
-        return positions
+    def accept(
+        self, state: RowState, slots: Tensor, offsets: Tensor, token_ids: Tensor
+    ) -> Accepted:
+        out = Accepted(*(self._launch.ints(len(slots)) for _ in range(3)))
+        inputs = *_history(state), state.drafts, slots, offsets, token_ids
+        self._launch(drafts.accept, (len(slots),), *inputs, *out, num_warps=1)
+        return out
+
+    def propose(self, state: RowState, slots: Tensor, token_ids: Tensor, lead: int) -> None:
+        arguments, block = (*_history(state), state.drafts, slots, token_ids, lead, len(slots)), 256
+        self._launch(drafts.propose, (-(-len(slots) // block),), *arguments, BLOCK=block)
+
+    def propose_repeats(
+        self, state: RowState, slots: Tensor, count: int, shortest: int, longest: int
+    ) -> None:
+        options = {"SHORTEST": shortest, "LONGEST": longest, "BLOCK": 1024}
+        arguments = *_history(state), state.drafts, slots, count
+        self._launch(drafts.propose_repeats, (len(slots),), *arguments, **options)
+
+    def _batch(
+        self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int, lead: int,
+        moves: bool,
+    ) -> Batch:  # fmt: skip
+        launch, tables = self._launch, state.page_table
+        columns = *(launch.ints(tokens) for _ in range(3)), launch.ints(len(tables), tokens)
+        launch(
+            rows.advance,
+            (len(slots) + 1,),
+            *(*_history(state), state.cached, tables, *tables.stride()[:2], slots, offsets),
+            *(*columns, len(slots), tokens, lead, int(moves)),
+            GROUPS=len(tables),
+            PAGE=state.page_size,
+            BLOCK=512,
+        )
+        return Batch(state, widest, slots, offsets, *columns)
 
     def _norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         out, width = self._launch.empty(*x.shape), x.shape[1]

@@ -21,8 +21,9 @@ from outrider.worker.kernels.triton.common import (
 
 
 @triton.jit
-def _length(token_slots: Pointer, positions: Pointer, token: Value) -> Value:
-    return tl.where(tl.load(token_slots + token) > 0, tl.load(positions + token) + 1, 0)
+def _length(token_slots: Pointer, positions: Pointer, token: Value, FIRST: constexpr) -> Value:
+    """Keys are counted from position FIRST."""
+    return tl.where(tl.load(token_slots + token) > 0, tl.load(positions + token) + 1 - FIRST, 0)
 
 
 @triton.jit(do_not_specialize=["offsets", "width"])
@@ -31,7 +32,8 @@ def attend_latent(
     token_slots: Pointer, positions: Pointer, selected: Pointer | None, log2_scale: Value,
     gain: Value, offsets: Pointer, width: Value,
     out: Pointer, part_peaks: Pointer | None, part_totals: Pointer | None,
-    HEADS: constexpr, RANK: constexpr, ROPE: constexpr, TOP_K: constexpr, PAGE: constexpr,
+    HEADS: constexpr, RANK: constexpr, ROPE: constexpr,
+    TOP_K: constexpr, FIRST: constexpr, PAGE: constexpr,
     BLOCK_HEADS: constexpr, BLOCK_KEYS: constexpr, BLOCK_RANK: constexpr, BLOCK_ROPE: constexpr,
 ) -> None:  # fmt: skip
     """With parts, keys are split as in `attend_split`, and `out` takes the parts' sums."""
@@ -44,7 +46,7 @@ def attend_latent(
         token = tl.load(offsets + index // width) + index % width
         if token >= tl.load(offsets + index // width + 1):
             return
-    length = _length(token_slots, positions, token)
+    length = _length(token_slots, positions, token, FIRST)
     if selected is not None:
         length = tl.minimum(length, TOP_K)
     span = tl.cdiv(length, splits * BLOCK_KEYS) * BLOCK_KEYS
@@ -61,7 +63,7 @@ def attend_latent(
         position = at
         if selected is not None:
             position = tl.load(selected + token * TOP_K + at, at < end, 0)
-        starts = rows + cache_slots(pages, position, at < end, PAGE) * (RANK + ROPE)
+        starts = rows + cache_slots(pages, FIRST + position, at < end, PAGE) * (RANK + ROPE)
         latent = load_rows(starts, at < end, RANK, BLOCK_RANK)
         rope = load_rows(starts + RANK, at < end, ROPE, BLOCK_ROPE)
         scores = dot(rope_q, tl.trans(rope), tl.zeros((BLOCK_HEADS, BLOCK_KEYS), tl.float32))
@@ -86,20 +88,20 @@ def score_keys(
     q: Pointer, weights: Pointer, weight_stride: Value, rows: Pointer,
     page_table: Pointer, table_stride: Value, token_slots: Pointer, positions: Pointer,
     first: Value, ranks: Pointer, rank_stride: Value,
-    HEADS: constexpr, DIM: constexpr, TOP_K: constexpr, PAGE: constexpr,
+    HEADS: constexpr, DIM: constexpr, TOP_K: constexpr, FIRST: constexpr, PAGE: constexpr,
     BLOCK_HEADS: constexpr, BLOCK_KEYS: constexpr, BLOCK_DIM: constexpr,
 ) -> None:  # fmt: skip
     """For tokens from `first` on: each position's score, as a word that sorts the same way."""
     index = tl.program_id(0).to(tl.int64)
     token, head = first + index, tl.arange(0, BLOCK_HEADS)
-    length = _length(token_slots, positions, token)
+    length = _length(token_slots, positions, token, FIRST)
     if length > TOP_K:
         pages = page_table + tl.load(token_slots + token).to(tl.int64) * table_stride
         queries = load_rows(q + (token * HEADS + head) * DIM, head < HEADS, DIM, BLOCK_DIM)
         shares = tl.load(weights + token * weight_stride + head, head < HEADS, 0.0).to(tl.float32)
         for block in range(tl.program_id(1) * BLOCK_KEYS, length, tl.num_programs(1) * BLOCK_KEYS):
             position = block + tl.arange(0, BLOCK_KEYS)
-            starts = rows + cache_slots(pages, position, position < length, PAGE) * DIM
+            starts = rows + cache_slots(pages, FIRST + position, position < length, PAGE) * DIM
             keys = load_rows(starts, position < length, DIM, BLOCK_DIM)
             products = dot(queries, tl.trans(keys), tl.zeros((BLOCK_HEADS, BLOCK_KEYS), tl.float32))
             score = or_least(tl.sum(tl.where(products < 0, 0.0, products) * shares[:, None], 0))
@@ -111,13 +113,13 @@ def score_keys(
 @triton.jit(do_not_specialize=["first"])
 def pick_keys(
     token_slots: Pointer, positions: Pointer, first: Value, ranks: Pointer, rank_stride: Value,
-    out: Pointer, TOP_K: constexpr, BLOCK: constexpr,
+    out: Pointer, TOP_K: constexpr, FIRST: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     """Finds the least word that is kept, a byte at a time, and then lists the positions."""
     index = tl.program_id(0).to(tl.int64)
     ranks += index * rank_stride
     out += (first + index) * TOP_K
-    length = _length(token_slots, positions, first + index)
+    length = _length(token_slots, positions, first + index, FIRST)
     if length <= TOP_K:
         for start in range(0, TOP_K, BLOCK):
             at = start + tl.arange(0, BLOCK)

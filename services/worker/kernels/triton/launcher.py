@@ -26,20 +26,20 @@ class Launcher:
                 kernel, grid, *arguments, enable_fp_fusion=self.contracts, **options
             )
 
+    def stretches(
+        self, kernel: Any, count: int, width: int, *arguments: object, **options: object
+    ) -> None:
+        """A program for each stretch of each row."""
+        tile = tiles.row_tile(self.hardware, width, most=1024)
+        self(
+            kernel, (count, -(-width // tile["BLOCK"])), *arguments, WIDTH=width, **tile, **options
+        )
+
     def by_stretches(
         self, kernel: Any, count: int, width: int, *inputs: object, **options: object
     ) -> Tensor:
-        """A program for each stretch of each row of the output."""
-        out, tile = self.empty(count, width), tiles.row_tile(self.hardware, width, most=1024)
-        self(
-            kernel,
-            (count, -(-width // tile["BLOCK"])),
-            *inputs,
-            out,
-            WIDTH=width,
-            **tile,
-            **options,
-        )
+        """The same, into a new tensor."""
+        self.stretches(kernel, count, width, *inputs, out := self.empty(count, width), **options)
         return out
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

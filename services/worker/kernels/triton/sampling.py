@@ -1,6 +1,6 @@
 """Sampling and logprobs: a program makes a few passes over one row, and sorts nothing.
 
-kernels/reference.py states the same rules more plainly.
+kernels/reference/sampling.py states the same rules more plainly.
 """
 
 from typing import TypeAlias
@@ -22,9 +22,10 @@ def _penalised(repetition: Value, presence: Value, frequency: Value) -> Value:
     return (repetition != 1) | (presence != 0) | (frequency != 0)
 
 
-@triton.jit(do_not_specialize=["slots"])
+@triton.jit(do_not_specialize=["slots", "leads"])
 def tally(
-    tallies: Pointer, slots: Pointer, history: Pointer, history_stride: Value, computed: Pointer,
+    tallies: Pointer, slots: Pointer, leads: Pointer,
+    history: Pointer, history_stride: Value, computed: Pointer,
     prompt_length: Pointer, repetition: Pointer, presence: Pointer, frequency: Pointer,
     VOCAB: constexpr, BLOCK: constexpr, CLEAR: constexpr,
 ) -> None:  # fmt: skip
@@ -40,7 +41,8 @@ def tally(
                 ids = start + tl.arange(0, BLOCK)
                 tl.store(tallies + ids, 0, ids < VOCAB)
         else:
-            prompt, length = tl.load(prompt_length + slot), tl.load(computed + slot)
+            prompt = tl.load(prompt_length + slot)
+            length = tl.load(computed + slot) + tl.load(leads + tl.program_id(0))
             for start in range(0, length, BLOCK):
                 at = start + tl.arange(0, BLOCK)
                 seen = tallies + tl.load(history + slot * history_stride + at, at < length, 0)
@@ -133,9 +135,10 @@ def _gumbel_noise(seed: Value, position: Value, ids: Value) -> Value:
     return -tl.log(-tl.log(((hashed >> 9).to(tl.float32) + 0.5) * 2.0**-23))
 
 
-@triton.jit(do_not_specialize=["slots"])
+@triton.jit(do_not_specialize=["slots", "leads"])
 def sample(
-    logits: Pointer, stride: Value, tallies: Pointer, slots: Pointer, computed: Pointer,
+    logits: Pointer, stride: Value, tallies: Pointer,
+    slots: Pointer, leads: Pointer, computed: Pointer,
     seeds: Pointer, temperatures: Pointer, top_ks: Pointer, top_ps: Pointer, min_ps: Pointer,
     repetition: Pointer, presence: Pointer, frequency: Pointer, out: Pointer,
     VOCAB: constexpr, BLOCK: constexpr,
@@ -157,7 +160,7 @@ def sample(
             mass = top_p * _cut(row, floor, peak, temperature, VOCAB, BLOCK, False)[0]
             floor = _highest_floor(row, floor, peak, mass, temperature, VOCAB, BLOCK, False)
         least = tl.log(tl.load(min_ps + slot))
-        seed, position = tl.load(seeds + slot), tl.load(computed + slot)
+        seed, position = tl.load(seeds + slot), tl.load(computed + slot) + tl.load(leads + index)
         peaks, starts = tl.full((BLOCK,), -INFINITY, tl.float32), tl.zeros((BLOCK,), tl.int32)
         for start in range(0, VOCAB, BLOCK):
             ids = start + tl.arange(0, BLOCK)

@@ -1,0 +1,119 @@
+"""Each drafter's speed over that without speculation. The servers take turns at every request."""
+
+import argparse
+import shutil
+import tempfile
+import time
+import tomllib
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from safetensors.torch import load_file, save_file
+
+from ops.benchmarks.timers import over_http
+from outrider.bench.workloads import WARM_UP, WORKLOADS
+from outrider.checkpoint.generation import special_tokens
+from outrider.launch.background import BackgroundServer, background_server
+from outrider.protocol.settings import Settings
+from outrider.tokenizer.templates import ChatTemplate
+
+PROMPTS = tomllib.loads(Path(__file__).with_name("speculation_prompts.toml").read_text())
+GREEDY = {"temperature": 0, "max_new_tokens": 256}
+# For each task: its requests, each a batch of prompts, and how they sample.
+TASKS: Mapping[str, tuple[list[list[str]], Mapping[str, float]]] = {
+    "chat": ([[prompt] for prompt in PROMPTS["chats"]], GREEDY),
+    "chat-0.8": (
+        [[prompt] for prompt in PROMPTS["chats"]],
+        GREEDY | {"temperature": 0.8, "sampling_seed": 1},
+    ),
+    "edit": ([[prompt] for prompt in PROMPTS["edits"]], GREEDY),
+    "chat-4": ([PROMPTS["chats"][:4], PROMPTS["chats"][4:8]], GREEDY),
+    "chat-16": ([PROMPTS["chats"][:16]], GREEDY),
+}
+
+Servers = Mapping[str, BackgroundServer]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the servers.")
+    parser.add_argument("model")
+    parser.add_argument("--head", required=True, type=Path, help="from outrider train-draft")
+    names = [*TASKS, *WORKLOADS]
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--repeat", type=int, default=2, help="each request's fastest counts")
+    args, flags = parser.parse_known_args()
+    with ExitStack() as stack:
+        useless = _scrambled(args.head, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        drafters = {
+            "none": [],
+            "EAGLE3": ["--speculative-draft-model-path", str(args.head)],
+            "NGRAM": ["--speculative-algorithm", "NGRAM"],
+            "useless": ["--speculative-draft-model-path", str(useless)],
+        }
+        servers = {
+            name: stack.enter_context(background_server([args.model, *own, *flags]))
+            for name, own in drafters.items()
+        }
+        settings = msgspec.convert(servers["none"].call("/server_info"), Settings)
+        for server in servers.values():
+            over_http(server, settings)(WARM_UP)
+        print("Times the speed without speculation (tokens for each decode step)")
+        print(f"{'':<10}{'tok/s':>8}", *(f"{name:>13}" for name in list(servers)[1:]))
+        for name in args.workloads:
+            measure = _task if name in TASKS else _workload
+            tokens, seconds, notes = measure(servers, settings, name, args.repeat)
+            plain = seconds.pop("none")
+            cells = (f"{plain / own:.2f}{notes.get(who, '')}" for who, own in seconds.items())
+            print(f"{name:<10}{tokens / plain:>8.1f}", *(f"{c:>13}" for c in cells), flush=True)
+
+
+Measured = tuple[int, dict[str, float], dict[str, str]]
+
+
+def _workload(servers: Servers, settings: Settings, name: str, repeat: int) -> Measured:
+    timers, workload = {who: over_http(s, settings) for who, s in servers.items()}, WORKLOADS[name]
+    rounds = [{who: timer(workload) for who, timer in timers.items()} for _ in range(repeat)]
+    return workload.counted_tokens, {who: min(r[who] for r in rounds) for who in servers}, {}
+
+
+def _task(servers: Servers, settings: Settings, name: str, repeat: int) -> Measured:
+    template = ChatTemplate(settings.chat_template, special_tokens(Path(settings.tokenizer_folder)))
+    (requests, sampling), opening = TASKS[name], {"add_generation_prompt": True}
+    seconds, steps, tokens = dict.fromkeys(servers, 0.0), dict.fromkeys(servers, 0), 0
+    for prompts in requests:
+        texts = [template.render([{"role": "user", "content": p}], opening) for p in prompts]
+        body = {"text": texts, "sampling_params": sampling}
+        rounds = [{who: _timed(s, body) for who, s in servers.items()} for _ in range(repeat)]
+        expected = [reply["output_ids"] for reply in rounds[0]["none"][1]]
+        tokens += sum(map(len, expected))
+        for who in servers:
+            fastest, replies = min((one[who] for one in rounds), key=lambda timed: timed[0])
+            assert [reply["output_ids"] for reply in replies] == expected, (
+                f"{who} changed an answer"
+            )
+            seconds[who] += fastest
+            steps[who] += sum(reply["meta_info"].get("spec_verify_ct", 0) for reply in replies)
+    return tokens, seconds, {who: f" ({tokens / n:.2f})" for who, n in steps.items() if n}
+
+
+def _timed(server: BackgroundServer, body: object) -> tuple[float, Sequence[Any]]:
+    server.call("/flush_cache?timeout=60", {})  # Or a repeat would skip its prefill.
+    started = time.perf_counter()
+    replies = server.call("/generate", body)
+    return time.perf_counter() - started, replies
+
+
+def _scrambled(head: Path, folder: Path) -> Path:
+    """A head that costs the same, and is never right."""
+    tensors = load_file(head / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["lm_head.weight"].flip(0)
+    save_file(tensors, folder / "model.safetensors")
+    shutil.copy(head / "config.json", folder)
+    return folder
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""The `config.json` of an EAGLE or EAGLE-3 head, and whether it fits its target."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from outrider.checkpoint import hub
+from outrider.checkpoint.families.common import Fields
+from outrider.checkpoint.families.llama import read_llama
+from outrider.checkpoint.files import read_json, without_nulls
+from outrider.checkpoint.quantisation import read_quantisation
+from outrider.checkpoint.shards import tensor_names
+from outrider.checkpoint.spec import read_spec
+from outrider.errors import UserError
+from outrider.protocol.base import Positive
+from outrider.protocol.drafters import Eagle3Spec, EagleSpec
+from outrider.protocol.models import ModelSpec
+
+FORMAT_KEY, FORMAT_VERSION = "outrider_head_version", 1  # In the heads that Outrider trains.
+TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+_OTHER_MATHS = "norm_before_fc", "fc_norm", "norm_output", "layernorms"
+
+
+class _Extras(msgspec.Struct):
+    draft_vocab_size: Positive
+    target_hidden_size: Positive
+    norm_before_residual: bool = False
+    use_aux_hidden_state: bool = True
+    eagle_aux_hidden_state_layer_ids: tuple[int, ...] = ()
+
+
+def read_head(path: str, revision: str, target: ModelSpec, int8: bool) -> EagleSpec | Eagle3Spec:
+    folder = hub.fetch_head_description(path, revision)
+    fields, source = _flattened(read_json(folder / "config.json")), str(folder / "config.json")
+    if (version := fields.get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+        raise UserError(f"{source}: {FORMAT_KEY} {version} is not one that this release reads")
+    if other := [key for key in _OTHER_MATHS if fields.get(key)]:
+        raise UserError(f"{source}: {other[0]} is not supported in a draft head")
+    if "kv_lora_rank" in fields:
+        raise UserError(
+            f"{source}: a draft head must have Llama's layers; "
+            "for a model's own MTP layers, leave out --speculative-draft-model-path"
+        )
+    # Its position tables are made as long as the target's.
+    usual = {"max_position_embeddings": target.max_positions, "num_hidden_layers": 1}
+    model = read_spec(usual | fields, source, read_llama)
+    model = msgspec.structs.replace(model, quantisation=read_quantisation(folder, fields))
+    sizes = {"draft_vocab_size": model.vocab_size, "target_hidden_size": model.hidden_size}
+    try:
+        extras = msgspec.convert(sizes | fields, _Extras, strict=False)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{source}: {error}") from None
+    for what, own, needed in (
+        ("vocab_size", model.vocab_size, target.vocab_size),
+        ("hidden_size", model.hidden_size, target.hidden_size),
+        ("target_hidden_size", extras.target_hidden_size, target.hidden_size),
+    ):
+        if own != needed:
+            raise UserError(
+                f"the draft {path} does not match the model: its {what} is {own}, not {needed}"
+            )
+    if not _is_eagle3(fields, folder):
+        return EagleSpec(path, str(folder), model, int8)
+    if len(model.layers) > 1 or not extras.use_aux_hidden_state:
+        raise UserError(f"{source}: an EAGLE-3 head must have one layer, and use_aux_hidden_state")
+    if extras.draft_vocab_size > model.vocab_size:
+        raise UserError(f"{source}: draft_vocab_size is more than vocab_size")
+    taps = _taps(extras, "speculators_model_type" in fields, len(target.layers), path)
+    details = extras.draft_vocab_size, taps, extras.norm_before_residual
+    return Eagle3Spec(path, str(folder), model, int8, *details)
+
+
+def usual_taps(layers: int) -> tuple[int, ...]:
+    return tuple(sorted((2, layers // 2, layers - 3)))
+
+
+def _flattened(fields: Fields) -> dict[str, Any]:
+    """Both the `eagle_config` of SGLang's heads and the nested config of `speculators` ones."""
+    usual = {"norm_before_residual": True} if "speculators_model_type" in fields else {}
+    parts = fields.get("transformer_layer_config"), fields, fields.get("eagle_config")
+    return usual | {
+        key: value
+        for part in parts
+        if isinstance(part, dict)
+        for key, value in without_nulls(part).items()
+    }
+
+
+def _is_eagle3(fields: Fields, folder: Path) -> bool:
+    names = str([fields.get("architectures"), fields.get("speculators_model_type")]).lower()
+    return (
+        "eagle3" in names
+        or "draft_vocab_size" in fields
+        or any(name.endswith("hidden_norm.weight") for name in tensor_names(folder))
+    )
+
+
+def _taps(extras: _Extras, inputs: bool, layers: int, path: str) -> tuple[int, ...]:
+    """`speculators` numbers the layers whose inputs it reads; SGLang, those whose outputs."""
+    listed = extras.eagle_aux_hidden_state_layer_ids
+    taps = tuple(sorted(index + (not inputs) for index in listed)) or usual_taps(layers)
+    if taps[0] < 0 or taps[-1] > layers:
+        raise UserError(
+            f"the draft {path} does not match the model: "
+            f"it reads the stream after {list(taps)} of the model's {layers} layers"
+        )
+    return taps

@@ -1,0 +1,154 @@
+"""From the speculative flags, in SGLang's spelling or vLLM's, to a drafter and its lengths."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from outrider.checkpoint.files import user_path, without_nulls
+from outrider.checkpoint.heads import read_head
+from outrider.config import flags
+from outrider.config.arguments import Arguments
+from outrider.config.flags import Flag
+from outrider.errors import UserError
+from outrider.protocol.drafters import (
+    DrafterSpec,
+    HeadSpec,
+    MtpSpec,
+    NgramSpec,
+    NoDrafter,
+    Speculation,
+)
+from outrider.protocol.models import ModelSpec
+
+USUAL_STEPS, USUAL_NGRAM_STEPS = 3, 7
+USUAL_MATCHES = 1, 12
+
+_VLLM_KEYS: Mapping[str, Flag[Any]] = {
+    "method": flags.SPECULATIVE_ALGORITHM,
+    "model": flags.DRAFT_PATH,
+    "revision": flags.DRAFT_REVISION,
+    "quantization": flags.DRAFT_QUANTIZATION,
+    "num_speculative_tokens": flags.SPECULATIVE_STEPS,
+    "prompt_lookup_min": flags.NGRAM_SHORTEST,
+    "prompt_lookup_max": flags.NGRAM_LONGEST,
+}
+_NGRAM_FLAGS = flags.NGRAM_SHORTEST, flags.NGRAM_LONGEST
+
+
+def resolve_drafter(
+    given: Arguments, model: ModelSpec, quantization: str
+) -> tuple[DrafterSpec, Speculation]:
+    args = _with_vllm_config(given)
+    path = _head_path(args)
+    algorithm = args.get(flags.SPECULATIVE_ALGORITHM, "EAGLE" if path else _implied(given))
+    if algorithm == "NONE":
+        _refuse(args, flags.SECTIONS["Speculation"][1:], "needs --speculative-algorithm")
+        return NoDrafter(), Speculation.off()
+    if (branches := args.get(flags.SPECULATIVE_TOPK, 1)) > 1:
+        raise UserError(
+            f"--speculative-eagle-topk {branches}: drafts are chains and not trees, so only 1 is "
+            "supported; --speculative-num-draft-tokens is then the steps plus 1"
+        )
+    adaptive = not args.get(flags.DISABLE_ADAPTIVE, False)
+    if algorithm == "NGRAM":
+        return _ngram(args), Speculation((0,) * _steps(args, USUAL_NGRAM_STEPS), 0, adaptive)
+
+    _refuse(args, _NGRAM_FLAGS, "needs --speculative-algorithm NGRAM")
+    int8 = args.get(flags.DRAFT_QUANTIZATION, quantization) == "int8"
+    if path or (model.mtp and model.mtp.chained):
+        _refuse(args, (flags.MULTI_LAYER,), "needs an MTP layer for each position, as MiMo has")
+    chain = Speculation((1,) * _steps(args, USUAL_STEPS), 1, adaptive)
+    if path:
+        head = read_head(path, args.get(flags.DRAFT_REVISION, "main"), model, int8)
+        if algorithm == "EAGLE3" and _kind(head) != algorithm:
+            raise UserError(f"--speculative-algorithm EAGLE3: {path} is not an EAGLE-3 head")
+        return head, chain
+    if algorithm == "EAGLE3":
+        raise UserError("--speculative-algorithm EAGLE3 needs --speculative-draft-model-path")
+    _refuse(args, (flags.DRAFT_REVISION,), "needs --speculative-draft-model-path")
+    if not (model.mtp and model.mtp_layers):
+        raise UserError(
+            f"--speculative-algorithm {algorithm}: the checkpoint has no MTP layers; give a head "
+            "with --speculative-draft-model-path (outrider train-draft makes one), or use NGRAM"
+        )
+    if model.mtp.chained:
+        return MtpSpec(1, int8), chain
+    if (steps := _steps(args, model.mtp_layers)) > model.mtp_layers:
+        raise UserError(
+            f"{steps} speculative steps are too many: the checkpoint has an MTP layer for each "
+            f"of {model.mtp_layers}"
+        )
+    return MtpSpec(steps, int8), Speculation(tuple(range(1, steps + 1)), steps, adaptive)
+
+
+def speculation_notices(given: Arguments, drafter: DrafterSpec) -> Iterator[str]:
+    args = _with_vllm_config(given)
+    asked = args.get(flags.SPECULATIVE_ALGORITHM, _kind(drafter))
+    if isinstance(drafter, HeadSpec) and asked != _kind(drafter):
+        yield f"--speculative-algorithm {asked} becomes {_kind(drafter)}, which the draft is."
+    if flags.MULTI_LAYER in args:
+        yield f"{flags.MULTI_LAYER.name} changes nothing: these MTP layers are always used so."
+    if isinstance(drafter, MtpSpec) and flags.DRAFT_PATH in args:
+        yield f"{flags.DRAFT_PATH.name} is the model itself, so its MTP layers draft."
+
+
+def _kind(drafter: DrafterSpec) -> str:
+    return str(drafter.__struct_config__.tag)
+
+
+def _implied(given: Arguments) -> str:
+    """vLLM takes a config without a method or a model to mean the MTP layers."""
+    return "NEXTN" if given.get(flags.SPECULATIVE_CONFIG, {}) else "NONE"
+
+
+def _with_vllm_config(args: Arguments) -> Arguments:
+    merged = dict(args.given)
+    config = without_nulls(args.get(flags.SPECULATIVE_CONFIG, {}))
+    for key, value in config.items():
+        if (name := key.lower()) == "draft_tensor_parallel_size" and value == 1:
+            continue
+        if (flag := _VLLM_KEYS.get(name)) is None:
+            known = ", ".join(_VLLM_KEYS)
+            raise UserError(f"--speculative-config: {key!r} is not supported, only {known}")
+        if name == "method" and str(value).lower().endswith("mtp"):  # As in `deepseek_mtp`.
+            value = "nextn"
+        if name == "model" and value in ("ngram", "[ngram]"):
+            flag, value = flags.SPECULATIVE_ALGORITHM, "ngram"
+        try:
+            read = flag.read(str(value))
+        except ValueError as error:
+            raise UserError(f"--speculative-config: {key} {value!r}: {error}") from None
+        if merged.setdefault(flag.name, read) != read:
+            raise UserError(f"--speculative-config: {key} contradicts {flag.name}")
+    return Arguments(merged)
+
+
+def _head_path(args: Arguments) -> str:
+    """Empty if there is none, or if it is the model again."""
+    path, model = args.get(flags.DRAFT_PATH, ""), args.get(flags.MODEL_PATH, "")
+    return "" if path and user_path(path).resolve() == user_path(model).resolve() else path
+
+
+def _steps(args: Arguments, usual: int) -> int:
+    steps = args.get(flags.SPECULATIVE_STEPS, args.get(flags.SPECULATIVE_TOKENS, usual + 1) - 1)
+    if (tokens := args.get(flags.SPECULATIVE_TOKENS, steps + 1)) != steps + 1:
+        raise UserError(
+            f"--speculative-num-draft-tokens {tokens} contradicts {steps} speculative steps: "
+            f"a chain of them verifies {steps + 1} tokens"
+        )
+    return steps
+
+
+def _ngram(args: Arguments) -> NgramSpec:
+    unused = flags.DRAFT_PATH, flags.DRAFT_REVISION, flags.DRAFT_QUANTIZATION, flags.MULTI_LAYER
+    _refuse(args, unused, "contradicts NGRAM, which has no weights")
+    shortest = args.get(flags.NGRAM_SHORTEST, USUAL_MATCHES[0])
+    longest = args.get(flags.NGRAM_LONGEST, max(shortest, USUAL_MATCHES[1]))
+    if shortest > longest:
+        raise UserError(f"{flags.NGRAM_SHORTEST.name} {shortest} is above the largest, {longest}")
+    return NgramSpec(shortest, longest)
+
+
+def _refuse(args: Arguments, some: tuple[Flag[Any], ...], reason: str) -> None:
+    for flag in some:
+        if args.get(flag, False):
+            raise UserError(f"{flag.name} {reason}")

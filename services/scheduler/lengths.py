@@ -1,0 +1,175 @@
+"""How many tokens each step verifies and drafts. No choice here can change an answer."""
+
+import math
+import statistics
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from outrider.protocol.drafters import Speculation
+from outrider.protocol.steps import Plan, Result
+
+KEPT_COUNTS = 0.97  # The share of the acceptance counts that outlasts a step.
+COST_SAMPLES = 11
+PROBE_SHARE = 0.01  # Of the time, for trying the lengths beside the best.
+PROBE_INTERVAL = 12  # The fewest steps between such tries.
+
+
+class Lengths(NamedTuple):
+    verify_k: int
+    draft_k: int
+
+
+class LengthPolicy(Protocol):
+    def choose(self, rows: int, drafted: int, prefilling: bool) -> Lengths:
+        """For a step of so many decode rows, after one that drafted so many tokens."""
+
+    def observe(self, plan: Plan, result: Result) -> None: ...
+
+
+def length_policy(speculation: Speculation) -> LengthPolicy:
+    return Adaptive(speculation.most) if speculation.adaptive else Pinned(speculation.most)
+
+
+@dataclass(frozen=True, slots=True)
+class Pinned:
+    length: int
+
+    def choose(self, rows: int, drafted: int, prefilling: bool) -> Lengths:
+        return Lengths(drafted, self.length)
+
+    def observe(self, plan: Plan, result: Result) -> None:
+        pass
+
+
+class _Acceptance:
+    """Counts fade, so a position that is not tried is hoped to do as well as the one before it."""
+
+    def __init__(self, most: int) -> None:
+        self._tried, self._won = np.zeros((2, most))
+
+    def add(self, verify_k: int, decodes: int, result: Result) -> None:
+        beyond = (result.accepted[:, None] > np.arange(verify_k)).sum(0)
+        self._tried *= KEPT_COUNTS
+        self._won *= KEPT_COUNTS
+        self._tried[:verify_k] += [decodes, *beyond][:verify_k]
+        self._won[:verify_k] += beyond
+
+    def tokens(self) -> list[float]:
+        """What a row may expect from a step of each length."""
+        expected, reached, rate = [1.0], 1.0, 0.5
+        for tried, won in zip(self._tried.tolist(), self._won.tolist(), strict=True):
+            rate = (won + rate) / (tried + 1)
+            reached *= rate
+            expected.append(expected[-1] + reached)
+        return expected
+
+
+class _Median:
+    """Of the latest samples, since any one step may have been held up."""
+
+    def __init__(self, size: int = COST_SAMPLES) -> None:
+        self.value = 0.0
+        self._samples: deque[float] = deque(maxlen=size)
+
+    def add(self, sample: float) -> None:
+        self._samples.append(sample)
+        self.value = statistics.median(self._samples)
+
+
+@dataclass(slots=True)
+class _Costs:
+    """Of batches of about one size, relative to a step without drafts.
+
+    Only steps that follow each other are compared, since durations drift with the contexts' lengths
+    and the machine's load.
+    """
+
+    ratios: list[_Median] = field(default_factory=list)  # Of verifying one more token than k, by k.
+    drafting: _Median = field(default_factory=_Median)  # Of each drafted token.
+
+    def compare(self, k: int, ratio: float) -> None:
+        if k == len(self.ratios):
+            self.ratios.append(_Median())
+        if k < len(self.ratios):  # At worst, time grows a little faster than the tokens.
+            self.ratios[k].add(min(ratio, 1.1 * (k + 2) / (k + 1)))
+
+    def verifying(self, k: int) -> float:
+        """What has not been measured is hoped to be free."""
+        return math.prod(max(1.0, ratio.value) for ratio in self.ratios[:k])
+
+
+class _Run(NamedTuple):
+    """The latest steps of one shape. No rows: the latest step held a prefill."""
+
+    rows: int
+    verify_k: int
+    target_us: _Median
+
+
+class Adaptive:
+    """Picks the length with the most tokens for its cost, and now and then one beside it."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._acceptance = _Acceptance(most)
+        self._costs: defaultdict[int, _Costs] = defaultdict(_Costs)
+        self._run = _Run(0, 0, _Median())
+        self._size = 0
+        self._since_probe = 0
+        self._probe_direction = 1
+
+    def choose(self, rows: int, drafted: int, prefilling: bool) -> Lengths:
+        resized, self._size = _size(rows) != self._size, _size(rows)
+        costs, tokens = self._costs[self._size], self._acceptance.tokens()
+        known = len(costs.ratios)
+        lengths = range(min(known + (not prefilling), self._most) + 1)
+        rates = [tokens[k] / (costs.verifying(k) + k * costs.drafting.value) for k in lengths]
+        length = rates.index(max(rates))
+        if length > known and drafted != known:  # It can be measured only beside the one below.
+            length = known
+        elif length == drafted and not prefilling:
+            length = self._probe(length, rates)
+        return Lengths(min(drafted, length) if resized else drafted, length)
+
+    def observe(self, plan: Plan, result: Result) -> None:
+        header, rows, before = plan.header, len(plan.decodes), self._run
+        if rows:
+            self._acceptance.add(header.verify_k, rows, result)
+        if plan.chunks:
+            self._run = _Run(0, 0, _Median())
+            return
+        costs, k = self._costs[_size(rows)], header.verify_k
+        target_us = max(1, result.duration_us - result.draft_us)
+        if header.draft_k:
+            share = min(1.0, result.draft_us / header.draft_k / target_us)
+            costs.drafting.add(share * costs.verifying(k))
+        alike = before.rows > 0 and abs(before.rows - rows) <= rows // 16
+        if alike and k == before.verify_k + 1:
+            costs.compare(k - 1, target_us / before.target_us.value)
+        elif alike and k == before.verify_k - 1:
+            costs.compare(k, before.target_us.value / target_us)
+        self._run = _Run(
+            rows, k, before.target_us if alike and k == before.verify_k else _Median(3)
+        )
+        self._run.target_us.add(target_us)
+
+    def _probe(self, best: int, rates: list[float]) -> int:
+        """A neighbour, once enough steps have passed to pay for what it would lose."""
+        self._since_probe += 1
+        if not 0 <= best + self._probe_direction < len(rates):
+            self._probe_direction *= -1
+        other = best + self._probe_direction
+        loss = rates[best] / rates[other] - 1
+        if self._since_probe < max(PROBE_INTERVAL, loss / PROBE_SHARE):
+            return best
+        self._since_probe = 0
+        self._probe_direction *= -1
+        return other
+
+
+def _size(rows: int) -> int:
+    """1, 2, 3, 4 and 5, 6 and 7, 8 to 11 rows and so on share their costs."""
+    return (rows * rows).bit_length()

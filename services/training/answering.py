@@ -1,0 +1,135 @@
+"""The model answers prompts, in this process, while its states and likeliest tokens are kept."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider.errors import UserError
+from outrider.protocol.base import int32
+from outrider.protocol.control import CacheGroups, Capacity
+from outrider.protocol.outputs import Closed, Failed, Tokens
+from outrider.protocol.requests import Delivered, OutputRules, Sampling, Submit
+from outrider.protocol.scores import MAX_TOP_LOGPROBS, Scores
+from outrider.protocol.settings import Settings
+from outrider.scheduler.core import Core
+from outrider.scheduler.limits import Limits
+from outrider.training.workspace import Sample
+from outrider.worker.building import Built, as_decoder, load_model
+from outrider.worker.drafters.taps import Taps
+from outrider.worker.drafters.weightless import Silent
+from outrider.worker.kernels.interface import Batch, Kernels
+from outrider.worker.kernels.select import KernelChoice, open_kernels
+from outrider.worker.loading import load_runner, size_caches
+
+TABLE_ROWS = 4096  # Read at a time.
+
+
+class _Recorder(Silent):
+    def __init__(self, taps: Taps) -> None:
+        self._taps = taps
+        self.seen: list[tuple[Batch, Tensor]] = []
+
+    def observe(self, hidden: Tensor, batch: Batch) -> None:
+        self.seen = [(batch, self._taps.take())]
+
+
+@dataclass(slots=True)
+class _Answer:
+    prompt: Sequence[int]
+    states: list[Tensor] = field(default_factory=list)
+    scores: list[Scores] = field(default_factory=list)
+
+    def sample(self) -> Sample:
+        scores = Scores.join(self.scores)
+        tokens, count = np.concatenate([int32(self.prompt), scores.token_ids]), len(self.scores)
+        tops = (torch.tensor(top).view(count, -1) for top in (scores.top_ids, scores.top_logprobs))
+        return Sample(torch.tensor(tokens), torch.cat(self.states)[: len(tokens) - 1], *tops)
+
+
+class Answerer:
+    """Its settings must turn off recorded steps, overlap and the prefix cache."""
+
+    def __init__(self, settings: Settings, taps: Sequence[int], new_tokens: int) -> None:
+        def load(
+            settings: Settings, kernels: Kernels, groups: CacheGroups, positions: int
+        ) -> Built:
+            self._model = as_decoder(load_model(settings, kernels, groups, positions).model)
+            self._recorder = _Recorder(Taps(kernels, self._model, taps))
+            return Built(self._model, self._recorder)
+
+        self._settings = settings
+        self._rules = OutputRules(new_tokens, settings.eos_token_ids, (), False, False, True)
+        self._kernels, groups = open_kernels(KernelChoice.of(settings, 0)), size_caches(settings)
+        self._runner = load_runner(settings, self._kernels, groups, load)
+        self._core = Core(Limits.of(settings, Capacity(groups, "")), epoch=0)
+        self._answers: dict[int, _Answer] = {}
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._answers) < self._settings.max_running_requests
+
+    def tables(self) -> dict[str, Tensor]:
+        """The model's embedding and output head."""
+        ids = torch.arange(self._settings.model.vocab_size, device=self._kernels.device).int()
+        return {
+            name: torch.cat(
+                [
+                    table.look_up(part).to("cpu", torch.bfloat16, copy=True)
+                    for part in torch.split(ids, TABLE_ROWS)
+                ]
+            )
+            for name, table in (("embedding", self._model.embedding), ("head", self._model.head))
+        }
+
+    def ask(self, key: int, prompt: Sequence[int], temperature: float) -> None:
+        vocab = self._settings.model.vocab_size
+        sampling = Sampling(key, temperature, vocab, 1, 0.05, 1, 0, 0, min(MAX_TOP_LOGPROBS, vocab))
+        request = int32(prompt), len(prompt), sampling, self._rules, Delivered.nothing()
+        self._core.submit(Submit(key, 0, *request, (0,), "", {}))
+        self._answers[key] = _Answer(prompt)
+
+    def step(self) -> dict[int, Sample]:
+        """The answers that it ends."""
+        core = self._core
+        if plan := core.plan():
+            launched = self._runner.launch(plan)
+            self._keep_states()
+            while not launched.arrived():
+                pass
+            core.retire(launched.result())
+        for tokens in core.outbox.take():
+            self._keep_scores(tokens)
+        live = core.table.slot_of.keys() | core.waiting.keys()
+        return {key: self._answers.pop(key).sample() for key in self._answers.keys() - live}
+
+    def unfinished(self) -> dict[int, Sample]:
+        """As far as they have come."""
+        running = {key: self._answers[key] for key in self._core.table.slot_of}
+        return {
+            key: answer.sample()
+            for key, answer in running.items()
+            if answer.scores and self._core.table.decoding[self._core.table.slot_of[key]]
+        }
+
+    def _keep_states(self) -> None:
+        batch, states = self._recorder.seen.pop()
+        states, positions = states.to("cpu", torch.bfloat16, copy=True), batch.positions.tolist()
+        spans = pairwise(batch.offsets.tolist())
+        for slot, (start, end) in zip(batch.slots.tolist(), spans, strict=True):
+            answer = self._answers[int(self._core.table.key[slot])]
+            if not positions[start]:  # It may have been preempted.
+                answer.states.clear()
+            answer.states.append(states[start:end])
+
+    def _keep_scores(self, tokens: Tokens) -> None:
+        for notice in tokens.notices:
+            if isinstance(notice, Closed) and isinstance(notice.state, Failed):
+                raise UserError(f"the model cannot answer a prompt: {notice.state.message}")
+        for row, key in enumerate(tokens.keys.tolist()):
+            self._answers[key].scores.append(
+                tokens.scores.select(np.arange(len(tokens.keys)) == row)
+            )

@@ -1,0 +1,126 @@
+"""The second part of a run: fitting the head to the answers, and measuring it on held-out ones."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from random import Random
+
+import structlog
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from outrider.training.gathering import TEMPERATURE, Corpus
+from outrider.training.head import Design, Head
+from outrider.training.optimiser import Optimiser
+from outrider.training.workspace import Sample, Workspace
+
+DEPTHS = 3
+BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
+WARM_UP_STEPS = 10
+STAND_IN = 8  # Of the tokens that a batch never finds likely, one stands for this many.
+SAVE_INTERVAL_S = 60
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class Acceptance:
+    by_position: list[float]  # How often the drafts up to each position are all right.
+    tokens_per_step: float
+    answers: int
+    tokens: int
+
+
+def fit(
+    workspace: Workspace, corpus: Corpus, design: Design, device: torch.device, seconds: float
+) -> Head:
+    """The learning rate falls to zero as the time runs out."""
+    began, samples, tables = time.monotonic(), corpus.part(held_out=False), workspace.load("tables")
+    torch.manual_seed(0)
+    head = Head(design, tables.tensors["embedding"]).to(device)
+    optimiser = Optimiser(head)
+    both, steps, spent = nn.ModuleDict({"head": head, "optimiser": optimiser}), 0, 0.0
+    if workspace.names("checkpoint"):
+        saved = workspace.load("checkpoint")
+        both.load_state_dict(saved.tensors)
+        steps, spent = int(saved.numbers["steps"]), saved.numbers["seconds"]
+        log.info("Resuming", steps=steps)
+    else:
+        head.start_from(samples, tables.tensors["head"])
+    began -= spent
+    batches = _batches(samples, BATCH_TOKENS[device.type], Random(steps))
+    while spent < seconds or not steps:
+        until, losses = min(seconds, spent + SAVE_INTERVAL_S), list[float]()
+        while spent < until or not losses:
+            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+                loss = _loss(head, next(batches))
+            loss.backward()  # type: ignore[no-untyped-call]
+            steps += 1
+            optimiser.step(
+                min(1, steps / WARM_UP_STEPS) * max(0, min(1, 1.5 * (1 - spent / seconds)))
+            )
+            losses.append(loss.item())
+            spent = time.monotonic() - began
+        workspace.save("checkpoint", both.state_dict(), steps=steps, seconds=spent)
+        log.info(
+            "Training",
+            percent=min(100, round(100 * spent / seconds)),
+            steps=steps,
+            loss=round(sum(losses) / len(losses), 3),
+            held_out_accuracy=round(measure(head, corpus.part(True)[:8], 1).by_position[0], 3),
+        )
+    return head
+
+
+@torch.no_grad()
+def measure(head: Head, samples: Sequence[Sample], depths: int = DEPTHS) -> Acceptance:
+    """What a server that always drafts so many tokens would accept of these greedy answers."""
+    reached, rows, steps = [0] * depths, 0, 0
+    for sample in samples:
+        answer = sample.tokens[sample.prompt_length :].to(head.outputs.device)
+        right = answer.new_zeros(len(answer) - 1)  # Drafts that are right, from each token.
+        for depth, guesses in enumerate(head.guess([sample], depths, thinned=False)):
+            drafts = head.vocabulary[F.linear(guesses.final, head.outputs).argmax(1)]
+            run = right[: len(drafts)]
+            run += (run == depth) & (drafts == answer[guesses.targets])
+            reached[depth] += int((right > depth).sum())
+        at, runs = 0, right.tolist()
+        while at < len(runs):
+            at, steps = at + runs[at] + 1, steps + 1
+        rows += len(runs)
+    return Acceptance([count / rows for count in reached], rows / steps, len(samples), rows)
+
+
+def _loss(head: Head, samples: Sequence[Sample]) -> Tensor:
+    """Cross-entropy against the model's likeliest tokens, among those that the head can draft."""
+    device, count = head.outputs.device, len(head.vocabulary)
+    top_ids = torch.cat([sample.top_ids for sample in samples]).to(device).long()
+    likelihoods = torch.cat([sample.top_logprobs for sample in samples]).to(device)
+    columns = torch.searchsorted(head.vocabulary, top_ids).clamp(max=count - 1)
+    wanted = (likelihoods / TEMPERATURE).softmax(1)
+    wanted *= (head.vocabulary[columns] == top_ids) & (wanted > 1e-3)
+    # A sampled softmax: it spares most of the output head, which would take most of the time.
+    likely = torch.zeros(count, dtype=torch.bool, device=device)
+    likely[columns[wanted > 0]] = True
+    used = likely | (torch.rand(count, device=device) < 1 / STAND_IN)
+    columns = (used.cumsum(0) - 1).clamp(min=0)[columns]
+    outputs, offsets = head.outputs[used], torch.where(likely[used], 1.0, STAND_IN).log()
+    total, rows = outputs.new_zeros(()), 0
+    for guesses in head.guess(samples, DEPTHS, thinned=True):
+        logprobs = F.linear(guesses.final / TEMPERATURE, outputs, offsets).float().log_softmax(1)
+        total = (
+            total - (logprobs.gather(1, columns[guesses.targets]) * wanted[guesses.targets]).sum()
+        )
+        rows += len(guesses.targets)
+    return total / rows
+
+
+def _batches(samples: Sequence[Sample], tokens: int, random: Random) -> Iterator[list[Sample]]:
+    batch: list[Sample] = []
+    while True:
+        for sample in random.sample(samples, len(samples)):
+            batch.append(sample)
+            if sum(len(s.top_ids) for s in batch) >= tokens or len(batch) == len(samples):
+                yield batch
+                batch = []

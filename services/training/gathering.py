@@ -1,0 +1,96 @@
+"""The first part of a run: gathering the model's answers, on top of any from an earlier run."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import structlog
+
+from outrider.training.answering import Answerer
+from outrider.training.workspace import Sample, Workspace, pack_samples, unpack_samples
+
+MOST_HELD_OUT = 48
+HELD_OUT_EVERY = 8  # Of the first requests.
+TEMPERATURE = 0.7
+SAVE_INTERVAL_S = 30
+
+log = structlog.get_logger()
+
+
+@dataclass(slots=True)
+class Corpus:
+    """Request numbers run through the prompts, again and again, but for the held-out ones."""
+
+    prompts: Sequence[list[int]]
+    samples: dict[int, Sample] = field(default_factory=dict)  # By request number.
+    seconds: float = 0.0
+
+    @property
+    def held_count(self) -> int:
+        return max(1, min(MOST_HELD_OUT, len(self.prompts) // 10))
+
+    def is_held_out(self, key: int) -> bool:
+        return key % HELD_OUT_EVERY == 0 and key // HELD_OUT_EVERY < self.held_count
+
+    def prompt(self, key: int) -> list[int]:
+        if self.is_held_out(key):
+            return self.prompts[key // HELD_OUT_EVERY]
+        rank = key - min(self.held_count, key // HELD_OUT_EVERY + 1)
+        return self.prompts[self.held_count + rank % (len(self.prompts) - self.held_count)]
+
+    def part(self, held_out: bool) -> list[Sample]:
+        """Of the answers that have a second token to predict."""
+        chosen = (s for key, s in sorted(self.samples.items()) if self.is_held_out(key) == held_out)
+        return [sample for sample in chosen if len(sample.top_ids) > 1]
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(sample.states.nbytes for sample in self.samples.values())
+
+
+def gather(
+    workspace: Workspace,
+    prompts: Sequence[list[int]],
+    start: Callable[[], Answerer],
+    seconds: float,
+    most_bytes: int,
+) -> Corpus:
+    corpus, shards = Corpus(prompts), workspace.names("samples-*")
+    for name in shards:
+        saved = workspace.load(name)
+        corpus.samples |= unpack_samples(saved.tensors)
+        corpus.seconds = max(corpus.seconds, saved.numbers["seconds"])
+    if shards:
+        log.info("Resuming", answers=len(corpus.samples))
+
+    def wanted() -> bool:
+        return corpus.seconds < seconds and corpus.state_bytes < most_bytes
+
+    if not wanted() and workspace.names("tables"):
+        return corpus
+    began = time.monotonic() - corpus.seconds
+    answerer = start()
+    workspace.save("tables", answerer.tables())
+    key = max(corpus.samples, default=0) + bool(corpus.samples)
+    while wanted():
+        fresh, until = dict[int, Sample](), min(seconds, corpus.seconds + SAVE_INTERVAL_S)
+        room = most_bytes - corpus.state_bytes
+        while corpus.seconds < until and room > 0:
+            while answerer.has_room:  # Held-out answers are greedy, as the report's acceptance is.
+                answerer.ask(key, corpus.prompt(key), 0 if corpus.is_held_out(key) else TEMPERATURE)
+                key += 1
+            fresh |= (ended := answerer.step())
+            room -= sum(sample.states.nbytes for sample in ended.values())
+            corpus.seconds = time.monotonic() - began
+        if room <= 0 or corpus.seconds >= seconds:
+            fresh |= answerer.unfinished()
+        if fresh:
+            workspace.save(f"samples-{min(fresh):09}", pack_samples(fresh), seconds=corpus.seconds)
+        corpus.samples |= fresh
+        log.info(
+            "Answering prompts",
+            percent=min(100, round(100 * corpus.seconds / seconds)),
+            answers=len(corpus.samples),
+            tokens=sum(len(sample.top_ids) for sample in corpus.samples.values()),
+        )
+    return corpus

@@ -1,0 +1,95 @@
+"""What a run keeps on disk, to go on after a break. Each file appears whole or not at all."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from outrider.errors import UserError
+
+VERSION = "1"
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """A prompt and its answer. The last token has no state, since it was never an input."""
+
+    tokens: Tensor
+    states: Tensor  # [tokens - 1, taps * hidden]
+    top_ids: Tensor  # [answer tokens, some]: the model's likeliest for each, the best first.
+    top_logprobs: Tensor
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.tokens) - len(self.top_ids)
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    tensors: dict[str, Tensor]
+    numbers: dict[str, float]
+
+
+class Workspace:
+    """`identity` names the model and the prompts, which a later run must share."""
+
+    def __init__(self, folder: Path, identity: str) -> None:
+        self._folder = folder
+        self._labels = {"version": VERSION, "identity": identity}
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def names(self, pattern: str) -> list[str]:
+        return sorted(path.stem for path in self._folder.glob(f"{pattern}.safetensors"))
+
+    def save(self, name: str, tensors: Mapping[str, Tensor], **numbers: float) -> None:
+        labels = self._labels | {key: repr(number) for key, number in numbers.items()}
+        save_tensors(self._folder / f"{name}.safetensors", tensors, labels)
+
+    def load(self, name: str) -> Saved:
+        path = self._folder / f"{name}.safetensors"
+        try:
+            with safe_open(path, "pt") as file:
+                labels, names = file.metadata() or {}, file.keys()
+                tensors = {name: file.get_tensor(name) for name in names}
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"cannot read {path}; delete it to go on without it: {error}") from None
+        if (version := labels.pop("version", "")) != VERSION:
+            raise UserError(f"{path} has version {version!r}, and this release reads {VERSION}")
+        if labels.pop("identity", "") != self._labels["identity"]:
+            raise UserError(
+                f"{self._folder} is from a run with another model or other prompts; "
+                "choose another --output, or delete it"
+            )
+        return Saved(tensors, {key: float(number) for key, number in labels.items()})
+
+
+def pack_samples(samples: Mapping[int, Sample]) -> dict[str, Tensor]:
+    names = [field.name for field in fields(Sample)]
+    return {f"{key}.{name}": getattr(s, name) for key, s in samples.items() for name in names}
+
+
+def unpack_samples(tensors: Mapping[str, Tensor]) -> dict[int, Sample]:
+    keys: Sequence[int] = sorted({int(name.partition(".")[0]) for name in tensors})
+    return {key: Sample(*(tensors[f"{key}.{f.name}"] for f in fields(Sample))) for key in keys}
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], labels: dict[str, str]) -> None:
+    partial = path.with_suffix(".partial")
+    with writing(path):
+        save_file({n: t.detach().cpu().contiguous() for n, t in tensors.items()}, partial, labels)
+        partial.chmod(path.parent.stat().st_mode & 0o666)  # The library makes it private.
+        os.replace(partial, path)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot write {path}: {error}") from None

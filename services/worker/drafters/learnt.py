@@ -1,0 +1,84 @@
+"""Drafting with heads that read the target's states.
+
+Head d, counted from 1, pairs the state at position i with token i + d. Its KV lies at that token's
+position, in the target's own pages. So a page depends on no later token, and can be shared.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from outrider.worker.kernels.interface import Batch, RowState
+from outrider.worker.layers.scope import Scope
+from outrider.worker.layout import DraftPass
+
+
+class Prediction(NamedTuple):
+    carried: Tensor  # What the same head takes for the target's state, one position on.
+    final: Tensor  # What gives the logits.
+
+
+class Head(Protocol):
+    def store(self, states: Tensor, batch: Batch) -> None:
+        """Only writes its KV for these states and the batch's tokens."""
+
+    def __call__(self, states: Tensor, batch: Batch) -> Prediction: ...
+
+    def logits(self, final: Tensor) -> Tensor:
+        """Over the target's vocabulary."""
+
+
+class _Learnt:
+    def __init__(
+        self, scope: Scope, heads: Sequence[Head], features: Callable[[Tensor], Tensor]
+    ) -> None:
+        """`features` turns the target's final states into those that the heads read."""
+        self.kernels = kernels = scope.kernels
+        self.heads = heads
+        self._features = features
+        settings = scope.settings
+        # Enough for the last `rewind` states to outlast those of a step's rejected drafts.
+        kept = settings.speculation.rewind + settings.speculation.most
+        shape = settings.max_running_requests + 1, kept, settings.model.hidden_size
+        self.recent = torch.zeros(shape, dtype=kernels.activation_dtype, device=kernels.device)
+
+    def observe(self, hidden: Tensor, batch: Batch) -> None:
+        """Replaces the KV that drafting guessed. That of rejected tokens is replaced later."""
+        states = self._features(hidden)
+        for lag, head in enumerate(self.heads, 1):
+            head.store(self.kernels.recall(self.recent, states, batch, lag), batch)
+        self.kernels.remember(self.recent, states, batch)
+
+    def peek(self, state: RowState, step: DraftPass, lead: int) -> Batch:
+        tokens = len(step.slots) * step.width
+        return self.kernels.peek(state, step.slots, step.offsets, tokens, step.width, lead)
+
+    def propose(self, logits: Tensor, state: RowState, step: DraftPass, lead: int) -> None:
+        """With the penalties, filters and noise that the target will use at that position."""
+        token_ids = self.kernels.sample(logits, state, step.slots, step.leads)
+        self.kernels.propose(state, step.slots, token_ids, lead)
+
+
+class Chained(_Learnt):
+    """One head, fed its own output."""
+
+    def draft(self, state: RowState, passes: Sequence[DraftPass]) -> None:
+        (head,), carried = self.heads, list[Tensor]()
+        for lead, step in enumerate(passes):
+            batch = self.peek(state, step, lead)
+            states = carried.pop() if carried else self.kernels.recall(self.recent, None, batch, 1)
+            prediction = head(states, batch)
+            self.propose(head.logits(prediction.final), state, step, lead + 1)
+            carried.append(prediction.carried)
+
+
+class Layered(_Learnt):
+    """A head for each draft. Head d catches up on the d tokens that the target has not seen."""
+
+    def draft(self, state: RowState, passes: Sequence[DraftPass]) -> None:
+        for lag, (head, step) in enumerate(zip(self.heads, passes, strict=False), 1):
+            batch = self.peek(state, step, 0)
+            final = head(self.kernels.recall(self.recent, None, batch, lag), batch).final
+            self.propose(head.logits(final[lag - 1 :: lag]), state, step, lag)

@@ -1,0 +1,206 @@
+"""What the speculative flags resolve to, and what is refused before any weight loads."""
+
+import json
+
+import pytest
+import torch
+
+from outrider.config import flags
+from outrider.errors import UserError
+from outrider.protocol.drafters import MtpSpec, NgramSpec
+from outrider.worker.building import measure
+from tests.config.test_resolve import outcome
+from tests.speculation.heads import draw_eagle, draw_eagle3, save_head
+from tests.support.engine import settings_for
+from tests.support.families import save_checkpoint
+from tests.support.server import run_outrider
+
+
+def words(line):
+    return [f"--speculative-{word[1:]}" if word[0] == "+" else word for word in line.split()]
+
+
+@pytest.mark.parametrize(
+    ("family", "line", "drafter", "widths"),
+    [
+        ("glm_moe_dsa", "+algorithm EAGLE", MtpSpec(1, False), (1, 1, 1)),
+        ("glm_moe_dsa", "+algo nextn +num-draft-tokens 2 -q int8", MtpSpec(1, True), (1,)),
+        (
+            "deepseek_v3",
+            '+config {"method":"deepseek_mtp","num_speculative_tokens":2}',
+            MtpSpec(1, False),
+            (1, 1),
+        ),
+        (
+            "deepseek_v3",
+            '+config {"num_speculative_tokens":1,"model":null}',
+            MtpSpec(1, False),
+            (1,),
+        ),
+        (
+            "mimo_v2_flash",
+            "+algorithm EAGLE +num-steps 3 +eagle-topk 1 +num-draft-tokens 4",
+            MtpSpec(3, False),
+            (1, 2, 3),
+        ),
+        (
+            "mimo_v2_flash",
+            "+algorithm EAGLE +num-steps 2 +draft-model-quantization int8",
+            MtpSpec(2, True),
+            (1, 2),
+        ),
+        ("llama", "+algorithm NGRAM", NgramSpec(1, 12), (0,) * 7),
+        (
+            "llama",
+            "+algorithm NGRAM +ngram-min-match-window-size 20 +num-steps 1",
+            NgramSpec(20, 20),
+            (0,),
+        ),
+        (
+            "llama",
+            '+config {"method":"ngram","prompt_lookup_max":4} +num-steps 2',
+            NgramSpec(1, 4),
+            (0, 0),
+        ),
+    ],
+)
+def test_values_that_are_left_out_are_derived(targets, monkeypatch, family, line, drafter, widths):
+    monkeypatch.setenv("SGLANG_ENABLE_SPEC_V2", "1")
+    settings = settings_for(targets(family).folder, *words(line))
+    assert (settings.drafter, settings.speculation.widths) == (drafter, widths)
+    assert settings.speculation.adaptive
+
+
+@pytest.mark.parametrize(
+    ("family", "line", "reason"),
+    [
+        ("llama", "+algorithm EAGLE", "has no MTP layers"),
+        ("llama", "+algorithm EAGLE3", "needs --speculative-draft-model-path"),
+        ("llama", "+algorithm STANDALONE", "expected one of eagle, eagle3"),
+        ("llama", "+algorithm NGRAM +draft-model-path x", "contradicts NGRAM"),
+        (
+            "llama",
+            "+algorithm NGRAM +ngram-max-match-window-size 2 +ngram-min-match-window-size 3",
+            "is above",
+        ),
+        ("llama", "+draft-model-path /nowhere", "/nowhere does not exist"),
+        (
+            "llama",
+            '+config {"method":"ngram","disable_by_batch_size":4}',
+            "'disable_by_batch_size' is not",
+        ),
+        (
+            "llama",
+            '+config {"method":"ngram","num_speculative_tokens":0}',
+            "num_speculative_tokens 0",
+        ),
+        ("llama", '+config {"method":"ngram"} +algorithm EAGLE', "method contradicts"),
+        ("deepseek_v3", "+algorithm EAGLE +eagle-topk 4", "chains and not trees"),
+        ("deepseek_v3", "+algorithm EAGLE +num-steps 3 +num-draft-tokens 8", "verifies 4 tokens"),
+        ("deepseek_v3", "+algorithm EAGLE --enable-multi-layer-eagle", "as MiMo has"),
+        ("deepseek_v3", "+algorithm EAGLE +ngram-max-match-window-size 3", "needs .* NGRAM"),
+        ("deepseek_v3", "+algorithm EAGLE +draft-model-revision v1", "needs .*-model-path"),
+        ("mimo_v2_flash", "+algorithm EAGLE +num-steps 4", "for each of 3"),
+    ],
+)
+def test_contradictions_are_refused(targets, family, line, reason):
+    with pytest.raises(UserError, match=reason):
+        settings_for(targets(family).folder, *words(line))
+
+
+@pytest.mark.parametrize("flag", flags.SECTIONS["Speculation"][2:-1], ids=lambda flag: flag.name)
+def test_no_flag_is_ignored_without_an_algorithm(tiny, flag):
+    value = [] if flag.takes == "nothing" else ["int8" if "quant" in flag.name else 2]
+    with pytest.raises(UserError, match=f"{flag.name} needs --speculative-algorithm"):
+        settings_for(tiny, flag.name, *value)
+
+
+def test_what_is_mapped_says_so(targets):
+    llama, mimo = targets("llama"), targets("mimo_v2_flash").folder
+    _, (line,) = outcome(llama.folder, *llama.flags("EAGLE3"), "--speculative-algorithm", "EAGLE")
+    assert "EAGLE becomes EAGLE3" in line
+    again = "--speculative-draft-model-path", mimo, "--enable-multi-layer-eagle"
+    settings, lines = outcome(mimo, "--speculative-algorithm", "NEXTN", *again)
+    assert settings.drafter == MtpSpec(3, False) and len(lines) == 2
+
+
+def without(name):
+    return lambda tensors: tensors.pop(name)
+
+
+@pytest.mark.parametrize(
+    ("fields", "edit", "reason"),
+    [
+        ({"vocab_size": 600}, len, "its vocab_size is 600, not 512"),
+        ({"hidden_size": 256}, len, "its hidden_size is 256, not 128"),
+        (
+            {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}},
+            len,
+            "model's 4 layers",
+        ),
+        ({"fc_norm": True}, len, "fc_norm is not supported"),
+        ({"outrider_head_version": 2}, len, "outrider_head_version 2"),
+        ({"draft_vocab_size": "many"}, len, "draft_vocab_size"),
+        ({"draft_vocab_size": 400}, len, r"lm_head.weight .*\[448, 128\]"),
+        ({}, without("d2t"), "lacks the tensor d2t"),
+        ({}, lambda tensors: tensors["d2t"].add_(1), "leads outside 512 tokens"),
+        ({}, lambda tensors: tensors.update(extra=torch.ones(1)), "does not call for: extra"),
+    ],
+)
+@pytest.mark.parametrize("archived", [False, True])
+def test_a_head_that_does_not_fit_is_named(targets, tmp_path, fields, edit, reason, archived):
+    config, tensors = draw_eagle3(targets("llama").tensors, **fields)
+    edit(tensors)
+    head = save_head(tmp_path, config, tensors, archived)
+    with pytest.raises(UserError, match=reason):
+        measure(settings_for(targets("llama").folder, "--speculative-draft-model-path", head))
+
+
+def test_a_head_without_sound_weights_is_named(targets, tmp_path):
+    head = save_head(tmp_path, *draw_eagle(targets("llama").tensors), archived=True)
+    line, path = (
+        [targets("llama").folder, "--speculative-draft-model-path", head],
+        head / "pytorch_model.bin",
+    )
+    with pytest.raises(UserError, match="is not an EAGLE-3 head"):
+        settings_for(*line, "--speculative-algorithm", "EAGLE3")
+    for spoil in (
+        lambda: path.write_bytes(path.read_bytes()[:999]),
+        lambda: torch.save(print, path),
+    ):
+        spoil()
+        with pytest.raises(UserError, match="truncated, or holds more than named tensors"):
+            measure(settings_for(*line))
+    path.unlink()
+    with pytest.raises(UserError, match="has neither safetensors weights nor"):
+        settings_for(*line)
+
+
+def test_the_server_says_it_in_one_line(targets, tiny, tmp_path):
+    target = targets("deepseek_v3")
+    dropped = {name: t for name, t in target.tensors.items() if ".layers.3." not in name}
+    for line, reason in (
+        ([tiny, *targets("llama").flags("EAGLE3")], "does not match the model"),
+        (
+            [save_checkpoint(tmp_path, target.config, dropped), *target.flags("NEXTN")],
+            "no MTP layers",
+        ),
+    ):
+        finished = run_outrider("serve", "--port", 0, *line)
+        assert finished.returncode == 1 and reason in finished.stderr
+        assert finished.stderr.count("\n") == 1
+
+
+def test_a_plan_counts_the_drafters_weights_and_kv(targets):
+    target = targets("deepseek_v3")
+    finished = run_outrider("plan", target.folder, *target.flags("NEXTN"), "--json")
+    report, plain = json.loads(finished.stdout), measure(settings_for(target.folder))
+    copies = "embed_tokens", "shared_head.head"
+    own = [
+        t
+        for n, t in target.tensors.items()
+        if ".layers.3." in n and not any(c in n for c in copies)
+    ]
+    assert report["parameters"] == plain.parameters
+    assert report["weight_bytes_per_rank"] == plain.weight_bytes + sum(t.nbytes for t in own)
+    assert report["kv_bytes_per_token"] == plain.token_bytes * 4 // 3

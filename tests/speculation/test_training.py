@@ -1,0 +1,181 @@
+"""`outrider train-draft`. Its budgets are times, so no test asks how far it gets in one."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from outrider.errors import UserError
+from outrider.training import fitting, prompts
+from outrider.training.answering import Answerer
+from outrider.training.command import train_draft
+from outrider.training.head import Design, Head
+from outrider.training.optimiser import Optimiser
+from outrider.training.workspace import Workspace
+from tests.speculation.conftest import PINNED
+from tests.speculation.heads import save_head
+from tests.speculation.maths import Maths, eagle3_logits
+from tests.support.engine import Engine, settings_for
+from tests.support.messages import submit
+from tests.support.server import OUTRIDER, run_outrider, wait_until
+
+FIXED = "--disable-cuda-graph", "--disable-overlap-schedule", "--disable-radix-cache"
+
+
+@pytest.fixture(scope="module")
+def trained(targets):
+    """A head after a fixed number of steps, on answers that were chunked and preempted."""
+    target = targets("llama")
+    settings = settings_for(
+        target.folder,
+        *FIXED,
+        "--max-total-tokens",
+        512,
+        "--page-size",
+        4,
+        "--max-running-requests",
+        24,
+    )
+    design, samples = Design.for_target(settings.model), {}
+    answerer = Answerer(settings, design.taps, new_tokens=30)
+    for key in range(130):
+        answerer.ask(key, [3 + key, 200 + key], 0 if key < 10 else 0.7)
+    while len(samples) < 130:
+        samples |= answerer.step()
+    assert answerer._core.preemptions
+    held_out, rest = ([samples[key] for key in keys] for keys in (range(10), range(10, 130)))
+    torch.manual_seed(0)
+    head = Head(design, (tables := answerer.tables())["embedding"])
+    head.start_from(rest, tables["head"])
+    before, optimiser = fitting.measure(head, held_out), Optimiser(head)
+    for step in range(60):
+        fitting._loss(head, rest[step % 12 :: 12]).backward()
+        optimiser.step(1 - step / 60)
+    return target, head, held_out, before, design.config(settings.model)
+
+
+def test_the_head_in_training_is_the_published_one(trained):
+    target, head, (sample, *_), _, config = trained
+    maths, tokens = Maths(target.config, target.tensors), sample.tokens[None].long()
+    published = {
+        name: t.float() if t.is_floating_point() else t for name, t in head.published().items()
+    }
+    with torch.no_grad():
+        for depth, guesses in enumerate(head.guess([sample, sample], 3, thinned=False)):
+            row = len(guesses.final) // 2 + 5
+            known = sample.prompt_length + 5
+            history = tokens[:, : known + depth + 1]
+            expected = eagle3_logits(
+                Maths(config, published), head.design.taps, maths, history, known
+            )
+            ours = head.outputs @ guesses.final[row]
+            # States and published weights are rounded to bfloat16.
+            assert (ours - expected[head.vocabulary]).abs().max() < 0.02 * ours.abs().max()
+            assert guesses.targets[row] == len(sample.top_ids) + 5 + depth + 1
+
+
+def test_it_learns_and_the_server_accepts_what_the_report_says(trained, tmp_path):
+    target, head, held_out, before, config = trained
+    report = fitting.measure(head, held_out)
+    assert before.by_position[0] < 0.05 and report.by_position[0] > 0.25
+    folder = save_head(tmp_path, config, {n: t.detach() for n, t in head.published().items()})
+    engine = Engine(target.folder, "--speculative-draft-model-path", folder, PINNED)
+    answers = engine.run(*(submit(k, s.tokens[:2], len(s.top_ids)) for k, s in enumerate(held_out)))
+    assert [a.tokens for a in answers] == [sample.tokens[2:].tolist() for sample in held_out]
+    steps = [1 + accepted for answer in answers for _, accepted in answer.steps[2:]]
+    assert sum(steps) / len(steps) == pytest.approx(report.tokens_per_step, rel=0.08)
+
+
+def test_the_command_goes_on_after_it_is_killed(targets, tmp_path):
+    target, output = targets("mimo_v2_flash"), tmp_path / "head"
+    line = ["train-draft", "--model-path", target.folder, "--output", output]
+    line += ["--max-new-tokens", 8, "--sample-memory", "2MiB", "--max-running-requests", 8]
+    with subprocess.Popen([*OUTRIDER, *map(str, line)], stderr=subprocess.DEVNULL) as process:
+        wait_until(lambda: list(output.glob("training/samples-*.safetensors")))
+        process.send_signal(signal.SIGKILL)
+    shards, steps = {path: path.stat().st_mtime_ns for path in output.glob("training/s*")}, []
+    for minutes in (0.001, 0.1):
+        finished = run_outrider(*line, "--minutes", minutes)
+        assert finished.returncode == 0 and "held-out greedy answers" in finished.stdout, (
+            finished.stderr
+        )
+        steps.append([json.loads(line) for line in finished.stderr.splitlines()][-1]["steps"])
+    assert f'"steps": {steps[0]}, "event": "Resuming"' in finished.stderr
+    assert shards == {path: path.stat().st_mtime_ns for path in output.glob("training/s*")}
+
+    config, tensors = (
+        json.loads((output / "config.json").read_text()),
+        load_file(output / "model.safetensors"),
+    )
+    assert tensors["t2d"].sum() == len(tensors["d2t"]) == config["draft_vocab_size"] < 512
+    assert json.loads((output / "report.json").read_text())["answers"] > 0
+    engine = Engine(target.folder, "--speculative-draft-model-path", output, PINNED)
+    assert engine.run(submit(0, [5, 6])) == Engine(target.folder).run(submit(0, [5, 6]))
+
+    (data := tmp_path / "prompts.txt").write_text("One\nTwo\n")
+    assert "another model or other prompts" in run_outrider(*line, "--data", data).stderr
+
+
+def test_a_workspace_of_version_1_opens(tmp_path):
+    header = {
+        "__metadata__": {"version": "1", "identity": "run", "seconds": "1.5"},
+        "7.tokens": {"dtype": "I32", "shape": [1], "data_offsets": [0, 4]},
+    }
+    encoded = json.dumps(header).encode()
+    (path := tmp_path / "samples-7.safetensors").write_bytes(
+        len(encoded).to_bytes(8, "little") + encoded + b"\5\0\0\0"
+    )
+    saved = Workspace(tmp_path, "run").load("samples-7")
+    assert (saved.tensors["7.tokens"].tolist(), saved.numbers) == ([5], {"seconds": 1.5})
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(UserError, match="delete it to go on"):
+        Workspace(tmp_path, "run").load("samples-7")
+
+
+ASKED = [[{"role": "user", "content": text}] for text in ("Où?", "Why not?")]
+RECORDS = [
+    {"prompt": "Où?", "messages": None},
+    {
+        "Messages": [
+            {"role": "User", "content": "Why not?"},
+            {"role": "assistant", "content": "No."},
+        ]
+    },
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "Où?\n\n Why not? "),
+        ("a.JSONL", "\n\n".join(map(json.dumps, RECORDS)) + "\n"),
+        ("a.json", json.dumps(["Où?", RECORDS[1]], indent=1)),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_prompt_files(tmp_path, name, text, encoding):
+    (tmp_path / name).write_text(text, encoding, newline="\n" if encoding == "utf-8" else "\r\n")
+    assert prompts.read_prompts(tmp_path / name) == ASKED
+
+
+@pytest.mark.parametrize(
+    ("flags", "data", "reason"),
+    [
+        ([], '"a"\n{"answer": 1}', r"data.jsonl, line 2: expected a text"),
+        ([], '"a"\n\n{', r"data.jsonl, line 3: Expecting"),
+        ([], '"a"\n"a"', "needs two different prompts"),
+        (["--minutes", "0"], "", "--minutes '0'"),
+        (["--port", "1"], "", "--port is for outrider serve"),
+        (["--max-new-tokens", "9000"], '"a"', "leaves no room"),
+        (["--output", "MODEL"], "", "holds another checkpoint"),
+    ],
+)
+def test_mistakes_are_named(tiny, tmp_path, monkeypatch, flags, data, reason):
+    monkeypatch.setattr("outrider.logs.configure", lambda *_: None)
+    (tmp_path / "data.jsonl").write_text(data)
+    line = [tiny, "--output", tmp_path / "out", "--data", tmp_path / "data.jsonl", *flags]
+    with pytest.raises(UserError, match=reason):
+        train_draft([str(tiny if word == "MODEL" else word) for word in line])

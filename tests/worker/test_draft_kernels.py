@@ -1,0 +1,100 @@
+from itertools import accumulate
+from random import Random
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.worker.cases import REFERENCE, ints, next_batch, noise, paged_state
+
+
+def state_with(*histories, context=40):
+    """Slots from 1 on, each before its last token."""
+    state = paged_state(len(histories), context, 16)
+    for slot, history in enumerate(histories, 1):
+        state.tokens[slot, : len(history)], state.computed[slot] = ints(history), len(history) - 1
+    return state
+
+
+def test_a_row_keeps_its_samples_up_to_the_first_that_is_not_its_draft(kernels):
+    # Each has computed a token and three more; its real drafts are the first few of 5, 6, 7.
+    cases = [
+        (3, [5, 6, 7, 8], 4), (3, [5, 6, 1, 8], 3), (3, [1, 6, 7, 8], 1), (1, [5, 6, 7, 8], 2),
+        (0, [5, 6, 7, 8], 1), (7, [5, 6, 7, 8], 4), (0, [9], 1), (0, [], 0),
+    ]  # fmt: skip
+    state = state_with(*[[2, 3, 5, 6, 7, 8]] * len(cases))
+    state.drafts[1:] = ints(drafts for drafts, _, _ in cases)
+    slots = ints([*range(1, len(cases) + 1), 0])
+    offsets = ints(accumulate([*(len(sampled) for _, sampled, _ in cases), 0], initial=0))
+    token_ids = ints(token for _, sampled, _ in cases for token in sampled)
+    positions, counts, drafted = kernels.accept(state, slots, offsets, token_ids)
+
+    assert counts.tolist() == [*(count for *_, count in cases), 0]
+    assert positions.tolist() == [2, 2, 2, 2, 2, 2, 5, 0, 0]
+    assert drafted.tolist() == [3, 3, 3, 1, 0, 3, 0, 0, 0]
+    assert state.computed.tolist() == [0, 5, 4, 2, 3, 2, 5, 5, 5] and not state.drafts.any()
+    for slot, (_, sampled, count) in enumerate(cases, 1):
+        assert state.tokens[slot, positions[slot - 1] :][:count].tolist() == sampled[:count]
+
+
+def test_propose(kernels):
+    state = state_with([1, 2], [3])
+    for lead in (1, 2):
+        kernels.propose(state, ints([2, 1]), ints([7, 8]) * lead, lead)
+    assert state.tokens[1:, :4].tolist() == [[1, 2, 8, 16], [3, 7, 14, 0]]
+    assert state.drafts.tolist() == [0, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("history", "shortest", "longest", "drafts"),
+    [
+        ([1, 2, 3, 4, 5, 9, 2, 7, 1, 2], 1, 4, [3, 4, 5]),
+        ([1, 2, 3, 4, 5, 9, 2, 7, 1, 2], 1, 1, [7, 1, 2]),
+        ([1, 2, 3, 4, 5, 9, 2, 7, 1, 2], 3, 4, []),
+        ([4, 1, 2, 1], 1, 4, [2, 1, 2]),
+        ([6, 6], 1, 4, [6, 6, 6]),
+        ([1, 2, 3], 1, 4, []),
+        ([0], 1, 4, []),
+    ],
+)
+def test_the_longest_and_then_the_latest_match_is_repeated(
+    kernels, history, shortest, longest, drafts
+):
+    for each in (kernels, REFERENCE):
+        state = state_with(history)
+        state.drafts[1] = 2
+        each.propose_repeats(state, ints([1, 0]), 3, shortest, longest)
+        assert state.tokens[1, len(history) :][: state.drafts[1]].tolist() == drafts
+
+
+def test_repeats_in_long_random_histories(kernels):
+    histories = [Random(size).choices(range(3), k=size) for size in (5, 90, 1025, 2500)]
+    ours, theirs = (state_with(*histories, context=2600) for _ in range(2))
+    kernels.propose_repeats(ours, ints([1, 2, 3, 4]), 31, 2, 8)
+    REFERENCE.propose_repeats(theirs, ints([1, 2, 3, 4]), 31, 2, 8)
+    assert torch.equal(ours.tokens, theirs.tokens) and torch.equal(ours.drafts, theirs.drafts)
+
+
+@pytest.mark.parametrize("lag", [1, 3])
+def test_states_are_recalled_across_chunks_and_rejected_drafts(kernels, lag):
+    state, states = paged_state(2, 60, 16), noise(3, 60, 21)
+    recent = torch.zeros(3, 3 + 2, 21)  # For the last three states, and two drafts.
+    for widths, rejected in [({1: 1, 2: 17}, 0), ({2: 2, 1: 7}, 0), *[({1: 3, 2: 3}, 2)] * 4]:
+        batch = next_batch(kernels, state, widths, padding=1)
+        x, real = states[batch.token_slots, batch.positions], batch.positions >= lag
+        state.computed[1:] -= rejected
+        x[batch.positions >= state.computed[batch.token_slots]] = torch.nan
+        real &= batch.positions - lag < state.computed[batch.token_slots]
+        recalled = kernels.recall(recent, x, batch, lag)
+        assert torch.equal(recalled[real], states[batch.token_slots, batch.positions - lag][real])
+        kernels.remember(recent, x, batch)
+    ahead = kernels.peek(state, ints([2]), ints([0, lag]), lag, lag, 0)
+    assert torch.equal(kernels.recall(recent, None, ahead, lag), states[2, ahead.positions - lag])
+
+
+def test_join_and_spread(kernels):
+    x, y = noise(3, 1100), noise(3, 30, seed=1)[:, 5:26]
+    assert torch.equal(kernels.join([y, x, y]), torch.cat([y, x, y], 1))
+    columns = ints(Random(0).choices(range(22), k=1030))
+    expected = torch.where(columns < 21, y[:, columns % 21], -torch.inf)
+    assert_close([kernels.spread(y, columns), REFERENCE.spread(y, columns)], [expected] * 2)
