@@ -1,6 +1,6 @@
 """The `config.json` of an EAGLE or EAGLE-3 head, and whether it fits its target."""
 
-from pathlib import Path
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -19,7 +19,7 @@ from outrider.protocol.models import ModelSpec
 
 FORMAT_KEY, FORMAT_VERSION = "outrider_head_version", 1  # In the heads that Outrider trains.
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
-_OTHER_MATHS = "norm_before_fc", "fc_norm", "norm_output", "layernorms"
+_OTHER_MATHS = "norm_before_fc", "fc_norm", "norm_output", "layernorms", "parallel_drafting"
 
 
 class _Extras(msgspec.Struct):
@@ -32,11 +32,18 @@ class _Extras(msgspec.Struct):
 
 def read_head(path: str, revision: str, target: ModelSpec, int8: bool) -> EagleSpec | Eagle3Spec:
     folder = hub.fetch_head_description(path, revision)
-    fields, source = _flattened(read_json(folder / "config.json")), str(folder / "config.json")
+    config, source = read_json(folder / "config.json"), str(folder / "config.json")
+    fields, names = _flattened(config), tensor_names(folder)
     if (version := fields.get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
         raise UserError(f"{source}: {FORMAT_KEY} {version} is not one that this release reads")
     if other := [key for key in _OTHER_MATHS if fields.get(key)]:
         raise UserError(f"{source}: {other[0]} is not supported in a draft head")
+    if "sliding_attention" in str(fields.get("layer_types")):
+        raise UserError(f"{source}: layer_types with sliding windows are not supported in a head")
+    if any(name.endswith("layers.0.input_layernorm.weight") for name in names) and not any(
+        name.endswith("fc.weight") for name in names
+    ):
+        raise UserError(f"the draft {path} is a model of its own; only EAGLE heads are supported")
     if "kv_lora_rank" in fields:
         raise UserError(
             f"{source}: a draft head must have Llama's layers; "
@@ -51,22 +58,23 @@ def read_head(path: str, revision: str, target: ModelSpec, int8: bool) -> EagleS
         extras = msgspec.convert(sizes | fields, _Extras, strict=False)
     except msgspec.ValidationError as error:
         raise UserError(f"{source}: {error}") from None
+    eagle3 = _is_eagle3(fields, names)
+    width = "target_hidden_size" if eagle3 and "target_hidden_size" in fields else "hidden_size"
     for what, own, needed in (
         ("vocab_size", model.vocab_size, target.vocab_size),
-        ("hidden_size", model.hidden_size, target.hidden_size),
-        ("target_hidden_size", extras.target_hidden_size, target.hidden_size),
+        (width, extras.target_hidden_size if eagle3 else model.hidden_size, target.hidden_size),
     ):
         if own != needed:
             raise UserError(
                 f"the draft {path} does not match the model: its {what} is {own}, not {needed}"
             )
-    if not _is_eagle3(fields, folder):
+    if not eagle3:
         return EagleSpec(path, str(folder), model, int8)
     if len(model.layers) > 1 or not extras.use_aux_hidden_state:
         raise UserError(f"{source}: an EAGLE-3 head must have one layer, and use_aux_hidden_state")
     if extras.draft_vocab_size > model.vocab_size:
         raise UserError(f"{source}: draft_vocab_size is more than vocab_size")
-    taps = _taps(extras, "speculators_model_type" in fields, len(target.layers), path)
+    taps = _taps(extras, TAPS_KEY in config, len(target.layers), path)
     details = extras.draft_vocab_size, taps, extras.norm_before_residual
     return Eagle3Spec(path, str(folder), model, int8, *details)
 
@@ -87,17 +95,17 @@ def _flattened(fields: Fields) -> dict[str, Any]:
     }
 
 
-def _is_eagle3(fields: Fields, folder: Path) -> bool:
+def _is_eagle3(fields: Fields, tensors: Collection[str]) -> bool:
     names = str([fields.get("architectures"), fields.get("speculators_model_type")]).lower()
     return (
         "eagle3" in names
         or "draft_vocab_size" in fields
-        or any(name.endswith("hidden_norm.weight") for name in tensor_names(folder))
+        or any(name.endswith("hidden_norm.weight") for name in tensors)
     )
 
 
 def _taps(extras: _Extras, inputs: bool, layers: int, path: str) -> tuple[int, ...]:
-    """`speculators` numbers the layers whose inputs it reads; SGLang, those whose outputs."""
+    """vLLM's key numbers the layers whose inputs are read; SGLang's nested one, whose outputs."""
     listed = extras.eagle_aux_hidden_state_layer_ids
     taps = tuple(sorted(index + (not inputs) for index in listed)) or usual_taps(layers)
     if taps[0] < 0 or taps[-1] > layers:

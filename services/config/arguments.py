@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import yaml
 
 from outrider.checkpoint.files import read_text, user_path
-from outrider.config import flags
+from outrider.config import flags, values
 from outrider.config.flags import Flag
 from outrider.errors import UserError
 
@@ -49,7 +49,9 @@ class _Spelling:
 
 def parse(words: Sequence[str], extra: Sequence[Flag[Any]] = ()) -> Arguments:
     """`extra` are a command's own flags, which must be spelt in full."""
-    given = dict(_read_words(words, {flag.name: _Spelling(flag, False) for flag in extra}))
+    given: dict[str, Any] = {}
+    for name, value in _read_words(words, {flag.name: _Spelling(flag, False) for flag in extra}):
+        given[name] = given.get(name, {}) | value if isinstance(value, dict) else value
     if path := given.get(flags.CONFIG.name):
         given = _read_config(user_path(str(path))) | given
     return Arguments(given)
@@ -66,9 +68,12 @@ def _read_words(
             models.append(word)
             continue
         name, equals, value = word.partition("=")
+        name, dot, key = name.partition(".")  # vLLM sets one key of a JSON object so.
         spelling = extra.get(_plain(name)) or _look_up(name)
         if not equals:
             value = _take_value(spelling.flag, queue)
+        if dot:
+            value = _one_key(spelling.flag, key, value)
         if spelling.flag is flags.MODEL_PATH:
             models.append(value)
         else:
@@ -77,6 +82,15 @@ def _read_words(
         raise UserError(f"unexpected argument {models[1]!r}: the model is already {models[0]!r}")
     if models:
         yield flags.MODEL_PATH.name, _Spelling(flags.MODEL_PATH, False).read(models[0])
+
+
+def _one_key(flag: Flag[Any], key: str, value: str) -> str:
+    if flag.read is not values.json_object or "." in key:
+        raise UserError(f"{flag.name}.{key}: only a top-level key of a JSON object can be set so")
+    try:
+        return json.dumps({key: json.loads(value)})
+    except ValueError:
+        return json.dumps({key: value})
 
 
 def _is_flag(word: str) -> bool:

@@ -199,7 +199,7 @@ SPECULATIVE_ALGORITHM = Flag(
     "`EAGLE`, `EAGLE3`, `NEXTN` or `NGRAM`. `EAGLE` without a draft path uses the MTP layers.",
 )
 DRAFT_PATH = Flag(
-    "--speculative-draft-model-path --speculative-draft-model",
+    "--speculative-draft-model-path --speculative-draft-model --speculative-draft",
     text,
     "none",
     "Folder or hub id of an EAGLE or EAGLE-3 head.",
@@ -251,7 +251,7 @@ SPECULATIVE_CONFIG = Flag(
     values.json_object,
     "none",
     "vLLM's JSON object: `method`, `model`, `revision`, `quantization`, `num_speculative_tokens`, "
-    "`prompt_lookup_min`, `prompt_lookup_max`.",
+    "`prompt_lookup_min`, `prompt_lookup_max`. Also as `--speculative-config.KEY VALUE`.",
 )
 
 CONFIG = Flag("--config", text, "none", "YAML file of flags; the command line overrides it.")
@@ -298,7 +298,7 @@ SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
 
 def _only(name: str, reason: str) -> Callable[[str], str]:
     def read(value: str) -> str:
-        if value.strip().lower() != name:
+        if value.strip().lower().removesuffix(".0") != name:
             raise ValueError(f"only {name} is supported: {reason}")
         return name
 
@@ -306,6 +306,14 @@ def _only(name: str, reason: str) -> Callable[[str], str]:
 
 
 _ONE_RANK = "the model runs on one rank"
+_EXACT = "a draft must be the model's own token, so that no answer changes"
+
+DRAFT_MOE_BACKEND = Flag(
+    "--speculative-moe-runner-backend",
+    text,
+    "",
+    "The draft's experts use the kernels of `--kernel-backend`.",
+)
 
 # Flags of other servers that change nothing here. Each one's help is logged when it is given.
 EQUIVALENT: tuple[Flag[Any], ...] = (
@@ -324,11 +332,27 @@ EQUIVALENT: tuple[Flag[Any], ...] = (
         "",
         "Experts use the kernels of `--kernel-backend`.",
     ),
+    DRAFT_MOE_BACKEND,
     Flag(
-        "--speculative-moe-runner-backend",
+        "--speculative-draft-attention-backend --speculative-attention-mode",
         text,
         "",
-        "The draft's experts use the kernels of `--kernel-backend`.",
+        "Verifying and drafting use the kernels of `--kernel-backend`.",
+    ),
+    Flag(
+        "--speculative-moe-a2a-backend",
+        _only("none", "every expert is on the one rank"),
+        "",
+        "Only none, the default, is accepted.",
+    ),
+    *(
+        Flag(
+            f"--speculative-accept-threshold-{kind}",
+            _only("1", _EXACT),
+            "",
+            "Only 1, the default, is accepted.",
+        )
+        for kind in ("single", "acc")
     ),
     Flag(
         "--schedule-policy --scheduling-policy",
@@ -355,11 +379,13 @@ REFUSED: Mapping[str, str] = {
         --enable-dp-attention --enable-expert-parallel --enable-dp-lm-head --load-balance-method
         --node-rank --dist-init-addr --master-addr --master-port""",
     "every expert is on the one rank": """
-        --moe-a2a-backend --speculative-moe-a2a-backend --all2all-backend --enable-eplb
+        --moe-a2a-backend --all2all-backend --enable-eplb
         --eplb-algorithm --eplb-config --ep-num-redundant-experts --init-expert-location
         --expert-placement-strategy --ep-dispatch-algorithm""",
-    "a draft is accepted only if it is the model's own token, so that no answer changes": """
-        --speculative-accept-threshold-single --speculative-accept-threshold-acc""",
+    "drafts are chains and not trees": """
+        --speculative-ngram-min-bfs-breadth --speculative-ngram-max-bfs-breadth""",
+    "a head drafts from its own vocabulary, as those of outrider train-draft do": """
+        --speculative-token-map""",
     "prefill and decode run in one instance": """
         --disaggregation-mode --disaggregation-transfer-backend --disaggregation-bootstrap-port
         --disaggregation-ib-device --kv-transfer-config""",

@@ -16,6 +16,7 @@ GIB = 1 << 30
 GPU_SHARE = 0.9  # The most that weights and KV take by default.
 # BLAS work spaces, loaded kernels and the graphs themselves.
 LIBRARY_BYTES = GIB
+DRAFT_GRAPH_BYTES = GIB // 8  # A guess, for the two more graphs a size of each draft length.
 INDEX_SCORE_BYTES = GIB // 2  # The indexer scores as many tokens at a time as this holds.
 USEFUL_TOKENS = 8192  # Advice leaves room for at least this much KV.
 _QUANTISED_BYTES = {"fp8": 1.0, "int8": 1.0, "nvfp4": 9 / 16}
@@ -94,7 +95,10 @@ def working_bytes(
         mixed_step += min(INDEX_SCORE_BYTES, 4 * context * (chunk + verified))
         graphs += min(INDEX_SCORE_BYTES, 4 * context * verified)
     tables = 4 * (running + 1) * (context + 2 * context // page_size)
-    return 2 * (mixed_step + graphs) + tables + LIBRARY_BYTES  # Doubled for fragmentation.
+    libraries = LIBRARY_BYTES + DRAFT_GRAPH_BYTES * (
+        speculation.most if speculation.adaptive else 0
+    )
+    return 2 * (mixed_step + graphs) + tables + libraries  # Doubled for fragmentation.
 
 
 def fitting_pages(kv_bytes: int, token_bytes: int, page_size: int) -> int:

@@ -28,6 +28,7 @@ _VLLM_KEYS: Mapping[str, Flag[Any]] = {
     "revision": flags.DRAFT_REVISION,
     "quantization": flags.DRAFT_QUANTIZATION,
     "num_speculative_tokens": flags.SPECULATIVE_STEPS,
+    "moe_backend": flags.DRAFT_MOE_BACKEND,
     "prompt_lookup_min": flags.NGRAM_SHORTEST,
     "prompt_lookup_max": flags.NGRAM_LONGEST,
 }
@@ -85,6 +86,8 @@ def speculation_notices(given: Arguments, drafter: DrafterSpec) -> Iterator[str]
     asked = args.get(flags.SPECULATIVE_ALGORITHM, _kind(drafter))
     if isinstance(drafter, HeadSpec) and asked != _kind(drafter):
         yield f"--speculative-algorithm {asked} becomes {_kind(drafter)}, which the draft is."
+    if flags.DRAFT_MOE_BACKEND in args and flags.DRAFT_MOE_BACKEND not in given:
+        yield f"--speculative-config: moe_backend changes nothing. {flags.DRAFT_MOE_BACKEND.help}"
     if flags.MULTI_LAYER in args:
         yield f"{flags.MULTI_LAYER.name} changes nothing: these MTP layers are always used so."
     if isinstance(drafter, MtpSpec) and flags.DRAFT_PATH in args:
@@ -104,7 +107,9 @@ def _with_vllm_config(args: Arguments) -> Arguments:
     merged = dict(args.given)
     config = without_nulls(args.get(flags.SPECULATIVE_CONFIG, {}))
     for key, value in config.items():
-        if (name := key.lower()) == "draft_tensor_parallel_size" and value == 1:
+        if (name := key.lower().replace("-", "_")) == "draft_tensor_parallel_size" and str(
+            value
+        ) == "1":
             continue
         if (flag := _VLLM_KEYS.get(name)) is None:
             known = ", ".join(_VLLM_KEYS)

@@ -67,6 +67,7 @@ class Answerer:
         self._runner = load_runner(settings, self._kernels, groups, load)
         self._core = Core(Limits.of(settings, Capacity(groups, "")), epoch=0)
         self._answers: dict[int, _Answer] = {}
+        self.state_bytes = 0  # Of all its answers, finished or not.
 
     @property
     def has_room(self) -> bool:
@@ -118,6 +119,7 @@ class Answerer:
     def _keep_states(self) -> None:
         batch, states = self._recorder.seen.pop()
         states, positions = states.to("cpu", torch.bfloat16, copy=True), batch.positions.tolist()
+        self.state_bytes += states.nbytes
         spans = pairwise(batch.offsets.tolist())
         for slot, (start, end) in zip(batch.slots.tolist(), spans, strict=True):
             answer = self._answers[int(self._core.table.key[slot])]

@@ -23,7 +23,7 @@ Trains an EAGLE-3 head for the model, on the model's own answers. The same comma
 break, and with more --minutes it trains further.
 
   --output DIR          Takes the head, its report, and the run's state in DIR/training.
-  --minutes N           The time for the whole run (60).
+  --minutes N           The time for the whole run, apart from loading the model (60).
   --data FILE           Prompts, in place of the built-in ones: lines of text, .jsonl or .json.
   --max-new-tokens N    The longest answer (256).
   --sample-memory SIZE  Answering ends early once its states take this much memory and disk (8GiB).

@@ -121,6 +121,7 @@ def _batches(samples: Sequence[Sample], tokens: int, random: Random) -> Iterator
     while True:
         for sample in random.sample(samples, len(samples)):
             batch.append(sample)
-            if sum(len(s.top_ids) for s in batch) >= tokens or len(batch) == len(samples):
+            answers, whole = sum(len(s.top_ids) for s in batch), sum(len(s.tokens) for s in batch)
+            if answers >= tokens or whole >= 3 * tokens or len(batch) == len(samples):
                 yield batch
                 batch = []

@@ -1,8 +1,9 @@
 """The first part of a run: gathering the model's answers, on top of any from an earlier run."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 
 import structlog
 
@@ -24,6 +25,7 @@ class Corpus:
     prompts: Sequence[list[int]]
     samples: dict[int, Sample] = field(default_factory=dict)  # By request number.
     seconds: float = 0.0
+    full_at: float = 0.0  # The limit on memory, if it has been reached.
 
     @property
     def held_count(self) -> int:
@@ -37,6 +39,13 @@ class Corpus:
             return self.prompts[key // HELD_OUT_EVERY]
         rank = key - min(self.held_count, key // HELD_OUT_EVERY + 1)
         return self.prompts[self.held_count + rank % (len(self.prompts) - self.held_count)]
+
+    def owed(self) -> Iterator[int]:
+        """The held-out requests that a break cut off, and then new ones."""
+        new = max(self.samples, default=0) + bool(self.samples)
+        answered = {key for key, sample in self.samples.items() if len(sample.top_ids) > 1}
+        yield from (key for key in range(new) if self.is_held_out(key) and key not in answered)
+        yield from count(new)
 
     def part(self, held_out: bool) -> list[Sample]:
         """Of the answers that have a second token to predict."""
@@ -55,37 +64,38 @@ def gather(
     seconds: float,
     most_bytes: int,
 ) -> Corpus:
-    corpus, shards = Corpus(prompts), workspace.names("samples-*")
+    corpus, shards = Corpus(prompts), workspace.names("samples-" + "[0-9]" * 9)
     for name in shards:
         saved = workspace.load(name)
         corpus.samples |= unpack_samples(saved.tensors)
-        corpus.seconds = max(corpus.seconds, saved.numbers["seconds"])
+        corpus.seconds, corpus.full_at = saved.numbers["seconds"], saved.numbers["full_at"]
     if shards:
         log.info("Resuming", answers=len(corpus.samples))
 
     def wanted() -> bool:
-        return corpus.seconds < seconds and corpus.state_bytes < most_bytes
+        return corpus.seconds < seconds and corpus.full_at < most_bytes
 
     if not wanted() and workspace.names("tables"):
         return corpus
-    began = time.monotonic() - corpus.seconds
-    answerer = start()
+    answerer, requests = start(), corpus.owed()
     workspace.save("tables", answerer.tables())
-    key = max(corpus.samples, default=0) + bool(corpus.samples)
-    while wanted():
+    began = time.monotonic() - corpus.seconds
+    room = most_bytes - corpus.state_bytes
+    for shard in count(int(shards[-1].partition("-")[2]) + 1 if shards else 0):
+        if not wanted():
+            break
         fresh, until = dict[int, Sample](), min(seconds, corpus.seconds + SAVE_INTERVAL_S)
-        room = most_bytes - corpus.state_bytes
-        while corpus.seconds < until and room > 0:
+        while corpus.seconds < until and answerer.state_bytes < room:
             while answerer.has_room:  # Held-out answers are greedy, as the report's acceptance is.
+                key = next(requests)
                 answerer.ask(key, corpus.prompt(key), 0 if corpus.is_held_out(key) else TEMPERATURE)
-                key += 1
-            fresh |= (ended := answerer.step())
-            room -= sum(sample.states.nbytes for sample in ended.values())
+            fresh |= answerer.step()
             corpus.seconds = time.monotonic() - began
-        if room <= 0 or corpus.seconds >= seconds:
+        corpus.full_at = most_bytes if answerer.state_bytes >= room else 0
+        if not wanted():
             fresh |= answerer.unfinished()
-        if fresh:
-            workspace.save(f"samples-{min(fresh):09}", pack_samples(fresh), seconds=corpus.seconds)
+        numbers = {"seconds": corpus.seconds, "full_at": corpus.full_at}
+        workspace.save(f"samples-{shard:09}", pack_samples(fresh), **numbers)
         corpus.samples |= fresh
         log.info(
             "Answering prompts",

@@ -190,7 +190,7 @@ class Head(nn.Module):
             later = torch.arange(1, len(keys) + 1, device=q.device) > newest[:, None]
             scores = torch.einsum("rhgd,shd->hgrs", queries, keys).masked_fill(later, -torch.inf)
             weights = torch.cat([scores, drafted.permute(1, 2, 0, 3)], -1).softmax(-1)
-            earlier, share = weights.split([len(keys), len(chain)], -1)
+            earlier, share = torch.split(weights, [len(keys), len(chain)], -1)
             sums.append(torch.einsum("hgrs,shd->rhgd", earlier, values))
             shares.append(share.permute(2, 0, 1, 3))
         seen, weights = torch.cat(sums), torch.cat(shares)

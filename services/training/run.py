@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import torch
 
+from outrider.checkpoint.shards import sampled_digest
 from outrider.errors import UserError
 from outrider.protocol.settings import Settings
 from outrider.training.answering import Answerer
@@ -31,8 +32,7 @@ class Budget:
 
 def train(settings: Settings, prompts: list[list[int]], output: Path, budget: Budget) -> Acceptance:
     design = Design.for_target(settings.model)
-    identity = hashlib.sha256(msgspec.json.encode([settings.fingerprint, prompts])).hexdigest()
-    workspace = Workspace(output / "training", identity)
+    workspace = Workspace(output / "training", _identity(settings, prompts))
 
     torch.set_num_threads(1 if settings.kernel_backend == "native" else settings.cpu_threads)
     with torch.no_grad():
@@ -61,3 +61,10 @@ def train(settings: Settings, prompts: list[list[int]], output: Path, budget: Bu
         with writing(path := output / f"{name}.json"):
             path.write_text(json.dumps(content, indent=2) + "\n")
     return acceptance
+
+
+def _identity(settings: Settings, prompts: list[list[int]]) -> str:
+    """A fine-tune has the same fingerprint, so some of the weights count too."""
+    stored = settings.load_format == "safetensors"
+    weights = sampled_digest(Path(settings.model_folder)) if stored else ""
+    return hashlib.sha256(msgspec.json.encode([settings.fingerprint, weights, prompts])).hexdigest()

@@ -46,8 +46,8 @@ def outcome(*words):
     "flag", [f for f in flags.accepted() if f not in READ_ELSEWHERE], ids=lambda flag: flag.name
 )
 def test_no_flag_is_ignored_silently(tiny, flag):
-    one_rank = flag.help.startswith("Only 1")
-    value = VALUES.get(flag, "fcfs" if "policy" in flag.name else "1" if one_rank else "48")
+    only = flag.help.split()[1].rstrip(",") if flag.help.startswith("Only ") else "48"
+    value = VALUES.get(flag, "fcfs" if "policy" in flag.name else only)
     settings, lines = outcome(tiny, flag.name, *([] if flag.takes == "nothing" else [value]))
     assert settings != outcome(tiny)[0] or sum(flag.name in line for line in lines) == 1
 

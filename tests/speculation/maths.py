@@ -172,11 +172,10 @@ def eagle_logits(head, target, tokens, known):
 
 def eagle3_logits(head, taps, target, tokens, known):
     name = "midlayer" if "midlayer.hidden_norm.weight" in head.w else "layers.0"
+    table = head.w.get("embed_tokens.weight", target.w["model.embed_tokens.weight"])
 
     def step(states, tokens):
-        embedded = head.norm(
-            f"{name}.input_layernorm", target.w["model.embed_tokens.weight"][tokens]
-        )
+        embedded = head.norm(f"{name}.input_layernorm", table[tokens])
         normed = head.norm(f"{name}.hidden_norm", states)
         residual = normed if head.c.get("norm_before_residual") else states
         x = head.layer(name, residual, torch.cat([embedded, normed], -1))

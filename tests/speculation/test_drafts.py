@@ -96,6 +96,19 @@ def test_eagle3_as_the_speculators_library_saves_it(targets, tmp_path):
     check_drafts(target, partial(eagle3_logits, head, (0, 2, 3)), *flags)
 
 
+def test_eagle3_narrower_than_its_target(targets, tmp_path):
+    config, tensors = draw_eagle3((target := targets("llama")).tensors)
+    tensors["embed_tokens.weight"] = target.tensors["model.embed_tokens.weight"]
+    for name, tensor in tensors.items():
+        if name.endswith(("fc.weight", "o_proj.weight", "down_proj.weight")):
+            tensors[name] = tensor[:64].clone()
+        elif name.endswith("weight"):
+            tensors[name] = tensor[..., ::2].contiguous()
+    config |= {"hidden_size": 64, "target_hidden_size": 128}
+    flags = "--speculative-draft-model-path", save_head(tmp_path, config, tensors)
+    check_drafts(target, partial(eagle3_logits, Maths(config, tensors), (1, 2, 2)), *flags)
+
+
 SMALL = {
     "deepseek_v3": {
         "num_hidden_layers": 2, "qk_nope_head_dim": 16, "v_head_dim": 16, "qk_rope_head_dim": 16,

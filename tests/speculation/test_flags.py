@@ -49,6 +49,12 @@ def words(line):
             MtpSpec(2, True),
             (1, 2),
         ),
+        (
+            "glm_moe_dsa",
+            "+config.method mtp +config.num_speculative_tokens=2 +accept-threshold-acc 1.0",
+            MtpSpec(1, False),
+            (1, 1),
+        ),
         ("llama", "+algorithm NGRAM", NgramSpec(1, 12), (0,) * 7),
         (
             "llama",
@@ -83,7 +89,9 @@ def test_values_that_are_left_out_are_derived(targets, monkeypatch, family, line
             "+algorithm NGRAM +ngram-max-match-window-size 2 +ngram-min-match-window-size 3",
             "is above",
         ),
-        ("llama", "+draft-model-path /nowhere", "/nowhere does not exist"),
+        ("llama", "+algorithm.name NGRAM", "only a top-level key of a JSON object"),
+        ("llama", "+algorithm NGRAM +accept-threshold-single 0.9", "the model's own token"),
+        ("llama", "+draft /nowhere", "/nowhere does not exist"),
         (
             "llama",
             '+config {"method":"ngram","disable_by_batch_size":4}',
@@ -122,6 +130,13 @@ def test_what_is_mapped_says_so(targets):
     again = "--speculative-draft-model-path", mimo, "--enable-multi-layer-eagle"
     settings, lines = outcome(mimo, "--speculative-algorithm", "NEXTN", *again)
     assert settings.drafter == MtpSpec(3, False) and len(lines) == 2
+    _, (line,) = outcome(mimo, "-sc", '{"method": "mtp", "moe_backend": "triton"}')
+    assert "moe_backend changes nothing" in line
+
+
+def test_a_whole_model_is_no_draft(targets):
+    with pytest.raises(UserError, match="is a model of its own"):
+        settings_for(targets("llama").folder, "--speculative-draft", targets("qwen3").folder)
 
 
 def without(name):
@@ -138,6 +153,8 @@ def without(name):
             len,
             "model's 4 layers",
         ),
+        ({"target_hidden_size": 256}, len, "its target_hidden_size is 256, not 128"),
+        ({"layer_types": ["sliding_attention"]}, len, "sliding windows are not supported"),
         ({"fc_norm": True}, len, "fc_norm is not supported"),
         ({"outrider_head_version": 2}, len, "outrider_head_version 2"),
         ({"draft_vocab_size": "many"}, len, "draft_vocab_size"),

@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+from functools import partial
 
 import pytest
 import torch
@@ -12,13 +13,16 @@ from outrider.errors import UserError
 from outrider.training import fitting, prompts
 from outrider.training.answering import Answerer
 from outrider.training.command import train_draft
+from outrider.training.gathering import gather
 from outrider.training.head import Design, Head
 from outrider.training.optimiser import Optimiser
+from outrider.training.run import _identity
 from outrider.training.workspace import Workspace
 from tests.speculation.conftest import PINNED
 from tests.speculation.heads import save_head
 from tests.speculation.maths import Maths, eagle3_logits
 from tests.support.engine import Engine, settings_for
+from tests.support.families import save_checkpoint
 from tests.support.messages import submit
 from tests.support.server import OUTRIDER, run_outrider, wait_until
 
@@ -92,12 +96,12 @@ def test_it_learns_and_the_server_accepts_what_the_report_says(trained, tmp_path
 def test_the_command_goes_on_after_it_is_killed(targets, tmp_path):
     target, output = targets("mimo_v2_flash"), tmp_path / "head"
     line = ["train-draft", "--model-path", target.folder, "--output", output]
-    line += ["--max-new-tokens", 8, "--sample-memory", "2MiB", "--max-running-requests", 8]
+    line += ["--max-new-tokens", 8, "--sample-memory", "512KiB", "--max-running-requests", 8]
     with subprocess.Popen([*OUTRIDER, *map(str, line)], stderr=subprocess.DEVNULL) as process:
         wait_until(lambda: list(output.glob("training/samples-*.safetensors")))
         process.send_signal(signal.SIGKILL)
     shards, steps = {path: path.stat().st_mtime_ns for path in output.glob("training/s*")}, []
-    for minutes in (0.001, 0.1):
+    for minutes in (0.001, 0.05):
         finished = run_outrider(*line, "--minutes", minutes)
         assert finished.returncode == 0 and "held-out greedy answers" in finished.stdout, (
             finished.stderr
@@ -117,6 +121,27 @@ def test_the_command_goes_on_after_it_is_killed(targets, tmp_path):
 
     (data := tmp_path / "prompts.txt").write_text("One\nTwo\n")
     assert "another model or other prompts" in run_outrider(*line, "--data", data).stderr
+
+
+def test_a_run_that_was_too_short_is_made_good_and_stays_within_its_memory(targets, tmp_path):
+    settings = settings_for(targets("llama").folder, *FIXED, "--max-running-requests", 8)
+    prompts, workspace = [[3 + n] * 20 for n in range(15)], Workspace(tmp_path, "run")
+    start = partial(Answerer, settings, (1, 2, 3), 50)
+    assert not gather(workspace, prompts, start, 1e-9, 200_000).part(held_out=True)
+    corpus = gather(workspace, prompts, start, 1e9, 400_000)
+    assert corpus.part(held_out=True) and corpus.part(held_out=False)
+    assert 300_000 < corpus.state_bytes < 400_000 + 8 * 768  # One step may pass the limit.
+    assert (
+        gather(workspace, prompts, pytest.fail, 1e9, 400_000).samples.keys()
+        == corpus.samples.keys()
+    )
+
+
+def test_a_fine_tune_is_another_model(targets, tmp_path):
+    target = targets("llama")
+    tuned = {name: t * 1.01 if "q_proj" in name else t for name, t in target.tensors.items()}
+    folders = target.folder, save_checkpoint(tmp_path, target.config, tuned)
+    assert len({_identity(settings_for(folder), [[1]]) for folder in folders * 2}) == 2
 
 
 def test_a_workspace_of_version_1_opens(tmp_path):

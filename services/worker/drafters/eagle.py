@@ -21,13 +21,13 @@ from outrider.worker.layers.scope import Scope
 
 def eagle_drafter(scope: Scope, target: Decoder, spec: EagleSpec) -> Drafter:
     head = EagleHead(replace(scope, first_key=1), target, spec.model)
-    return Chained(scope, [head], lambda hidden: hidden)
+    return Chained(scope, [head], lambda hidden: hidden, spec.model.hidden_size)
 
 
 def eagle3_drafter(scope: Scope, target: Decoder, spec: Eagle3Spec) -> Drafter:
     head = Eagle3Head(replace(scope, first_key=1), target, spec)
     taps = Taps(scope.kernels, target, spec.taps)
-    return Chained(scope, [head], lambda _: head.fuse(taps.take()))
+    return Chained(scope, [head], lambda _: head.fuse(taps.take()), spec.model.hidden_size)
 
 
 class EagleHead:
@@ -68,15 +68,16 @@ class Eagle3Head:
         layer = body / ("midlayer" if body.has("midlayer.hidden_norm.weight") else "layers.0")
         self.kernels, self.spec = scope.kernels, spec
         self.embedding = _embedding(body, target, spec.model)
-        self.fuse = Linear(body, len(spec.taps) * hidden, {"fc": hidden}, body.has("fc.bias"))
+        theirs = scope.settings.model.hidden_size
+        self.fuse = Linear(body, len(spec.taps) * theirs, {"fc": hidden}, body.has("fc.bias"))
         self.embedding_norm = RMSNorm(layer / "input_layernorm", hidden, eps)
         self.state_norm = RMSNorm(layer / "hidden_norm", hidden, eps)
         self.layer = _FirstLayer(layer, spec.model, joined=2)
         self.norm = RMSNorm(body / "norm", hidden, eps)
-        whole = spec.draft_vocab_size == spec.model.vocab_size
+        alike = spec.draft_vocab_size == spec.model.vocab_size and hidden == theirs
         self.output = (
             target.head
-            if whole and not scope.has("lm_head.weight")
+            if alike and not scope.has("lm_head.weight")
             else Linear(scope, hidden, {"lm_head": spec.draft_vocab_size})
         )
         self.columns = _columns(scope, spec)
@@ -131,7 +132,7 @@ def _body(scope: Scope) -> Scope:
 
 
 def _embedding(scope: Scope, target: Decoder, spec: ModelSpec) -> Linear:
-    if scope.has("embed_tokens.weight"):
+    if scope.has("embed_tokens.weight") or spec.hidden_size != scope.settings.model.hidden_size:
         return Linear(scope, spec.hidden_size, {"embed_tokens": spec.vocab_size})
     return target.embedding
 

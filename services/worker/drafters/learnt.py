@@ -32,16 +32,16 @@ class Head(Protocol):
 
 class _Learnt:
     def __init__(
-        self, scope: Scope, heads: Sequence[Head], features: Callable[[Tensor], Tensor]
+        self, scope: Scope, heads: Sequence[Head], features: Callable[[Tensor], Tensor], width: int
     ) -> None:
-        """`features` turns the target's final states into those that the heads read."""
+        """`features` turns the target's final states into the `width` values that heads read."""
         self.kernels = kernels = scope.kernels
         self.heads = heads
         self._features = features
         settings = scope.settings
         # Enough for the last `rewind` states to outlast those of a step's rejected drafts.
         kept = settings.speculation.rewind + settings.speculation.most
-        shape = settings.max_running_requests + 1, kept, settings.model.hidden_size
+        shape = settings.max_running_requests + 1, kept, width
         self.recent = torch.zeros(shape, dtype=kernels.activation_dtype, device=kernels.device)
 
     def observe(self, hidden: Tensor, batch: Batch) -> None:

@@ -19,7 +19,8 @@ def mtp_drafter(scope: Scope, target: Decoder, layout: MtpLayout, layers: int) -
         for index in range(layers)
     )
     heads = [MtpHead(own, target, layout) for own in scopes]
-    return (Chained if layout.chained else Layered)(scope, heads, lambda hidden: hidden)
+    kind = Chained if layout.chained else Layered
+    return kind(scope, heads, lambda hidden: hidden, scope.settings.model.hidden_size)
 
 
 class MtpHead:
