@@ -34,7 +34,7 @@ def read_head(path: str, revision: str, target: ModelSpec, int8: bool) -> EagleS
     folder = hub.fetch_head_description(path, revision)
     config, source = read_json(folder / "config.json"), str(folder / "config.json")
     fields, names = _flattened(config), tensor_names(folder)
-    if (version := fields.get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+    if (version := str(fields.get(FORMAT_KEY, FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise UserError(f"{source}: {FORMAT_KEY} {version} is not one that this release reads")
     if other := [key for key in _OTHER_MATHS if fields.get(key)]:
         raise UserError(f"{source}: {other[0]} is not supported in a draft head")
