@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import statistics
 import tempfile
 import time
 import tomllib
@@ -43,7 +44,7 @@ def main() -> None:
     parser.add_argument("--head", required=True, type=Path, help="from outrider train-draft")
     names = [*TASKS, *WORKLOADS]
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
-    parser.add_argument("--repeat", type=int, default=2, help="each request's fastest counts")
+    parser.add_argument("--repeat", type=int, default=3, help="rounds for each request")
     args, flags = parser.parse_known_args()
     with ExitStack() as stack:
         useless = _scrambled(args.head, Path(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -75,28 +76,46 @@ Measured = tuple[int, dict[str, float], dict[str, str]]
 
 def _workload(servers: Servers, settings: Settings, name: str, repeat: int) -> Measured:
     timers, workload = {who: over_http(s, settings) for who, s in servers.items()}, WORKLOADS[name]
-    rounds = [{who: timer(workload) for who, timer in timers.items()} for _ in range(repeat)]
-    return workload.counted_tokens, {who: min(r[who] for r in rounds) for who in servers}, {}
+    rounds = [{who: timers[who](workload) for who in _turns(servers, n)} for n in range(repeat)]
+    return workload.counted_tokens, _typical(rounds), {}
 
 
 def _task(servers: Servers, settings: Settings, name: str, repeat: int) -> Measured:
     template = ChatTemplate(settings.chat_template, special_tokens(Path(settings.tokenizer_folder)))
     (requests, sampling), opening = TASKS[name], {"add_generation_prompt": True}
     seconds, steps, tokens = dict.fromkeys(servers, 0.0), dict.fromkeys(servers, 0), 0
-    for prompts in requests:
+    for number, prompts in enumerate(requests):
         texts = [template.render([{"role": "user", "content": p}], opening) for p in prompts]
         body = {"text": texts, "sampling_params": sampling}
-        rounds = [{who: _timed(s, body) for who, s in servers.items()} for _ in range(repeat)]
+        rounds = [
+            {who: _timed(servers[who], body) for who in _turns(servers, number + n)}
+            for n in range(repeat)
+        ]
+        typical = _typical([{who: timed[0] for who, timed in one.items()} for one in rounds])
         expected = [reply["output_ids"] for reply in rounds[0]["none"][1]]
         tokens += sum(map(len, expected))
         for who in servers:
-            fastest, replies = min((one[who] for one in rounds), key=lambda timed: timed[0])
+            _, replies = rounds[-1][who]
             assert [reply["output_ids"] for reply in replies] == expected, (
                 f"{who} changed an answer"
             )
-            seconds[who] += fastest
+            seconds[who] += typical[who]
             steps[who] += sum(reply["meta_info"].get("spec_verify_ct", 0) for reply in replies)
     return tokens, seconds, {who: f" ({tokens / n:.2f})" for who, n in steps.items() if n}
+
+
+def _turns(servers: Servers, round_number: int) -> list[str]:
+    names, first = list(servers), round_number % len(servers)
+    return names[first:] + names[:first]
+
+
+def _typical(rounds: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Times are compared within a round, since the machine's speed drifts more than they differ."""
+    plain = statistics.median(one["none"] for one in rounds)
+    return {
+        who: plain * statistics.median(one[who] / one["none"] for one in rounds)
+        for who in rounds[0]
+    }
 
 
 def _timed(server: BackgroundServer, body: object) -> tuple[float, Sequence[Any]]:

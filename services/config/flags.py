@@ -210,7 +210,7 @@ DRAFT_REVISION = Flag(
 DRAFT_QUANTIZATION = Flag(
     "--speculative-draft-model-quantization",
     one_of("int8", "unquant"),
-    "`int8` with `--quantization int8`",
+    "`int8` with `--quantization int8`, or for a 16-bit head on `native`",
     "`int8` quantises the drafter's plain weights while they load; `unquant` does not.",
 )
 SPECULATIVE_STEPS = Flag(

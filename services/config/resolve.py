@@ -63,7 +63,8 @@ def describe(args: Arguments, machine: Machine) -> Settings:
     dtype = _dtype(args, flags.DTYPE, model.dtype)
     kv_dtype = cast(KvDType, _dtype(args, flags.KV_CACHE_DTYPE, dtype))
     quantization = _quantization(args, model)
-    drafter, speculation = resolve_drafter(args, model, quantization)
+    small_heads = backend == "native" and dtype != "float32"  # A CPU drafts as fast as it reads.
+    drafter, speculation = resolve_drafter(args, model, quantization, small_heads)
     sizes = derive_sizes(args, model, machine, dtype, kv_dtype, quantization, speculation)
 
     tokenizer = args.get(flags.TOKENIZER_PATH, source)

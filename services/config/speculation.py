@@ -36,8 +36,9 @@ _NGRAM_FLAGS = flags.NGRAM_SHORTEST, flags.NGRAM_LONGEST
 
 
 def resolve_drafter(
-    given: Arguments, model: ModelSpec, quantization: str
+    given: Arguments, model: ModelSpec, quantization: str, small_heads: bool
 ) -> tuple[DrafterSpec, Speculation]:
+    """With `small_heads`, a head is int8 unless a flag says otherwise."""
     args = _with_vllm_config(given)
     path = _head_path(args)
     algorithm = args.get(flags.SPECULATIVE_ALGORITHM, "EAGLE" if path else _implied(given))
@@ -54,7 +55,8 @@ def resolve_drafter(
         return _ngram(args), Speculation((0,) * _steps(args, USUAL_NGRAM_STEPS), 0, adaptive)
 
     _refuse(args, _NGRAM_FLAGS, "needs --speculative-algorithm NGRAM")
-    int8 = args.get(flags.DRAFT_QUANTIZATION, quantization) == "int8"
+    usual = "int8" if path and small_heads else quantization
+    int8 = args.get(flags.DRAFT_QUANTIZATION, usual) == "int8"
     if path or (model.mtp and model.mtp.chained):
         _refuse(args, (flags.MULTI_LAYER,), "needs an MTP layer for each position, as MiMo has")
     chain = Speculation((1,) * _steps(args, USUAL_STEPS), 1, adaptive)

@@ -134,6 +134,20 @@ def test_what_is_mapped_says_so(targets):
     assert "moe_backend changes nothing" in line
 
 
+@pytest.mark.parametrize(
+    ("line", "int8"),
+    [
+        ("--dtype bfloat16", True),
+        ("--dtype bfloat16 +draft-model-quantization unquant", False),
+        ("--dtype bfloat16 --kernel-backend torch", False),
+        ("--dtype float32", False),
+    ],
+)
+def test_a_head_is_int8_where_that_is_faster(targets, line, int8):
+    llama = targets("llama")
+    assert settings_for(llama.folder, *llama.flags("EAGLE3"), *words(line)).drafter.int8 == int8
+
+
 def test_a_whole_model_is_no_draft(targets):
     with pytest.raises(UserError, match="is a model of its own"):
         settings_for(targets("llama").folder, "--speculative-draft", targets("qwen3").folder)
