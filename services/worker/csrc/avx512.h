@@ -3,7 +3,6 @@
 using Vec = float __attribute__((vector_size(64)));
 constexpr int kTileRows = 6;
 constexpr int tile_panels(int) { return 4; }
-constexpr int streamed_panels(int) { return 1; }  // One sequential read for each thread.
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Vec load(const F16* p) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p)); }

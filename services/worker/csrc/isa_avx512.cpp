@@ -9,6 +9,7 @@ namespace outrider::avx512 {
 #include "avx512.h"
 
 constexpr bool kPairProducts = false;
+constexpr int streamed_panels(int) { return 4; }  // Ice Lake reads four streams faster than one.
 
 #include "kernels.h"
 

@@ -10,6 +10,7 @@ namespace outrider::avx512bf16 {
 
 // Matmuls with bfloat16 weights round their inputs to bfloat16 too, and multiply them in pairs.
 constexpr bool kPairProducts = true;
+constexpr int streamed_panels(int) { return 1; }  // One sequential read for each thread.
 
 INLINE Vec add_pair_products(Vec sum, const Bf16* pair, Vec weight_pairs) {
   int32_t both;
