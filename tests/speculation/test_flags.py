@@ -148,6 +148,13 @@ def test_a_head_is_int8_where_that_is_faster(targets, line, int8):
     assert settings_for(llama.folder, *llama.flags("EAGLE3"), *words(line)).drafter.int8 == int8
 
 
+def test_a_heads_version_may_be_text(targets, tmp_path):
+    llama = targets("llama")
+    head = save_head(tmp_path, *draw_eagle3(llama.tensors, outrider_head_version="1"))
+    settings = settings_for(llama.folder, "--speculative-draft-model-path", head)
+    assert settings.drafter.folder == str(head)
+
+
 def test_a_whole_model_is_no_draft(targets):
     with pytest.raises(UserError, match="is a model of its own"):
         settings_for(targets("llama").folder, "--speculative-draft", targets("qwen3").folder)
