@@ -1,20 +1,23 @@
 """Messages to MessagePack and back. Decoding validates types, ranges and column lengths."""
 
+from functools import cache
 from typing import Any, get_args
 
 import msgspec
 import numpy as np
 
 from outrider.protocol import VERSION
-from outrider.protocol.control import Hello, Ready, Refused, Status, Welcome
+from outrider.protocol.control import Arrived, Hello, Meet, Ready, Refused, Status, Welcome
+from outrider.protocol.experts import CountExperts, ExpertLoad, ExpertReport, Place, QueryExperts
 from outrider.protocol.outputs import Text, Tokens
 from outrider.protocol.requests import Abort, Flush, Query, Stop, Submit
 from outrider.protocol.steps import Plan, Result, Trim
 
 Message = (
-    Hello | Welcome | Refused | Ready | Status
+    Hello | Welcome | Refused | Arrived | Meet | Ready | Status
     | Submit | Abort | Stop | Flush | Query
     | Plan | Result | Trim | Tokens | Text
+    | CountExperts | ExpertLoad | Place | QueryExperts | ExpertReport
 )  # fmt: skip
 
 
@@ -38,8 +41,14 @@ def _pack_column(column: Any) -> bytes:
 
 
 def _unpack_column(annotation: Any, data: Any) -> Any:
+    return np.frombuffer(data, _column_type(annotation))
+
+
+@cache
+def _column_type(annotation: Any) -> np.dtype[Any]:
     (scalar,) = get_args(get_args(annotation)[1])
-    return np.frombuffer(data, scalar)
+    kind: np.dtype[Any] = np.dtype(scalar)
+    return kind
 
 
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=_pack_column)

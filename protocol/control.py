@@ -36,6 +36,22 @@ class Refused(Tagged, frozen=True):
     reason: str
 
 
+class Arrived(Tagged, frozen=True):
+    """A worker has opened its device."""
+
+    kernel_variant: str
+
+
+class Meet(Tagged, frozen=True):
+    """Where a replica's ranks find each other. Its first rank says so before `Arrived`.
+
+    The scheduler tells them all once every rank has arrived.
+    """
+
+    host: str
+    port: Positive
+
+
 class FullCache(Record, frozen=True):
     """The pages of the layers that keep every position. A group's are numbered from 1."""
 
@@ -74,7 +90,7 @@ class Capacity(Record, frozen=True):
 
 
 class Ready(Tagged, frozen=True):
-    """From a worker to the scheduler, which passes it on once every service is connected."""
+    """From each worker to the scheduler, which passes on the capacity that they all have."""
 
     capacity: Capacity
 
@@ -85,14 +101,18 @@ class PageCounts(Record, frozen=True):
     cached_pages: Count  # Held by the prefix cache alone.
 
 
-class Status(Tagged, frozen=True):
-    ticket: Count
-    epoch: Count
-    processes: tuple[Process, ...]
+class GroupStatus(Record, frozen=True):
     kv: tuple[PageCounts, ...]  # For each cache group.
     running: Count
     waiting: Count
     preemptions: Count
-    step_age_s: float  # How long the worker has been on its current step; 0 when idle.
     tokens_per_s: float  # Over the last log interval.
     accept_length: float  # Tokens for each decode step of a row, since the start.
+
+
+class Status(Tagged, frozen=True):
+    ticket: Count
+    epoch: Count
+    processes: tuple[Process, ...]
+    step_age_s: float  # The longest that a replica has been on its current step; 0 when idle.
+    dp_groups: tuple[GroupStatus, ...]

@@ -1,5 +1,6 @@
 """What a checkpoint's `config.json` says, in one spelling for every family."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -145,6 +146,10 @@ class ExpertsSpec(Struct, frozen=True, tag="experts"):
 class LayerSpec(Struct, frozen=True):
     attention: GroupedSpec | LatentSpec
     mlp: MlpSpec | ExpertsSpec
+
+
+def has_experts(layers: Iterable[LayerSpec]) -> bool:
+    return any(isinstance(layer.mlp, ExpertsSpec) for layer in layers)
 
 
 class MtpLayout(Struct, frozen=True):

@@ -1,11 +1,13 @@
 """The resolved configuration. Nothing in it is missing, "auto" or still to be derived."""
 
+import zlib
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from outrider.protocol.drafters import DrafterSpec, Speculation
 from outrider.protocol.models import DType, ModelSpec
+from outrider.protocol.topology import Topology
 
 KvDType = Literal["float32", "bfloat16", "float16", "fp8_e4m3"]
 Device = Literal["cpu", "cuda"]
@@ -27,9 +29,31 @@ class SamplingDefaults(Struct, frozen=True):
     repetition_penalty: float
 
 
+class MoeBackends(Struct, frozen=True):
+    dispatcher: str  # "none", "all_to_all", or the name of a plug-in's entry point.
+    runner: KernelBackend
+
+
+class Placement(Struct, frozen=True):
+    """Where experts start. It has no layers if they are neither placed nor counted."""
+
+    layers: tuple[int, ...]  # The numbers of those with experts. A draft's follow the target's.
+    experts: int
+    slots: tuple[tuple[int, ...], ...]  # For each of those layers, the expert in each slot.
+    static_dispatch: bool
+
+
+class Balancing(Struct, frozen=True):
+    enabled: bool  # While serving.
+    interval_steps: int
+    nodes: int  # Router groups are kept whole on one of so many.
+    router_groups: int
+
+
 class Settings(Struct, frozen=True):
     """Fields that come from a flag carry its name; `/server_info` shows them all."""
 
+    version: str
     model_path: str
     model_folder: str
     fingerprint: str
@@ -63,10 +87,16 @@ class Settings(Struct, frozen=True):
     enable_deterministic_inference: bool
     cpu_threads: int
     cuda_graph_bs: tuple[int, ...]  # Padded sizes of recorded decode steps, ascending.
-    tp_size: int
-    dp_size: int
 
-    memory_bytes: int  # Free on the device at start-up.
+    topology: Topology
+    dist_timeout: float
+    disable_custom_all_reduce: bool
+    target_moe: MoeBackends
+    draft_moe: MoeBackends
+    placement: Placement
+    balancing: Balancing
+
+    memory_bytes: int  # Free on a rank's device at start-up. The sizes below are one DP group's.
     mem_fraction_static: float
     max_total_tokens: int  # A ceiling; a worker's `Capacity` has the pool's size.
     page_size: int
@@ -83,7 +113,12 @@ class Settings(Struct, frozen=True):
     def agreed(self) -> dict[str, str]:
         """The values that two services must share to work together."""
         names = (
+            "version",
             "fingerprint",
+            "load_format",
+            "device",
+            "kernel_backend",
+            "enable_deterministic_inference",
             "dtype",
             "quantization",
             "kv_cache_dtype",
@@ -93,14 +128,37 @@ class Settings(Struct, frozen=True):
             "chunked_prefill_size",
             "cuda_graph_bs",
             "speculation",
-            "tp_size",
-            "dp_size",
+            "disable_custom_all_reduce",
+            "target_moe",
+            "draft_moe",
         )
-        return {name: str(getattr(self, name)) for name in names}
+        drafter = structs.asdict(self.drafter)
+        values = {
+            **{name: getattr(self, name) for name in names},
+            **structs.asdict(self.topology),
+            "speculative_algorithm": self.drafter.__struct_config__.tag,
+            "drafter": _digest(
+                [v for name, v in drafter.items() if name not in ("path", "folder")]
+            ),
+            "expert_placement": _digest(self.placement),
+        }
+        return {name: str(value) for name, value in values.items()}
+
+
+def _digest(value: object) -> str:
+    return f"{zlib.crc32(repr(value).encode()):08x}"
+
+
+class Endpoint(Struct, frozen=True):
+    address: str  # As ZeroMQ spells it.
+    key: str  # The cluster's secret; empty for a link that is not encrypted.
+
+    def __repr__(self) -> str:
+        return self.address
 
 
 class Addresses(Struct, frozen=True):
-    """ZeroMQ endpoints of the two services that listen."""
+    """Of the two services that listen. The scheduler listens on each; others use the first."""
 
-    scheduler: str
-    detokenizer: str
+    scheduler: tuple[Endpoint, ...]
+    detokenizer: Endpoint

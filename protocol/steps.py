@@ -23,7 +23,7 @@ from outrider.protocol.scores import Scores
 class Pass(Record, frozen=True):
     """One forward pass, as every rank must see it to enter the same collectives."""
 
-    group_tokens: tuple[Count, ...]  # Each DP group's token count, padding included.
+    group_tokens: tuple[Count, ...]  # For each DP group of the replica, padding included.
 
 
 class Header(Record, frozen=True):

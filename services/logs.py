@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TextIO, cast
 
@@ -27,11 +28,11 @@ class Lines:
         pass
 
 
-def configure(level: LogLevel, service: str) -> None:
+def configure(level: LogLevel, service: str, fields: Mapping[str, object] = {}) -> None:
     shared: list[structlog.typing.Processor] = [
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="iso"),
-        lambda _logger, _method, event: {"service": service, **event},
+        lambda _logger, _method, event: {"service": service, **fields, **event},
         structlog.processors.format_exc_info,
     ]
     # Both renderers quote values, so users' text cannot forge a line.

@@ -1,4 +1,4 @@
-"""What a model plug-in may use. These names stay compatible; the rest of `outrider` is internal."""
+"""What a plug-in may use. These names stay compatible; the rest of `outrider` is internal."""
 
 from outrider.checkpoint.families import DIALECTS as _DIALECTS
 from outrider.checkpoint.families.common import Fields
@@ -17,18 +17,21 @@ from outrider.protocol.models import (
     Unscaled,
 )
 from outrider.worker.decoder import Block, Decoder, Model
-from outrider.worker.kernels.interface import Batch
+from outrider.worker.experts.interface import DispatchContext, Dispatcher, LocalExperts
+from outrider.worker.kernels.interface import Batch, Routes
 from outrider.worker.layers.attention import GroupedAttention
 from outrider.worker.layers.basic import GatedMLP, Linear, Residual, RMSNorm
 from outrider.worker.layers.experts import MixtureOfExperts
 from outrider.worker.layers.latent import LatentAttention
 from outrider.worker.layers.scope import Scope
+from outrider.worker.parallel.groups import Group
 
 __all__ = [
-    "Batch", "Block", "Decoder", "ExpertsSpec", "Family", "GatedMLP", "GroupedAttention",
-    "GroupedSpec", "IndexerSpec", "LatentAttention", "LatentSpec", "LayerSpec", "Linear",
-    "MixtureOfExperts", "MlpSpec", "Model", "ModelSpec", "RMSNorm", "Residual", "Rope", "Routing",
-    "Scope", "Unscaled", "UserError", "read_as",
+    "Batch", "Block", "Decoder", "DispatchContext", "Dispatcher", "ExpertsSpec",
+    "Family", "GatedMLP", "Group", "GroupedAttention", "GroupedSpec", "IndexerSpec",
+    "LatentAttention", "LatentSpec", "LayerSpec", "Linear", "LocalExperts", "MixtureOfExperts",
+    "MlpSpec", "Model", "ModelSpec", "RMSNorm", "Residual", "Rope", "Routes", "Routing", "Scope",
+    "Unscaled", "UserError", "read_as",
 ]  # fmt: skip
 
 

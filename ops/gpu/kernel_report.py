@@ -22,6 +22,7 @@ from outrider.config.resolve import resolve
 from outrider.selftest.checkpoints import REAL, TINY, write_description
 from outrider.worker.kernels.triton.backend import DeterministicTritonKernels, TritonKernels
 from outrider.worker.loading import load_runner, size_caches
+from outrider.worker.parallel.groups import Ranks
 
 MAX_THREADS = 1024
 SHAPES = {**REAL, **{f"tiny-{name}": config for name, config in TINY.items()}}
@@ -44,9 +45,9 @@ def main() -> None:
         folder = write_description(Path(scratch), config)
         flags += drafting_flags(folder / "head", config, args.drafter)
         settings = resolve(parse([str(folder), "--load-format", "dummy", *flags]), MACHINE)
-    groups = size_caches(settings)
+    groups, ranks = size_caches(settings), Ranks.unjoined(settings.topology, 0)
     for kind in (TritonKernels, DeterministicTritonKernels):
-        load_runner(settings, kind(platform, getattr(torch, settings.dtype)), groups)
+        load_runner(settings, kind(platform, getattr(torch, settings.dtype)), groups, ranks)
 
     rows = [_describe(binary) for binary in platform.compiled.values()]
     limit = platform.hardware.shared_bytes

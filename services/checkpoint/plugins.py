@@ -47,7 +47,7 @@ def find_plugin(architecture: str, package: str) -> str:
 
 
 @contextmanager
-def blaming(module: str) -> Iterator[None]:
+def blaming(module: str, kind: str = "model") -> Iterator[None]:
     """Turns a fault in a plug-in's code into one line, with the place."""
     try:
         yield
@@ -56,7 +56,7 @@ def blaming(module: str) -> Iterator[None]:
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         raise UserError(
-            f"the model plug-in {module} failed: {type(error).__name__}: {error} "
+            f"the {kind} plug-in {module} failed: {type(error).__name__}: {error} "
             f"({place.filename}, line {place.lineno})"
         ) from None
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 import yaml
 
-from outrider.checkpoint.files import read_text, user_path
+from outrider.checkpoint.files import read_text, user_path, without_nulls
 from outrider.config import flags, values
 from outrider.config.flags import Flag
 from outrider.errors import UserError
@@ -55,6 +55,23 @@ def parse(words: Sequence[str], extra: Sequence[Flag[Any]] = ()) -> Arguments:
     if path := given.get(flags.CONFIG.name):
         given = _read_config(user_path(str(path))) | given
     return Arguments(given)
+
+
+def with_object(
+    args: Arguments, holder: Flag[Any], fields: dict[str, Any], keys: Mapping[str, Flag[Any]]
+) -> Arguments:
+    """Takes the fields of one of vLLM's JSON flags as the flags that they stand for."""
+    merged = dict(args.given)
+    for key, value in without_nulls(fields).items():
+        if (flag := keys.get(values.name(key) if key.strip() else key)) is None:
+            raise UserError(f"{holder.name}: {key!r} is not supported, only {', '.join(keys)}")
+        try:
+            read = flag.read(str(value))
+        except ValueError as error:
+            raise UserError(f"{holder.name}: {key} {value!r}: {error}") from None
+        if merged.setdefault(flag.name, read) != read:
+            raise UserError(f"{holder.name}: {key} contradicts {flag.name}")
+    return Arguments(merged)
 
 
 def _read_words(

@@ -113,7 +113,7 @@ DEVICE = Flag(
     "`cpu`, or `cuda` for NVIDIA and AMD GPUs.",
 )
 BASE_GPU_ID = Flag(
-    "--base-gpu-id", integer(0, 1023), "0", "Rank r uses this GPU plus r, among the visible ones."
+    "--base-gpu-id", integer(0, 1023), "0", "A host's ranks use the visible GPUs from this one on."
 )
 KERNEL_BACKEND = Flag(
     "--kernel-backend",
@@ -126,7 +126,10 @@ DETERMINISTIC = switch(
     "Batch-invariant, slower `triton` kernels. The `native` kernels always are.",
 )
 CPU_THREADS = Flag(
-    "--cpu-threads", integer(1, 1024), "every allowed core", "Threads that run CPU kernels."
+    "--cpu-threads",
+    integer(1, 1024),
+    "the allowed cores, shared among ranks",
+    "A rank's threads for CPU kernels.",
 )
 DISABLE_GRAPHS = switch(
     "--disable-cuda-graph --disable-decode-cuda-graph --enforce-eager",
@@ -189,6 +192,115 @@ DISABLE_OVERLAP = switch(
     "--disable-overlap-schedule --no-async-scheduling",
     "Plan a step only once the previous one has ended.",
     "--async-scheduling",
+)
+
+MOST_RANKS = 1024
+TP_SIZE = Flag(
+    "--tp-size --tensor-parallel-size --tp -tp",
+    integer(1, MOST_RANKS),
+    "1",
+    "Ranks that share one copy of the model.",
+)
+DP_SIZE = Flag(
+    "--dp-size --data-parallel-size --dp -dp",
+    integer(1, MOST_RANKS),
+    "1",
+    "Replicas, each of `--tp-size` ranks.",
+)
+DP_ATTENTION = switch("--enable-dp-attention", "`--dp-size` counts attention groups instead.")
+ATTN_DP_SIZE = Flag(
+    "--attn-dp-size",
+    integer(1, MOST_RANKS),
+    "1",
+    "Attention groups in a replica. They divide its `--max-running-requests` and "
+    "`--chunked-prefill-size`.",
+)
+DISABLE_SHARED_MEMORY = switch(
+    "--disable-custom-all-reduce", "Ranks on one CPU host use gloo, and not shared memory."
+)
+NNODES = Flag("--nnodes", integer(1, MOST_RANKS), "1", "Hosts, which get equal shares of ranks.")
+NODE_RANK = Flag("--node-rank", integer(0, MOST_RANKS), "0", "This host's number. 0 serves HTTP.")
+DIST_INIT_ADDR = Flag(
+    "--dist-init-addr --nccl-init-addr", values.address, "none", "`HOST:PORT` of node 0."
+)
+MASTER_ADDR = Flag("--master-addr", text, "none", "That host alone.")
+MASTER_PORT = Flag("--master-port", integer(1, 65535), "29501", "That port alone.")
+CLUSTER_KEY = Flag(
+    "--cluster-key",
+    str.strip,
+    "`OUTRIDER_CLUSTER_KEY`",
+    "A secret of 16 characters or more, the same on every host. Needed off loopback.",
+)
+DIST_TIMEOUT = Flag(
+    "--dist-timeout", values.positive, "600", "Seconds to wait for every rank to arrive."
+)
+
+EP_SIZE = Flag(
+    "--ep-size --expert-parallel-size --ep",
+    integer(1, MOST_RANKS),
+    "1; `--tp-size` with an all-to-all dispatcher",
+    "Sets of whole experts in a replica.",
+)
+EXPERT_PARALLEL = switch("--enable-expert-parallel", "Makes `--ep-size` equal `--tp-size`.")
+DISPATCHER = Flag(
+    "--moe-a2a-backend --all2all-backend",
+    values.name,
+    "none",
+    "`none`, `all_to_all`, or a plug-in's name. A vendor's falls back to `all_to_all`.",
+)
+MOE_RUNNER = Flag(
+    "--moe-runner-backend --moe-backend",
+    values.name,
+    "as `--kernel-backend`",
+    "`torch` runs experts with the reference. A vendor's name means the default.",
+)
+DRAFT_DISPATCHER = Flag(
+    "--speculative-moe-a2a-backend", values.name, "the target's", "The draft's dispatcher."
+)
+DRAFT_MOE_RUNNER = Flag(
+    "--speculative-moe-runner-backend", values.name, "the target's", "The draft's expert kernels."
+)
+REDUNDANT_EXPERTS = Flag(
+    "--ep-num-redundant-experts", integer(0, 4096), "0", "Slots in a layer for copies of experts."
+)
+EXPERT_LOCATION = Flag(
+    "--init-expert-location --expert-placement-strategy",
+    text,
+    "trivial",
+    "`trivial`, `round_robin`, or a `.json` or `.pt` file or JSON text with a map or with loads.",
+)
+EXPERT_DISPATCH = Flag(
+    "--ep-dispatch-algorithm",
+    one_of("dynamic", "static"),
+    "dynamic",
+    "`dynamic` spreads tokens over an expert's copies; `static` gives each rank a near one.",
+)
+EPLB = switch("--enable-eplb", "Move experts while serving, to even out their load.")
+EPLB_ALGORITHM = Flag(
+    "--eplb-algorithm",
+    one_of(
+        *("auto", "deepseek", "deepseek_hierarchical"),
+        default="auto",
+        deepseek_vec="deepseek",
+        deepseek_vec_hierarchical="deepseek_hierarchical",
+    ),
+    "hierarchical where it can be",
+    "`deepseek`, or `deepseek_hierarchical` to keep each router group on one host.",
+)
+EPLB_STEPS = Flag(
+    "--eplb-rebalance-num-iterations", integer(1), "1000", "Steps between two rebalancings."
+)
+EPLB_CONFIG = Flag(
+    "--eplb-config",
+    values.json_object,
+    "none",
+    "vLLM's JSON object: `num_redundant_experts`, `policy`, `step_interval`.",
+)
+RECORD_EXPERTS = Flag(
+    "--expert-distribution-recorder-mode",
+    one_of("stat", stat_approx="stat"),
+    "on with `--ep-size`",
+    "`stat` counts each expert's load for `/expert_load`.",
 )
 
 MOST_DRAFTS = 31
@@ -287,6 +399,15 @@ SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
         MAX_RUNNING_REQUESTS, CHUNKED_PREFILL_SIZE, MAX_PREFILL_TOKENS, DISABLE_RADIX_CACHE,
         DISABLE_OVERLAP,
     ),
+    "Ranks and hosts": (
+        TP_SIZE, DP_SIZE, DP_ATTENTION, ATTN_DP_SIZE, DISABLE_SHARED_MEMORY, NNODES, NODE_RANK,
+        DIST_INIT_ADDR, MASTER_ADDR, MASTER_PORT, CLUSTER_KEY, DIST_TIMEOUT,
+    ),
+    "Experts": (
+        EP_SIZE, EXPERT_PARALLEL, DISPATCHER, MOE_RUNNER, DRAFT_DISPATCHER, DRAFT_MOE_RUNNER,
+        REDUNDANT_EXPERTS, EXPERT_LOCATION, EXPERT_DISPATCH, EPLB, EPLB_ALGORITHM, EPLB_STEPS,
+        EPLB_CONFIG, RECORD_EXPERTS,
+    ),
     "Speculation": (
         SPECULATIVE_ALGORITHM, DRAFT_PATH, DRAFT_REVISION, DRAFT_QUANTIZATION, SPECULATIVE_STEPS,
         SPECULATIVE_TOKENS, SPECULATIVE_TOPK, NGRAM_SHORTEST, NGRAM_LONGEST, MULTI_LAYER,
@@ -305,15 +426,7 @@ def _only(name: str, reason: str) -> Callable[[str], str]:
     return read
 
 
-_ONE_RANK = "the model runs on one rank"
 _EXACT = "a draft must be the model's own token, so that no answer changes"
-
-DRAFT_MOE_BACKEND = Flag(
-    "--speculative-moe-runner-backend",
-    text,
-    "",
-    "The draft's experts use the kernels of `--kernel-backend`.",
-)
 
 # Flags of other servers that change nothing here. Each one's help is logged when it is given.
 EQUIVALENT: tuple[Flag[Any], ...] = (
@@ -325,25 +438,18 @@ EQUIVALENT: tuple[Flag[Any], ...] = (
     switch("--skip-server-warmup", "The server sends itself no warm-up request."),
     switch("--disable-prefill-cuda-graph", "Prefill steps are never recorded."),
     switch("--enable-chunked-prefill --enable-mixed-chunk", "Prefill chunks mix with decodes."),
-    Flag("--attention-backend", text, "", "Attention uses the kernels of `--kernel-backend`."),
     Flag(
-        "--moe-runner-backend --moe-backend",
+        "--attention-backend --prefill-attention-backend --decode-attention-backend",
         text,
         "",
-        "Experts use the kernels of `--kernel-backend`.",
+        "The built-in kernels of `--kernel-backend` stand in for `fa3`, `flashinfer`, `aiter` "
+        "and the rest.",
     ),
-    DRAFT_MOE_BACKEND,
     Flag(
         "--speculative-draft-attention-backend --speculative-attention-mode",
         text,
         "",
         "Verifying and drafting use the kernels of `--kernel-backend`.",
-    ),
-    Flag(
-        "--speculative-moe-a2a-backend",
-        _only("none", "every expert is on the one rank"),
-        "",
-        "Only none, the default, is accepted.",
     ),
     *(
         Flag(
@@ -360,28 +466,27 @@ EQUIVALENT: tuple[Flag[Any], ...] = (
         "",
         "Requests start in order of arrival, and a common prefix is computed once.",
     ),
-    *(
-        Flag(names, _only("1", _ONE_RANK), "", "Only 1, the default, is accepted.")
-        for names in (
-            "--tp-size --tensor-parallel-size --tp -tp",
-            "--dp-size --data-parallel-size --dp -dp",
-            "--attn-dp-size",
-            "--ep-size --ep",
-            "--pp-size --pipeline-parallel-size --pp -pp",
-            "--nnodes",
-        )
+    Flag(
+        "--pp-size --pipeline-parallel-size --pp -pp",
+        _only("1", "there are no pipeline stages; --tp-size can span hosts"),
+        "",
+        "Only 1, the default, is accepted.",
     ),
+    Flag("--load-balance-method", text, "", "Requests go to a group by cached prefix and load."),
+    switch("--enable-dp-lm-head", "Each attention group always has its own output head."),
+    Flag("--moe-dense-tp-size", integer(1), "", "Dense MLPs are split within an attention group."),
+    Flag("--deepep-mode", text, "", "A dispatcher is told of each step whether it is recorded."),
 )
+
+# Variables of other servers that change nothing here, with what is logged when one is set.
+EQUIVALENT_VARIABLES: Mapping[str, str] = {
+    "SGLANG_ENABLE_SPEC_V2": "Speculation overlaps with scheduling as any other step does.",
+    "SGLANG_USE_AITER": "The built-in kernels of `--kernel-backend` stand in for AITER's.",
+    "VLLM_ROCM_USE_AITER": "The built-in kernels of `--kernel-backend` stand in for AITER's.",
+}
 
 # Flags of other servers that are refused, by the reason given.
 REFUSED: Mapping[str, str] = {
-    _ONE_RANK: """
-        --enable-dp-attention --enable-expert-parallel --enable-dp-lm-head --load-balance-method
-        --node-rank --dist-init-addr --master-addr --master-port""",
-    "every expert is on the one rank": """
-        --moe-a2a-backend --all2all-backend --enable-eplb
-        --eplb-algorithm --eplb-config --ep-num-redundant-experts --init-expert-location
-        --expert-placement-strategy --ep-dispatch-algorithm""",
     "drafts are chains and not trees": """
         --speculative-ngram-min-bfs-breadth --speculative-ngram-max-bfs-breadth""",
     "a head drafts from its own vocabulary, as those of outrider train-draft do": """

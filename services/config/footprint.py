@@ -1,21 +1,24 @@
-"""What a model takes in memory, and the pages that a device then has room for."""
+"""What a rank's share of a model takes in memory, and the pages that a device then has room for."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from outrider.config.layouts import rank_share
 from outrider.errors import UserError
 from outrider.protocol.control import CacheGroups, FullCache, WindowCache, window_pages
 from outrider.protocol.drafters import Speculation
-from outrider.protocol.models import DType, GroupedSpec, LatentSpec, ModelSpec
+from outrider.protocol.models import DType, ExpertsSpec, GroupedSpec, LatentSpec, ModelSpec
 from outrider.protocol.scores import SCORE_ROWS
 from outrider.protocol.settings import KvDType, Settings, dtype_bytes
+from outrider.protocol.topology import Topology
 
 GIB = 1 << 30
 GPU_SHARE = 0.9  # The most that weights and KV take by default.
 # BLAS work spaces, loaded kernels and the graphs themselves.
 LIBRARY_BYTES = GIB
+NCCL_BYTES = 2 * GIB  # A guess, for the buffers of two communicators.
 DRAFT_GRAPH_BYTES = GIB // 8  # A guess, for the two more graphs a size of each draft length.
 INDEX_SCORE_BYTES = GIB // 2  # The indexer scores as many tokens at a time as this holds.
 USEFUL_TOKENS = 8192  # Advice leaves room for at least this much KV.
@@ -48,7 +51,8 @@ def binding(window: int | None, context: int) -> int | None:
 
 
 def estimate(
-    model: ModelSpec,
+    whole: ModelSpec,
+    topology: Topology,
     dtype: DType,
     kv_dtype: KvDType,
     quantization: str,
@@ -56,6 +60,7 @@ def estimate(
     speculation: Speculation,
 ) -> Footprint:
     """From the config alone, for defaults. It errs low; building the model gives the truth."""
+    model = rank_share(whole, topology)
     size = _QUANTISED_BYTES.get(quantization, dtype_bytes(dtype))
     caches: Counter[int | None] = Counter()
     for attention in (layer.attention for layer in model.layers):
@@ -69,13 +74,13 @@ def estimate(
 
 
 def estimate_for(s: Settings) -> Footprint:
-    return estimate(
-        s.model, s.dtype, s.kv_cache_dtype, s.quantization, s.context_length, s.speculation
-    )
+    types = s.dtype, s.kv_cache_dtype, s.quantization
+    return estimate(s.model, s.topology, *types, s.context_length, s.speculation)
 
 
 def working_bytes(
     model: ModelSpec,
+    topology: Topology,
     dtype: DType,
     speculation: Speculation,
     chunk: int,
@@ -84,10 +89,17 @@ def working_bytes(
     page_size: int,
 ) -> int:
     """An estimate of what a GPU holds beside weights and KV. Start-up tries the largest step."""
-    hidden, layers = model.hidden_size, set(model.layers)
-    widest = max(layer.attention.activations + layer.mlp.activations(hidden) for layer in layers)
+    hidden, layers = model.hidden_size, set(rank_share(model, topology).layers)
+    # Experts see every group's tokens, and a rank also keeps what the others send it.
+    visits = topology.attn_dp_size * (2 if topology.ep_size > 1 else 1)
+    widest = max(
+        layer.attention.activations
+        + layer.mlp.activations(hidden) * (visits if isinstance(layer.mlp, ExpertsSpec) else 1)
+        for layer in layers
+    )
     per_token = (4 * hidden + widest) * dtype_bytes(dtype)
-    per_sample = model.vocab_size * (dtype_bytes(dtype) + 4)  # Logits, and tallies for penalties.
+    logits = dtype_bytes(dtype) * (2 if topology.group_size > 1 else 1)  # Gathered, then joined.
+    per_sample = model.vocab_size * (logits + 4)  # With tallies for penalties.
     verified = running * (speculation.most + 1)
     mixed_step = (chunk + verified) * per_token + max(verified, SCORE_ROWS) * per_sample
     graphs = verified * (per_token + per_sample)
@@ -95,9 +107,8 @@ def working_bytes(
         mixed_step += min(INDEX_SCORE_BYTES, 4 * context * (chunk + verified))
         graphs += min(INDEX_SCORE_BYTES, 4 * context * verified)
     tables = 4 * (running + 1) * (context + 2 * context // page_size)
-    libraries = LIBRARY_BYTES + DRAFT_GRAPH_BYTES * (
-        speculation.most if speculation.adaptive else 0
-    )
+    libraries = LIBRARY_BYTES + (NCCL_BYTES if topology.tp_size > 1 else 0)
+    libraries += DRAFT_GRAPH_BYTES * (speculation.most if speculation.adaptive else 0)
     return 2 * (mixed_step + graphs) + tables + libraries  # Doubled for fragmentation.
 
 
@@ -151,7 +162,8 @@ def _spare(settings: Settings, footprint: Footprint) -> int:
 
 
 def _refusal(settings: Settings, footprint: Footprint) -> str:
-    taken = f"its weights take {gib(footprint.fixed_bytes)}"
+    whose = "each rank's" if settings.topology.ranks > 1 else "its"
+    taken = f"{whose} weights take {gib(footprint.fixed_bytes)}"
     if reserved := _reserved(settings, footprint):
         taken += f" and its window layers' KV {gib(reserved)}"
     return (
@@ -165,6 +177,7 @@ def _refusal(settings: Settings, footprint: Footprint) -> str:
 def _remedies(s: Settings, footprint: Footprint) -> Iterator[str]:
     """Each names every flag that matters, since defaults would move with the change."""
     rows, chunk, memory = s.max_running_requests, s.chunked_prefill_size, s.memory_bytes
+    groups, each = s.topology.attn_dp_size, " a rank" * (s.topology.ranks > 1)
     tokens = min(s.context_length, USEFUL_TOKENS) + 2 * s.page_size
 
     def needs(rows: int, chunk: int, saved: float = 0) -> tuple[float, float]:
@@ -172,7 +185,8 @@ def _remedies(s: Settings, footprint: Footprint) -> Iterator[str]:
         static = footprint.fixed_bytes - saved + tokens * footprint.token_bytes
         static += footprint.window_bytes(s.page_size, rows + 1, chunk)
         sizes = s.speculation, chunk, rows, s.context_length, s.page_size
-        return static, static / 19 if s.device == "cpu" else working_bytes(s.model, s.dtype, *sizes)
+        on_gpu = working_bytes(s.model, s.topology, s.dtype, *sizes)
+        return static, static / 19 if s.device == "cpu" else on_gpu
 
     def flags(rows: int, chunk: int, memory: int, saved: float = 0) -> str:
         """Empty if they would not be enough."""
@@ -184,8 +198,9 @@ def _remedies(s: Settings, footprint: Footprint) -> Iterator[str]:
             fraction = min(fraction, GPU_SHARE)
         named = f"--mem-fraction-static {fraction}"
         if footprint.window_token_bytes or rows != s.max_running_requests:
-            named += f" --max-running-requests {rows}"
-        return named + f" --chunked-prefill-size {chunk}" * (chunk != s.chunked_prefill_size)
+            named += f" --max-running-requests {rows * groups}"
+        shorter = chunk != s.chunked_prefill_size
+        return named + f" --chunked-prefill-size {chunk * groups}" * shorter
 
     modest = [(rows, chunk), *((min(rows, most), min(chunk, 512)) for most in (16, 1))]
     if found := next(filter(None, (flags(*limits, memory) for limits in modest)), ""):
@@ -197,7 +212,7 @@ def _remedies(s: Settings, footprint: Footprint) -> Iterator[str]:
     if (
         larger := math.ceil(max(static / GPU_SHARE, static + working) * 1.002 / GIB)
     ) * GIB > memory:
-        yield f"{larger} GiB of memory and {flags(rows, chunk, larger * GIB)}"
+        yield f"{larger} GiB of memory{each} and {flags(rows, chunk, larger * GIB)}"
 
 
 def gib(size: float) -> str:

@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -15,34 +15,43 @@ import psutil
 from outrider.errors import UserError
 from outrider.protocol.settings import Device
 
+CGROUP = Path("/sys/fs/cgroup")
+
 # Measured in a process that has opened the GPU, as the worker will have.
 _GPU_PROBE = """
 import sys, torch
-index, count = int(sys.argv[1]), torch.cuda.device_count() if torch.cuda.is_available() else 0
-if 0 < count <= index:
-    sys.exit(f"--base-gpu-id is {index}, but the visible GPUs are 0 to {count - 1}")
-print(torch.cuda.mem_get_info(index)[0] if count else 0)
+first, wanted = map(int, sys.argv[1:])
+count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+if 0 < count <= first and wanted == 1:
+    sys.exit(f"--base-gpu-id is {first}, but the visible GPUs are 0 to {count - 1}")
+if 0 < count < first + wanted:
+    sys.exit(f"{wanted} ranks here need GPUs {first} to {first + wanted - 1}, of {count} visible")
+print(min(torch.cuda.mem_get_info(first + i)[0] for i in range(wanted)) if count else 0)
 """
 
 
 @dataclass(frozen=True, slots=True)
 class Machine:
     device: Device
-    memory_bytes: int  # Available on that device now.
+    memory_bytes: int  # Available now: on the host, or on the fullest of the GPUs.
     cores: int
     native_kernels: bool
     triton: Literal["missing", "compiler", "interpreter"]
 
+    def share(self, ranks: int) -> "Machine":
+        """What each of so many ranks gets. Each has a GPU of its own."""
+        memory = self.memory_bytes // (ranks if self.device == "cpu" else 1)
+        return replace(self, memory_bytes=max(1, memory), cores=max(1, self.cores // ranks))
 
-def inspect(device: str, gpu_index: int) -> Machine:
-    gpu_bytes = 0 if device == "cpu" else _free_gpu_bytes(gpu_index)
+
+def inspect(device: str, first_gpu: int, gpus: int = 1) -> Machine:
+    gpu_bytes = 0 if device == "cpu" else _free_gpu_bytes(first_gpu, gpus)
     if device == "cuda" and not gpu_bytes:
         raise UserError("--device cuda: torch finds no GPU; is it a CUDA or ROCm build?")
-    cgroup = Path("/sys/fs/cgroup")
     return Machine(
         device="cuda" if gpu_bytes else "cpu",
-        memory_bytes=gpu_bytes or available_memory(cgroup),
-        cores=allowed_cores(cgroup),
+        memory_bytes=gpu_bytes or available_memory(CGROUP),
+        cores=allowed_cores(CGROUP),
         native_kernels=importlib.util.find_spec("outrider.worker._native") is not None,
         triton=_triton_mode(),
     )
@@ -79,7 +88,7 @@ def _numbers(path: Path) -> list[int]:
         return []
 
 
-def _free_gpu_bytes(index: int) -> int:
+def _free_gpu_bytes(first: int, count: int) -> int:
     torch = importlib.util.find_spec("torch")
     if torch is None or torch.origin is None:
         raise UserError("torch is not installed")
@@ -89,7 +98,9 @@ def _free_gpu_bytes(index: int) -> int:
     if not (gpu_build and driver):  # Importing torch takes seconds, so rule it out first.
         return 0
     probe = subprocess.run(
-        [sys.executable, "-P", "-c", _GPU_PROBE, str(index)], capture_output=True, text=True
+        [sys.executable, "-P", "-c", _GPU_PROBE, str(first), str(count)],
+        capture_output=True,
+        text=True,
     )
     if probe.returncode:
         reason = probe.stderr.strip().rpartition("\n")[2]

@@ -44,6 +44,7 @@ def markdown() -> str:
         lines.append("")
     lines += ["## Accepted, with one log line", "", "| Flag | Here |", "| --- | --- |"]
     lines += [f"| {_quoted(flag.names)} | {flag.help} |" for flag in flags.EQUIVALENT]
+    lines += [f"| `{name}=1` | {help} |" for name, help in flags.EQUIVALENT_VARIABLES.items()]
     lines += ["", "## Refused", "", "| Flags | Reason |", "| --- | --- |"]
     lines += [f"| {_quoted(names)} | {reason} |" for reason, names in flags.REFUSED.items()]
     return "\n".join(lines) + "\n"

@@ -3,13 +3,14 @@
 import hashlib
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
 import msgspec
 
+from outrider import __version__
 from outrider.checkpoint import generation, hub
 from outrider.checkpoint.files import read_json, read_optional_json, user_path, without_nulls
 from outrider.checkpoint.plugins import find_plugin, read_with
@@ -18,14 +19,22 @@ from outrider.checkpoint.shards import StoredTensor, count_mtp_layers, list_tens
 from outrider.checkpoint.spec import architecture_of, read_built_in, read_spec
 from outrider.config import flags
 from outrider.config.arguments import Arguments
+from outrider.config.experts import (
+    moe_backends,
+    resolve_placement,
+    with_eplb_config,
+)
 from outrider.config.flags import Flag
+from outrider.config.hosts import launchers
+from outrider.config.layouts import check_layout, requested_topology
 from outrider.config.machine import Machine, inspect
 from outrider.config.sizing import derive_sizes, recorded_sizes
-from outrider.config.speculation import resolve_drafter, speculation_notices
+from outrider.config.speculation import draft_layers, resolve_drafter, with_speculative_config
 from outrider.errors import UserError
 from outrider.protocol.drafters import HeadSpec
-from outrider.protocol.models import DType, ModelSpec
+from outrider.protocol.models import DType, LayerSpec, ModelSpec, has_experts
 from outrider.protocol.settings import KernelBackend, KvDType, LogLevel, Settings
+from outrider.protocol.topology import Topology
 
 PACKAGE_VARIABLE = "SGLANG_EXTERNAL_MODEL_PACKAGE"
 
@@ -39,7 +48,15 @@ def listen_address(args: Arguments) -> tuple[str, int]:
 
 
 def inspect_machine(args: Arguments) -> Machine:
-    return inspect(args.get(flags.DEVICE, "auto"), args.get(flags.BASE_GPU_ID, 0))
+    topology = requested_topology(args)
+    own = launchers(args).ranks(topology.ranks)
+    first = args.get(flags.BASE_GPU_ID, 0) + own.start % max(1, topology.node_size)
+    return inspect(args.get(flags.DEVICE, "auto"), first, max(1, len(own)))
+
+
+def with_objects(args: Arguments) -> Arguments:
+    """With vLLM's JSON flags spelt out."""
+    return with_eplb_config(with_speculative_config(args))
 
 
 def resolve(args: Arguments, machine: Machine) -> Settings:
@@ -50,13 +67,14 @@ def describe(args: Arguments, machine: Machine) -> Settings:
     """From the small files alone, which show most mistakes before weights are downloaded."""
     if flags.MODEL_PATH not in args:
         raise UserError("no model: give a folder or hub id, as in outrider serve --model-path M")
+    args = with_objects(args)
     source = args.get(flags.MODEL_PATH, "")
     revision = args.get(flags.REVISION, "main")
     backend = kernel_backend(args, machine)
 
     folder = hub.fetch_description(source, revision)
     config = without_nulls(read_json(folder / "config.json") | args.get(flags.MODEL_OVERRIDES, {}))
-    plugin = find_plugin(architecture_of(config), _external_package(args))
+    plugin = find_plugin(architecture_of(config), external_package(args))
     model = _read_model(folder, config, plugin)
     generation_config = read_optional_json(folder / "generation_config.json")
     obeyed = generation_config if args.get(flags.SAMPLING_DEFAULTS, "model") == "model" else {}
@@ -65,16 +83,26 @@ def describe(args: Arguments, machine: Machine) -> Settings:
     quantization = _quantization(args, model)
     small_heads = backend == "native" and dtype != "float32"  # A CPU drafts as fast as it reads.
     drafter, speculation = resolve_drafter(args, model, quantization, small_heads)
-    sizes = derive_sizes(args, model, machine, dtype, kv_dtype, quantization, speculation)
+
+    drafting, moe = draft_layers(drafter, model), moe_backends(args, backend)
+    used = [b for b, own in zip(moe, (model.layers, drafting), strict=True) if has_experts(own)]
+    layers = *model.layers, *drafting
+    topology = _topology(args, layers, any(each.dispatcher != "none" for each in used))
+    placement, balancing = resolve_placement(args, layers, len(model.layers), topology)
+    machine = machine.share(topology.node_size)
+    sizes = derive_sizes(args, model, topology, machine, dtype, kv_dtype, quantization, speculation)
 
     tokenizer = args.get(flags.TOKENIZER_PATH, source)
     tokenizer_folder = folder if tokenizer == source else hub.fetch_tokenizer(tokenizer)
     template = _chat_template(args, tokenizer_folder)
 
     load_format = cast(Literal["safetensors", "dummy"], args.get(flags.LOAD_FORMAT, "safetensors"))
-    recorded = backend != "torch" and not args.get(flags.DISABLE_GRAPHS, False)
+    slow = "torch" in (backend, *(each.runner for each in used))
+    exact = not slow and (backend == "native" or args.get(flags.DETERMINISTIC, False))
+    recorded = not slow and not args.get(flags.DISABLE_GRAPHS, False)
     host, port = listen_address(args)
     return Settings(
+        version=__version__,
         model_path=source,
         model_folder=str(folder),
         fingerprint=_fingerprint(model, {}),
@@ -102,13 +130,18 @@ def describe(args: Arguments, machine: Machine) -> Settings:
         device=machine.device,
         base_gpu_id=args.get(flags.BASE_GPU_ID, 0),
         kernel_backend=backend,
-        enable_deterministic_inference=backend == "native" or args.get(flags.DETERMINISTIC, False),
+        enable_deterministic_inference=exact,
         cpu_threads=args.get(flags.CPU_THREADS, machine.cores),
         cuda_graph_bs=(
             recorded_sizes(args, machine.device, sizes.max_running_requests) if recorded else ()
         ),
-        tp_size=1,
-        dp_size=1,
+        topology=topology,
+        dist_timeout=args.get(flags.DIST_TIMEOUT, 600.0),
+        disable_custom_all_reduce=args.get(flags.DISABLE_SHARED_MEMORY, False),
+        target_moe=moe[0],
+        draft_moe=moe[1],
+        placement=placement,
+        balancing=balancing,
         memory_bytes=machine.memory_bytes,
         mem_fraction_static=sizes.mem_fraction_static,
         max_total_tokens=sizes.max_total_tokens,
@@ -142,32 +175,6 @@ def with_files(described: Settings) -> Settings:
     return msgspec.structs.replace(described, model_folder=str(folder), fingerprint=fingerprint)
 
 
-def notices(args: Arguments, settings: Settings) -> Iterator[str]:
-    """A line for each flag that was mapped, or could not have its full effect."""
-    for flag in flags.EQUIVALENT:
-        if flag in args:
-            yield f"{flag.name} changes nothing here. {flag.help}"
-    yield from speculation_notices(args, settings.drafter)
-    for flag in (flags.GRAPH_SIZES, flags.GRAPH_MAX_SIZE):
-        if flag in args and not settings.cuda_graph_bs:
-            yield f"{flag.name} changes nothing: no steps are recorded with these flags."
-    if flags.DETERMINISTIC in args and settings.kernel_backend == "native":
-        yield f"{flags.DETERMINISTIC.name} changes nothing: the native kernels always are."
-    if flags.BASE_GPU_ID in args and settings.device == "cpu":
-        yield "--base-gpu-id changes nothing: the device is the CPU."
-    if flags.REVISION in args and hub.is_folder(settings.model_path):
-        yield "--revision changes nothing: the model is a local folder."
-    if args.get(flags.MAX_TOTAL_TOKENS, settings.max_total_tokens) > settings.max_total_tokens:
-        yield f"--max-total-tokens is lowered to whole pages that fit: {settings.max_total_tokens}."
-    if (package := _external_package(args)) and package != settings.model_plugin:
-        yield (
-            f"--external-model-package {package} changes nothing: "
-            f"it does not supply {settings.model.architecture}."
-        )
-    if flags.QUANTIZATION in args and settings.quantization != "int8":
-        yield "--quantization changes nothing: the format is read from the checkpoint."
-
-
 def kernel_backend(args: Arguments, machine: Machine) -> KernelBackend:
     on_cpu, interprets = machine.device == "cpu", machine.triton == "interpreter"
     needs = {
@@ -196,7 +203,15 @@ def kernel_backend(args: Arguments, machine: Machine) -> KernelBackend:
     return cast(KernelBackend, chosen)
 
 
-def _external_package(args: Arguments) -> str:
+def _topology(args: Arguments, layers: Sequence[LayerSpec], all_to_all: bool) -> Topology:
+    topology = requested_topology(args)
+    if all_to_all and flags.EP_SIZE not in args:
+        topology = msgspec.structs.replace(topology, ep_size=topology.tp_size)
+    check_layout(args, topology, layers, args.get(flags.REDUNDANT_EXPERTS, 0), all_to_all)
+    return topology
+
+
+def external_package(args: Arguments) -> str:
     return args.get(flags.EXTERNAL_MODEL_PACKAGE, os.environ.get(PACKAGE_VARIABLE, "")).strip()
 
 

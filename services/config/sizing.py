@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 from outrider.config import flags
 from outrider.config.arguments import Arguments
+from outrider.config.flags import Flag
 from outrider.config.footprint import GPU_SHARE, estimate, fitting_pages, working_bytes
+from outrider.config.hosts import launchers
 from outrider.config.machine import Machine
 from outrider.errors import UserError
 from outrider.protocol.drafters import Speculation
 from outrider.protocol.models import DType, ModelSpec
 from outrider.protocol.settings import Device, KvDType
+from outrider.protocol.topology import Topology
 
 # A pool of this many tokens for each running request lets typical ones finish unpreempted.
 TYPICAL_REQUEST_TOKENS = 256
@@ -29,27 +32,30 @@ class Sizes:
 def derive_sizes(
     args: Arguments,
     model: ModelSpec,
+    topology: Topology,
     machine: Machine,
     dtype: DType,
     kv_dtype: KvDType,
     quantization: str,
     speculation: Speculation,
 ) -> Sizes:
-    """Always complete, even for a model that does not fit: only building it can tell that."""
+    """For one DP group. Complete even for a model that does not fit: only building it can tell."""
     on_cpu, memory = machine.device == "cpu", machine.memory_bytes
     context = args.get(flags.CONTEXT_LENGTH, model.max_positions)
     if context > model.max_positions:
         raise UserError(
             f"--context-length {context} is more than the model's {model.max_positions} positions"
         )
-    rough = estimate(model, dtype, kv_dtype, quantization, context, speculation)
+    rough = estimate(model, topology, dtype, kv_dtype, quantization, context, speculation)
     page_size = args.get(flags.PAGE_SIZE, 16)
-    chunk = _chunk_tokens(args, context, 512 if on_cpu else 8192)
-    most_running = args.get(flags.MAX_RUNNING_REQUESTS, 64 if on_cpu else 512)
+    groups = topology.attn_dp_size
+    chunk = _chunk_tokens(args, context, groups, 512 if on_cpu else 8192)
+    most_running = _divided(args, flags.MAX_RUNNING_REQUESTS, groups, 64 if on_cpu else 512)
     if on_cpu:  # The host is shared, so KV gets half of what the weights leave.
         usual = min(0.95, (1 + rough.weight_bytes / memory) / 2)
     else:
-        working = working_bytes(model, dtype, speculation, chunk, most_running, context, page_size)
+        steps = speculation, chunk, most_running, context, page_size
+        working = working_bytes(model, topology, dtype, *steps)
         usual = min(GPU_SHARE, max(0, 1 - working / memory))
     fraction = args.get(flags.MEM_FRACTION, math.floor(1000 * usual) / 1000)
     kv_bytes = int(fraction * memory) - rough.weight_bytes
@@ -68,15 +74,21 @@ def derive_sizes(
             0.25 if rough.token_bytes else 0.75
         )
         affordable = max(1, min(affordable, int(share / row_bytes)))
-    running = args.get(flags.MAX_RUNNING_REQUESTS, min(affordable, pages, most_running))
+    # Launchers must agree on it, and each sees a little more or less free memory.
+    fixed = flags.MAX_RUNNING_REQUESTS in args or launchers(args).count > 1
+    running = most_running if fixed else min(affordable, pages, most_running)
     return Sizes(context, page_size, fraction, tokens, running, chunk)
 
 
-def _chunk_tokens(args: Arguments, context: int, usual: int) -> int:
-    chunk = args.get(flags.CHUNKED_PREFILL_SIZE, usual)
-    if chunk == 0:
+def _divided(args: Arguments, flag: Flag[int], groups: int, usual: int) -> int:
+    """A group's share of a replica's limit. Experts see every group's tokens in one step."""
+    return -(-args.get(flag, 0) // groups) if flag in args else usual // min(groups, 8)
+
+
+def _chunk_tokens(args: Arguments, context: int, groups: int, usual: int) -> int:
+    if (given := args.get(flags.CHUNKED_PREFILL_SIZE, usual)) == 0:
         raise UserError("--chunked-prefill-size 0: expected a positive number, or -1")
-    chunk = context if chunk < 0 else chunk
+    chunk = context if given < 0 else _divided(args, flags.CHUNKED_PREFILL_SIZE, groups, usual)
     return min(chunk, args.get(flags.MAX_PREFILL_TOKENS, chunk))
 
 

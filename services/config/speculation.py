@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from outrider.checkpoint.files import user_path, without_nulls
+from outrider.checkpoint.files import user_path
 from outrider.checkpoint.heads import read_head
 from outrider.config import flags
-from outrider.config.arguments import Arguments
+from outrider.config.arguments import Arguments, with_object
 from outrider.config.flags import Flag
 from outrider.errors import UserError
 from outrider.protocol.drafters import (
@@ -17,7 +17,7 @@ from outrider.protocol.drafters import (
     NoDrafter,
     Speculation,
 )
-from outrider.protocol.models import ModelSpec
+from outrider.protocol.models import LayerSpec, ModelSpec
 
 USUAL_STEPS, USUAL_NGRAM_STEPS = 3, 7
 USUAL_MATCHES = 1, 12
@@ -28,20 +28,20 @@ _VLLM_KEYS: Mapping[str, Flag[Any]] = {
     "revision": flags.DRAFT_REVISION,
     "quantization": flags.DRAFT_QUANTIZATION,
     "num_speculative_tokens": flags.SPECULATIVE_STEPS,
-    "moe_backend": flags.DRAFT_MOE_BACKEND,
+    "moe_backend": flags.DRAFT_MOE_RUNNER,
     "prompt_lookup_min": flags.NGRAM_SHORTEST,
     "prompt_lookup_max": flags.NGRAM_LONGEST,
 }
+_DRAFT_RANKS = "draft_tensor_parallel_size"
 _NGRAM_FLAGS = flags.NGRAM_SHORTEST, flags.NGRAM_LONGEST
 
 
 def resolve_drafter(
-    given: Arguments, model: ModelSpec, quantization: str, small_heads: bool
+    args: Arguments, model: ModelSpec, quantization: str, small_heads: bool
 ) -> tuple[DrafterSpec, Speculation]:
     """With `small_heads`, a head is int8 unless a flag says otherwise."""
-    args = _with_vllm_config(given)
     path = _head_path(args)
-    algorithm = args.get(flags.SPECULATIVE_ALGORITHM, "EAGLE" if path else _implied(given))
+    algorithm = args.get(flags.SPECULATIVE_ALGORITHM, "EAGLE" if path else _implied(args))
     if algorithm == "NONE":
         _refuse(args, flags.SECTIONS["Speculation"][1:], "needs --speculative-algorithm")
         return NoDrafter(), Speculation.off()
@@ -83,13 +83,12 @@ def resolve_drafter(
     return MtpSpec(steps, int8), Speculation(tuple(range(1, steps + 1)), steps, adaptive)
 
 
-def speculation_notices(given: Arguments, drafter: DrafterSpec) -> Iterator[str]:
-    args = _with_vllm_config(given)
+def speculation_notices(args: Arguments, drafter: DrafterSpec) -> Iterator[str]:
     asked = args.get(flags.SPECULATIVE_ALGORITHM, _kind(drafter))
     if isinstance(drafter, HeadSpec) and asked != _kind(drafter):
         yield f"--speculative-algorithm {asked} becomes {_kind(drafter)}, which the draft is."
-    if flags.DRAFT_MOE_BACKEND in args and flags.DRAFT_MOE_BACKEND not in given:
-        yield f"--speculative-config: moe_backend changes nothing. {flags.DRAFT_MOE_BACKEND.help}"
+    if args.get(flags.SPECULATIVE_CONFIG, {}).get(_DRAFT_RANKS):
+        yield f"--speculative-config: {_DRAFT_RANKS} changes nothing: it is split as the model is."
     if flags.MULTI_LAYER in args:
         yield f"{flags.MULTI_LAYER.name} changes nothing: these MTP layers are always used so."
     if isinstance(drafter, MtpSpec) and flags.DRAFT_PATH in args:
@@ -100,33 +99,27 @@ def _kind(drafter: DrafterSpec) -> str:
     return str(drafter.__struct_config__.tag)
 
 
-def _implied(given: Arguments) -> str:
+def _implied(args: Arguments) -> str:
     """vLLM takes a config without a method or a model to mean the MTP layers."""
-    return "NEXTN" if given.get(flags.SPECULATIVE_CONFIG, {}) else "NONE"
+    return "NEXTN" if args.get(flags.SPECULATIVE_CONFIG, {}) else "NONE"
 
 
-def _with_vllm_config(args: Arguments) -> Arguments:
-    merged = dict(args.given)
-    config = without_nulls(args.get(flags.SPECULATIVE_CONFIG, {}))
-    for key, value in config.items():
-        if (name := key.lower().replace("-", "_")) == "draft_tensor_parallel_size" and str(
-            value
-        ) == "1":
-            continue
-        if (flag := _VLLM_KEYS.get(name)) is None:
-            known = ", ".join(_VLLM_KEYS)
-            raise UserError(f"--speculative-config: {key!r} is not supported, only {known}")
+def with_speculative_config(args: Arguments) -> Arguments:
+    for key, value in args.get(flags.SPECULATIVE_CONFIG, {}).items():
+        name = key.lower().replace("-", "_")
         if name == "method" and str(value).lower().endswith("mtp"):  # As in `deepseek_mtp`.
             value = "nextn"
         if name == "model" and value in ("ngram", "[ngram]"):
-            flag, value = flags.SPECULATIVE_ALGORITHM, "ngram"
-        try:
-            read = flag.read(str(value))
-        except ValueError as error:
-            raise UserError(f"--speculative-config: {key} {value!r}: {error}") from None
-        if merged.setdefault(flag.name, read) != read:
-            raise UserError(f"--speculative-config: {key} contradicts {flag.name}")
-    return Arguments(merged)
+            key, value = "method", "ngram"
+        if name != _DRAFT_RANKS:
+            args = with_object(args, flags.SPECULATIVE_CONFIG, {key: value}, _VLLM_KEYS)
+    return args
+
+
+def draft_layers(drafter: DrafterSpec, model: ModelSpec) -> tuple[LayerSpec, ...]:
+    if isinstance(drafter, MtpSpec) and model.mtp:
+        return (model.mtp.layer,) * drafter.layers
+    return drafter.model.layers if isinstance(drafter, HeadSpec) else ()
 
 
 def _head_path(args: Arguments) -> str:

@@ -15,6 +15,17 @@ def text(value: str) -> str:
     return value
 
 
+def name(value: str) -> str:
+    return text(value).strip().lower().replace("-", "_")
+
+
+def address(value: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:tcp://)?(?:\[([^\s\]]+)\]|([^\s:/]+)):(\d{1,5})", value.strip(), re.I)
+    if not found or not 0 < int(found[3]) < 65536:
+        raise ValueError("expected HOST:PORT, or [HOST]:PORT for IPv6")
+    return found[1] or found[2], int(found[3])
+
+
 def boolean(value: str) -> bool:
     return choice({"true": True, "false": False}, yes=True, no=False, on=True, off=False)(value)
 

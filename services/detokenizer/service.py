@@ -17,8 +17,8 @@ def run(context: ServiceContext) -> None:
     settings, addresses = context.settings, context.addresses
     core = Detokenizer(Vocabulary(Path(settings.tokenizer_folder)), settings.stream_interval)
     sockets = zmq.Context()
-    tokenizers = Server(sockets, addresses.detokenizer, {Role.TOKENIZER}, settings.agreed())
-    scheduler = Client(sockets, addresses.scheduler, context.process, settings.agreed())
+    tokenizers = Server(sockets, [addresses.detokenizer], {Role.TOKENIZER}, settings.agreed())
+    scheduler = Client(sockets, addresses.scheduler[0], context.process, settings.agreed())
     poller = zmq.Poller()
     poller.register(tokenizers.socket, zmq.POLLIN)
     poller.register(scheduler.socket, zmq.POLLIN)

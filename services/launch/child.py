@@ -1,4 +1,8 @@
-"""The entry point of a service process: `python -m outrider.launch.child ROLE DESCRIPTOR`."""
+"""The entry point of service processes: `python -m outrider.launch.child ROLE DESCRIPTOR ...`.
+
+With several descriptors it is a fork server: it imports the service once, forks a process for each,
+and stays to report how they end.
+"""
 
 import gc
 import importlib
@@ -7,17 +11,82 @@ import shutil
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
+from typing import NoReturn
 
 import msgspec
 import structlog
 
 from outrider import logs
 from outrider.errors import UserError
-from outrider.launch.contract import Assignment, Report, ServiceContext, Started, Stopped
+from outrider.launch.contract import Assignment, Exited, Report, ServiceContext, Started, Stopped
 from outrider.lazy_memory import trim_heap
 from outrider.protocol.codec import ProtocolError
+from outrider.protocol.control import Role
 from outrider.protocol.sockets import this_process
+
+# One rank's death makes the others' collectives fail. The death is what should be reported.
+PEER_GRACE_S = 0.5
+
+
+def main() -> None:
+    gc.disable()
+    module = f"outrider.{sys.argv[1]}.service"
+    lifelines = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[2:]]
+    if len(lifelines) == 1:
+        _serve(module, lifelines[0])
+    with suppress(Exception):  # Each child then meets the fault too, and reports it.
+        importlib.import_module(module)
+    gc.freeze()  # Or a collection would write to every page that the children share.
+    children = {}
+    for lifeline in lifelines:
+        if not (pid := os.fork()):
+            for other in set(lifelines) - {lifeline}:
+                other.close()
+            _serve(module, lifeline)
+        children[pid] = lifeline
+    while children:
+        pid, status = os.wait()
+        with children.pop(pid) as lifeline:
+            _report(lifeline, Exited(pid, os.waitstatus_to_exitcode(status)))
+    os._exit(0)
+
+
+def _serve(module: str, lifeline: socket.socket) -> NoReturn:
+    try:
+        job = msgspec.json.decode(lifeline.makefile("rb").readline(), type=Assignment)
+    except (OSError, msgspec.DecodeError):  # The launcher has gone already.
+        os._exit(1)
+    threading.Thread(target=_follow_launcher, args=(lifeline, job.run_folder), daemon=True).start()
+    has_peers = job.role is Role.WORKER and job.settings.topology.ranks > 1
+    logs.configure(job.settings.log_level, job.role.value, {"rank": job.rank} if has_peers else {})
+
+    def started() -> None:
+        gc.freeze()  # What start-up built stays, so later collections need not walk it.
+        gc.enable()
+        trim_heap()
+        _report(lifeline, Started())
+
+    def fail(reason: str) -> NoReturn:
+        _report(lifeline, Stopped(reason))
+        os._exit(1)
+
+    place = this_process(job.role, job.rank), job.settings, job.addresses, job.listeners
+    try:
+        importlib.import_module(module).run(ServiceContext(*place, started, fail))
+    except (UserError, ProtocolError) as error:
+        fail(str(error))
+    except Exception as error:
+        time.sleep(PEER_GRACE_S * has_peers)
+        structlog.get_logger().exception("The service failed")
+        fail(f"{job.name} failed: {type(error).__name__}: {error}")
+    os._exit(0)
+
+
+def _report(lifeline: socket.socket, message: Report) -> None:
+    with suppress(OSError):
+        lifeline.sendall(msgspec.json.encode(message) + b"\n")
 
 
 def _follow_launcher(lifeline: socket.socket, run_folder: str) -> None:
@@ -25,39 +94,6 @@ def _follow_launcher(lifeline: socket.socket, run_folder: str) -> None:
         lifeline.recv(1)
     shutil.rmtree(run_folder, ignore_errors=True)
     os._exit(1)
-
-
-def main() -> None:
-    lifeline = socket.socket(fileno=int(sys.argv[2]))
-    if not (line := lifeline.makefile("rb").readline()):
-        return
-    job = msgspec.json.decode(line, type=Assignment)
-    threading.Thread(target=_follow_launcher, args=(lifeline, job.run_folder), daemon=True).start()
-    logs.configure(job.settings.log_level, job.role.value)
-
-    def report(message: Report) -> None:
-        with suppress(OSError):
-            lifeline.sendall(msgspec.json.encode(message) + b"\n")
-
-    def started() -> None:
-        gc.freeze()  # What start-up built stays, so later collections need not walk it.
-        gc.enable()
-        trim_heap()
-        report(Started())
-
-    gc.disable()
-    process = this_process(job.role, job.rank)
-    try:
-        service = importlib.import_module(f"outrider.{job.role}.service")
-        service.run(ServiceContext(process, job.settings, job.addresses, job.listeners, started))
-    except (UserError, ProtocolError) as error:
-        report(Stopped(str(error)))
-        os._exit(1)
-    except Exception as error:
-        structlog.get_logger().exception("The service failed")
-        report(Stopped(f"the {job.role} failed: {type(error).__name__}: {error}"))
-        os._exit(1)
-    os._exit(0)
 
 
 if __name__ == "__main__":

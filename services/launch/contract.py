@@ -5,6 +5,7 @@ The pair is also a lifeline: each end learns of the other's death, by any cause,
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NoReturn
 
 from msgspec import Struct
 
@@ -20,6 +21,12 @@ class Assignment(Struct, frozen=True):
     run_folder: str  # Holds the sockets; whoever outlives the others removes it.
     listeners: tuple[int, ...]  # Descriptors of HTTP sockets that this service inherits.
 
+    @property
+    def name(self) -> str:
+        topology = self.settings.topology
+        several = self.role is Role.WORKER and topology.ranks > 1
+        return f"the {self.role}" + f" of {topology.named(self.rank)}" * several
+
 
 class Started(Struct, frozen=True, tag=True):
     pass
@@ -29,7 +36,14 @@ class Stopped(Struct, frozen=True, tag=True):
     reason: str
 
 
-Report = Started | Stopped
+class Exited(Struct, frozen=True, tag=True):
+    """From a fork server, about its child."""
+
+    pid: int
+    code: int  # A signal's number is negative.
+
+
+Report = Started | Stopped | Exited
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,3 +55,4 @@ class ServiceContext:
     addresses: Addresses
     listeners: tuple[int, ...]
     started: Callable[[], None]  # To call once the service can do its work.
+    fail: Callable[[str], NoReturn]  # Ends the process with that reason, from any thread.

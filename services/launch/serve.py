@@ -1,4 +1,4 @@
-"""`outrider serve`: resolve the settings, start the four services, and watch them."""
+"""`outrider serve`: resolve the settings, start the services, and watch them."""
 
 import errno
 import json
@@ -13,29 +13,32 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
+from typing import NoReturn
 
 import msgspec
 import structlog
 
 from outrider import logs
 from outrider.checkpoint.shards import has_weights
-from outrider.config.arguments import parse
+from outrider.config.arguments import Arguments, parse
 from outrider.config.footprint import estimate_for, has_room
+from outrider.config.hosts import launchers, remote_endpoints
+from outrider.config.notices import notices
 from outrider.config.resolve import (
     describe,
     inspect_machine,
     listen_address,
     log_level,
-    notices,
     with_files,
 )
 from outrider.errors import UserError
 from outrider.launch.contract import Assignment
 from outrider.launch.supervisor import Supervisor
 from outrider.protocol.control import Role
-from outrider.protocol.settings import Addresses, Settings
+from outrider.protocol.settings import Addresses, Endpoint, Settings
 
 READY = "The server is fired up and ready to roll!"  # Launch scripts wait for SGLang's words.
+JOINED = "The ranks here have loaded the model."
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 MAX_TEMP_PATH = 60  # A socket's path must stay under about 100 bytes.
 
@@ -45,16 +48,26 @@ log = structlog.get_logger()
 def serve(words: Sequence[str]) -> None:
     args = parse(words)
     logs.configure(log_level(args), "launcher")
+    launcher, remote = launchers(args), remote_endpoints(args)
+    if launcher.index:
+        settings = _settle(words, args)
+        ranks = launcher.ranks(settings.topology.ranks)
+        log.info("Joining the first host", address=remote[0].address, ranks=list(ranks))
+        _supervise(settings, ranks, remote, listeners=())
     with _bind(*listen_address(args)) as listener:
-        described = describe(args, inspect_machine(args))
-        _check_before_download(words, described)
-        settings = with_files(described)
-        settings = msgspec.structs.replace(settings, port=listener.getsockname()[1])
-        for notice in notices(args, settings):
-            log.warning(notice)
+        settings = msgspec.structs.replace(_settle(words, args), port=listener.getsockname()[1])
         with _explaining(settings.host, settings.port):
             listener.listen(4096)  # Only now, or clients would hang during a download.
-        _supervise(settings, listener)
+        _supervise(settings, launcher.ranks(settings.topology.ranks), remote, (listener.fileno(),))
+
+
+def _settle(words: Sequence[str], args: Arguments) -> Settings:
+    described = describe(args, inspect_machine(args))
+    _check_before_download(words, described)
+    settings = with_files(described)
+    for notice in notices(args, settings):
+        log.warning(notice)
+    return settings
 
 
 def _check_before_download(words: Sequence[str], settings: Settings) -> None:
@@ -66,29 +79,41 @@ def _check_before_download(words: Sequence[str], settings: Settings) -> None:
     generous = replace(rough, weight_bytes=2 * rough.weight_bytes)
     if has_weights(Path(settings.model_folder)) or has_room(settings, generous):
         return
-    device = "--device", settings.device, "--device-memory", f"{settings.memory_bytes}B"
+    memory = settings.memory_bytes * (
+        settings.topology.node_size if settings.device == "cpu" else 1
+    )
+    device = "--device", settings.device, "--device-memory", f"{memory}B"
     command = [sys.executable, "-P", "-m", "outrider", "plan", *words, *device, "--json"]
     output = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
     if output and (error := json.loads(output[-1]).get("error")):
         raise UserError(error)
 
 
-def _supervise(settings: Settings, listener: socket.socket) -> None:
+def _supervise(
+    settings: Settings, ranks: range, remote: tuple[Endpoint, ...], listeners: tuple[int, ...]
+) -> NoReturn:
+    """The launcher that has the HTTP sockets runs every service; any other, only workers."""
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Honour nohup.
             signal.signal(number, _stop)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    ready_line = f"{READY} http://{host}:{settings.port}\n"
+    ready_line = f"{READY} http://{host}:{settings.port}\n" if listeners else f"{JOINED}\n"
     temp = tempfile.gettempdir()
     parent = temp if len(os.fsencode(temp)) <= MAX_TEMP_PATH else "/tmp"
     with tempfile.TemporaryDirectory(prefix="outrider-", dir=parent) as folder:
-        addresses = Addresses(f"ipc://{folder}/scheduler", f"ipc://{folder}/detokenizer")
+        scheduler, detokenizer = (
+            Endpoint(f"ipc://{folder}/{name}", "") for name in ("scheduler", "detokenizer")
+        )
+        addresses = Addresses((scheduler, *remote) if listeners else remote, detokenizer)
         supervisor = Supervisor()
         try:
-            # The worker takes longest to start.
-            for role in (Role.WORKER, Role.TOKENIZER, Role.DETOKENIZER, Role.SCHEDULER):
-                listeners = (listener.fileno(),) if role is Role.TOKENIZER else ()
-                supervisor.start(Assignment(role, 0, settings, addresses, folder, listeners))
+            # Workers take longest to start.
+            supervisor.start(
+                [Assignment(Role.WORKER, r, settings, addresses, folder, ()) for r in ranks]
+            )
+            for role in (Role.TOKENIZER, Role.DETOKENIZER, Role.SCHEDULER) if listeners else ():
+                inherited = listeners if role is Role.TOKENIZER else ()
+                supervisor.start([Assignment(role, 0, settings, addresses, folder, inherited)])
             supervisor.watch(on_ready=lambda: logs.Lines(sys.stdout).write(ready_line))
         finally:
             for number in STOP_SIGNALS:

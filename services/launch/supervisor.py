@@ -6,84 +6,116 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
 
 from outrider.errors import UserError
-from outrider.launch.contract import Assignment, Report, Started, Stopped
+from outrider.launch.contract import Assignment, Exited, Report, Started, Stopped
 from outrider.protocol.control import Role
 
 STOP_TIMEOUT_S = 3.0
 
 
-class _Child:
-    def __init__(self, job: Assignment) -> None:
-        self.role = job.role
-        self.lifeline, theirs = socket.socketpair()
-        # Unbuffered, so that a report cannot hide from `select` behind an earlier one.
-        self._reports = self.lifeline.makefile("rb", buffering=0)
-        quiet_pools = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-        with theirs:
-            self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "outrider.launch.child",
-                    job.role,
-                    str(theirs.fileno()),
-                ],
-                stdin=subprocess.DEVNULL,
-                pass_fds=(theirs.fileno(), *job.listeners),
-                env=quiet_pools | dict(os.environ),
-                process_group=0,  # Ctrl-C reaches only the launcher, which stops them in order.
-            )
+class _Lifeline:
+    def __init__(
+        self, job: Assignment, end: socket.socket, process: subprocess.Popen[bytes]
+    ) -> None:
+        self.socket = end
+        self._name = job.name
+        self._process = process
         with suppress(OSError):  # If it has died already, `next_report` says how.
-            self.lifeline.sendall(msgspec.json.encode(job) + b"\n")
+            end.sendall(msgspec.json.encode(job) + b"\n")
 
     def fileno(self) -> int:
-        return self.lifeline.fileno()
+        return self.socket.fileno()
 
-    def next_report(self) -> Report:
-        with suppress(OSError):
-            if line := self._reports.readline():
-                report: Report = msgspec.json.decode(line, type=Report)
-                return report
-        code = self.process.wait()
+    def next_report(self) -> Started | Stopped:
+        # Unbuffered, so that a report cannot hide from `select` behind an earlier one.
+        line = b""
+        with suppress(OSError), self.socket.makefile("rb", buffering=0) as reports:
+            line = reports.readline()
+        report: Report = (
+            msgspec.json.decode(line, type=Report)
+            if line
+            else Exited(self._process.pid, self._process.wait())
+        )
+        if not isinstance(report, Exited):
+            return report
+        code = report.code
         how = (
             f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
         )
-        return Stopped(f"the {self.role} (pid {self.process.pid}) {how}")
+        return Stopped(f"{self._name} (pid {report.pid}) {how}")
+
+    def wait_until_closed(self, deadline: float) -> bool:
+        with suppress(ConnectionError):
+            while _readable([self], max(0, deadline - time.monotonic())):
+                if not self.socket.recv(1 << 16):
+                    return True
+            return False
+        return True
+
+
+class _Service:
+    """The processes of one role. Several are the children of a fork server, in its group."""
+
+    def __init__(self, jobs: Sequence[Assignment]) -> None:
+        self.role = jobs[0].role
+        ours, theirs = zip(*(socket.socketpair() for _ in jobs), strict=True)
+        descriptors = [end.fileno() for end in theirs]
+        quiet_pools = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+        self._process = subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "outrider.launch.child",
+                self.role,
+                *map(str, descriptors),
+            ],
+            stdin=subprocess.DEVNULL,
+            pass_fds=(*descriptors, *jobs[0].listeners),
+            env=quiet_pools | dict(os.environ),
+            process_group=0,  # Ctrl-C reaches only the launcher, which stops them in order.
+        )
+        for end in theirs:
+            end.close()
+        self.lifelines = [_Lifeline(*pair, self._process) for pair in zip(jobs, ours, strict=True)]
 
     def stop(self) -> None:
-        self.process.terminate()
-        try:
-            self.process.wait(STOP_TIMEOUT_S)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
-        self._reports.close()
-        self.lifeline.close()
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, number)
+            deadline = time.monotonic() + STOP_TIMEOUT_S
+            if all(lifeline.wait_until_closed(deadline) for lifeline in self.lifelines):
+                break
+        self._process.kill()
+        self._process.wait()
+        for lifeline in self.lifelines:
+            lifeline.socket.close()
 
 
 class Supervisor:
     def __init__(self) -> None:
-        self._children: list[_Child] = []
+        self._services: list[_Service] = []
 
-    def start(self, job: Assignment) -> None:
-        self._children.append(_Child(job))
+    def start(self, jobs: Sequence[Assignment]) -> None:
+        """They have one role."""
+        self._services.append(_Service(jobs))
 
     def watch(self, on_ready: Callable[[], None]) -> NoReturn:
-        """Runs until a service ends, and raises with the cause."""
-        starting = set(self._children)
+        """Runs until a process ends, and raises with the cause."""
+        lifelines = [lifeline for service in self._services for lifeline in service.lifelines]
+        starting = set(lifelines)
         while True:
-            for child in select.select(self._children, [], [])[0]:
-                match child.next_report():
+            for lifeline in _readable(lifelines, None):
+                match lifeline.next_report():
                     case Started():
-                        starting.remove(child)
+                        starting.remove(lifeline)
                         if not starting:
                             on_ready()
                     case Stopped(reason):
@@ -92,5 +124,9 @@ class Supervisor:
     def stop(self) -> None:
         """Senders go before those they send to; the tokenizer first, to tell its clients."""
         order = [Role.TOKENIZER, Role.SCHEDULER, Role.DETOKENIZER, Role.WORKER]
-        for child in sorted(self._children, key=lambda child: order.index(child.role)):
-            child.stop()
+        for service in sorted(self._services, key=lambda service: order.index(service.role)):
+            service.stop()
+
+
+def _readable(lifelines: Sequence[_Lifeline], seconds: float | None) -> list[_Lifeline]:
+    return select.select(lifelines, [], [], seconds)[0]

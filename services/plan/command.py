@@ -6,22 +6,25 @@ from dataclasses import replace
 from typing import Any
 
 import structlog
+from msgspec.structs import asdict
 
 from outrider import logs
 from outrider.config import flags, values
 from outrider.config.arguments import Arguments, parse
 from outrider.config.footprint import cache_groups, gib
 from outrider.config.machine import Machine, inspect
-from outrider.config.resolve import describe, inspect_machine, log_level, notices
+from outrider.config.notices import notices
+from outrider.config.resolve import describe, inspect_machine, log_level
+from outrider.plan.shares import rank_report, rank_table
 from outrider.protocol.settings import Settings
 
 USAGE = """\
 usage: outrider plan MODEL [--device-memory SIZE] [--json] [FLAG ...]
 
-Builds the model on the meta device, from config.json alone, and reports its size and the room left
-for KV. It takes the flags of outrider serve, and exits with 1 if the model does not fit.
+Builds the model on the meta device, from config.json alone, and reports each rank's share and the
+room left for KV. It takes the flags of outrider serve, and exits with 1 if it does not fit.
 
-  --device-memory SIZE  Free memory, such as 96GiB, of a GPU that is not here (or of a host, with
+  --device-memory SIZE  Free memory, such as 96GiB, of each GPU that is not here (or of a host, with
                         --device cpu). Default: what this machine's device has free.
   --json                Print one object."""
 JSON = flags.switch("--json", "")
@@ -77,6 +80,7 @@ def _measure(settings: Settings, report: Report) -> None:
         "device": settings.device,
         "device_memory_bytes": settings.memory_bytes,
         "mem_fraction_static": settings.mem_fraction_static,
+        **asdict(settings.topology),
         "weight_bytes_per_rank": footprint.weight_bytes,
         "buffer_bytes": footprint.buffer_bytes,
         "kv_bytes_per_token": footprint.token_bytes,
@@ -84,6 +88,7 @@ def _measure(settings: Settings, report: Report) -> None:
         "context_length": settings.context_length,
         "max_total_tokens": 0,
         "max_running_requests": 0,
+        "ranks": [rank_report(settings, rank) for rank in range(settings.topology.ranks)],
     }
     report["max_total_tokens"] = cache_groups(settings, footprint).full.pages * settings.page_size
     report |= {"max_running_requests": settings.max_running_requests, "fits": True}
@@ -97,5 +102,6 @@ def _table(report: Report) -> str:
             return str(value)
         return f"{value:,}" + (f" ({gib(value)})" if "bytes" in name and value > 1 << 24 else "")
 
-    names = [*(name for name in report if name not in ("fits", "error")), "fits"]
-    return "\n".join(f"{name:<29}{shown(name, report[name])}" for name in names)
+    names = [*(name for name in report if name not in ("fits", "error", "ranks")), "fits"]
+    lines = [f"{name:<29}{shown(name, report[name])}" for name in names]
+    return "\n".join([*lines, "", *rank_table(report["ranks"])] if report["ranks"][1:] else lines)

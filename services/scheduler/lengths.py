@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from outrider.protocol.drafters import Speculation
-from outrider.protocol.steps import Plan, Result
+from outrider.protocol.steps import Result
 
 KEPT_COUNTS = 0.97  # The share of the acceptance counts that outlasts a step.
 COST_SAMPLES = 11
@@ -22,11 +22,19 @@ class Lengths(NamedTuple):
     draft_k: int
 
 
+class Stepped(NamedTuple):
+    verify_k: int
+    draft_k: int
+    rows: int  # That decoded in the busiest DP group, whose pace the others keep.
+    decodes: int  # In all of them.
+    prefilled: bool
+
+
 class LengthPolicy(Protocol):
     def choose(self, rows: int, drafted: int, prefilling: bool) -> Lengths:
         """For a step of so many decode rows, after one that drafted so many tokens."""
 
-    def observe(self, plan: Plan, result: Result) -> None: ...
+    def observe(self, step: Stepped, result: Result) -> None: ...
 
 
 def length_policy(speculation: Speculation) -> LengthPolicy:
@@ -40,7 +48,7 @@ class Pinned:
     def choose(self, rows: int, drafted: int, prefilling: bool) -> Lengths:
         return Lengths(drafted, self.length)
 
-    def observe(self, plan: Plan, result: Result) -> None:
+    def observe(self, step: Stepped, result: Result) -> None:
         pass
 
 
@@ -134,17 +142,17 @@ class Adaptive:
             length = self._probe(length, rates)
         return Lengths(min(drafted, length) if resized else drafted, length)
 
-    def observe(self, plan: Plan, result: Result) -> None:
-        header, rows, before = plan.header, len(plan.decodes), self._run
+    def observe(self, step: Stepped, result: Result) -> None:
+        rows, before = step.rows, self._run
         if rows:
-            self._acceptance.add(header.verify_k, rows, result)
-        if plan.chunks:
+            self._acceptance.add(step.verify_k, step.decodes, result)
+        if step.prefilled:
             self._run = _Run(0, 0, _Median())
             return
-        costs, k = self._costs[_size(rows)], header.verify_k
+        costs, k = self._costs[_size(rows)], step.verify_k
         target_us = max(1, result.duration_us - result.draft_us)
-        if header.draft_k:
-            share = min(1.0, result.draft_us / header.draft_k / target_us)
+        if step.draft_k:
+            share = min(1.0, result.draft_us / step.draft_k / target_us)
             costs.drafting.add(share * costs.verifying(k))
         alike = before.rows > 0 and abs(before.rows - rows) <= rows // 16
         if alike and k == before.verify_k + 1:

@@ -10,6 +10,8 @@ from outrider.protocol.settings import Settings
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """Pages, rows and tokens are those of each DP group."""
+
     pages: int
     page_size: int
     context_length: int
@@ -23,6 +25,8 @@ class Limits:
     speculation: Speculation = field(default_factory=Speculation.off)
     # Fewer free tokens than this keep their memory: the next request would only take it again.
     trim_tokens: int = 512
+    groups: int = 1  # In a replica.
+    replicas: int = 1
 
     @staticmethod
     def of(settings: Settings, capacity: Capacity) -> "Limits":
@@ -38,12 +42,19 @@ class Limits:
             recorded_sizes=settings.cuda_graph_bs,
             windows=capacity.cache_groups.windows,
             speculation=settings.speculation,
+            groups=settings.topology.attn_dp_size,
+            replicas=settings.topology.replicas,
         )
 
     @property
     def max_tokens(self) -> int:
         """A request of this length fits the pool alone, so the oldest can always go on."""
         return min(self.context_length, self.pages * self.page_size)
+
+    @property
+    def group_slots(self) -> int:
+        """With slot 0, which belongs to padding rows."""
+        return self.max_running + 1
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -59,6 +70,9 @@ class Limits:
                 len(submit.prompt) + most > self.max_tokens
             ),
             "its output is already complete": done > 0 and done >= most,
+            "it names a DP group that is not here": (
+                max(submit.dp_groups) >= self.groups * self.replicas
+            ),
             "a token id is outside the vocabulary": lowest < 0 or highest >= self.vocab_size,
         }
         return [objection for objection, failed in checks.items() if failed]

@@ -8,8 +8,11 @@ first while they are the majority.
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
+from itertools import pairwise
 
-from outrider.protocol.base import Int32, int32
+import numpy as np
+
+from outrider.protocol.base import Int32
 from outrider.protocol.control import PageCounts
 from outrider.protocol.steps import Pages
 
@@ -33,20 +36,30 @@ class PageHashes:
 
 
 class Grants:
-    """Page table entries that the next plan will carry."""
+    """Page table entries that the next plans will carry."""
 
-    def __init__(self) -> None:
-        self._columns: tuple[list[int], list[int], list[int]] = ([], [], [])
+    def __init__(self, groups: int, group_slots: int) -> None:
+        self._group_slots = group_slots
+        self._groups = np.arange(groups + 1)
+        self._entries: list[int] = []  # A slot, an index and a page for each.
+        self._none = Pages(*np.zeros((3, 0), np.int32))
 
     def add(self, slot: int, first_index: int, pages: list[int]) -> None:
-        slots, indices, granted = self._columns
-        slots += [slot] * len(pages)
-        indices += range(first_index, first_index + len(pages))
-        granted += pages
+        for index, page in enumerate(pages, first_index):
+            self._entries += slot, index, page
 
-    def take(self) -> Pages:
-        columns, self._columns = self._columns, ([], [], [])
-        return Pages(*map(int32, columns))
+    def take(self) -> list[Pages]:
+        """For each DP group."""
+        if not self._entries:
+            return [self._none] * (len(self._groups) - 1)
+        entries, self._entries = np.array(self._entries, np.int32).reshape(-1, 3), []
+        groups, entries[:, 0] = np.divmod(entries[:, 0], self._group_slots)
+        order = groups.argsort(kind="stable")
+        slots, indices, pages = entries[order].T
+        cuts = pairwise(groups[order].searchsorted(self._groups).tolist())
+        return [
+            Pages(slots[a:b], indices[a:b], pages[a:b]) if a < b else self._none for a, b in cuts
+        ]
 
 
 class PagePool:
@@ -65,9 +78,12 @@ class PagePool:
     def available(self) -> int:
         return self.total - len(self.holders)
 
+    @property
+    def unused(self) -> int:
+        return self.total - self._touched + len(self._free)
+
     def counts(self) -> PageCounts:
-        free = self.total - self._touched + len(self._free)
-        return PageCounts(self.total, free, len(self._idle))
+        return PageCounts(self.total, self.unused, len(self._idle))
 
     def allocate(self, count: int) -> list[int]:
         assert count <= self.available

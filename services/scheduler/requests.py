@@ -1,12 +1,14 @@
 """Requests, and the table of those that run. What changes at every step is kept in columns."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
 from outrider.lazy_memory import reserve
-from outrider.protocol.base import Int32, Mask, runs
+from outrider.protocol.base import Int32, Int64, Mask, runs
 from outrider.protocol.requests import Submit
+from outrider.scheduler.limits import Limits
 from outrider.scheduler.pages import PageHashes
 
 
@@ -19,6 +21,15 @@ class Request:
     cached_tokens: int = 0
     preemptions: int = 0
 
+    def reusable_hashes(self, limits: Limits) -> list[bytes]:
+        """Of the pages that end before the first position whose logits are needed."""
+        if not limits.prefix_cache:
+            return []
+        self.hashes.extend(self.tokens)
+        owes_scores = self.score_from < len(self.submit.prompt)
+        needed = (self.score_from if owes_scores else len(self.tokens)) - 1
+        return self.hashes.hashes[: needed // limits.page_size]
+
 
 @dataclass(slots=True, eq=False)
 class Row:
@@ -26,17 +37,24 @@ class Row:
 
     request: Request
     slot: int
+    group: int  # Within the replica.
     pages: list[int] = field(default_factory=list)
 
 
 class RowTable:
-    """Columns are indexed by slot, and are meaningful only for slots in `rows`."""
+    """A replica's rows. Columns are indexed by slot, and are meaningful only for slots in `rows`.
 
-    def __init__(self, slots: int, max_tokens: int, vocab_size: int) -> None:
-        size = slots + 1  # Slot 0 belongs to padding rows.
-        self.rows: dict[int, Row] = {}  # Oldest first.
+    Each group has a run of slots. On the wire they count from the start of that run.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        size, max_tokens = limits.groups * limits.group_slots, limits.max_tokens
+        self.starts: Int32 = np.arange(
+            0, size + 1, limits.group_slots, dtype=np.int32
+        )  # And the end.
+        self.rows: dict[int, Row] = {}
         self.slot_of: dict[int, int] = {}
-        self._vacant = list(range(slots, 0, -1))
+        self._vacant = [list(range(b - 1, a, -1)) for a, b in pairwise(self.starts.tolist())]
         # Raised whenever the slot is vacated, so that late results match nothing.
         self.admission = np.zeros(size, np.int64)
         self.key = np.zeros(size, np.int64)
@@ -50,15 +68,15 @@ class RowTable:
         self.published = np.zeros(size, np.int32)  # Leading pages offered to the prefix cache.
         memory = reserve(4 * size * (max_tokens + 1))
         self.tokens: Int32 = np.frombuffer(memory, np.int32).reshape(size, max_tokens + 1)
-        self._stop_counts = np.zeros(vocab_size, np.int32)
+        self._stop_counts = np.zeros(limits.vocab_size, np.int32)
 
-    @property
-    def has_room(self) -> bool:
-        return bool(self._vacant)
+    def cuts(self, slots: Int32 | Int64) -> list[tuple[int, int]]:
+        """Where each group's part of these ascending slots starts and stops."""
+        return list(pairwise(slots.searchsorted(self.starts).tolist()))
 
-    def add(self, request: Request, computed: int) -> Row:
-        slot, submit = self._vacant.pop(), request.submit
-        row = self.rows[slot] = Row(request, slot)
+    def add(self, request: Request, group: int, computed: int) -> Row:
+        slot, submit = self._vacant[group].pop(), request.submit
+        row = self.rows[slot] = Row(request, slot, group)
         self.slot_of[submit.key] = slot
         self.key[slot] = submit.key
         self.length[slot] = len(request.tokens)
@@ -76,7 +94,7 @@ class RowTable:
         self.admission[slot] += 1
         self.decoding[slot] = False
         self._stop_counts[list(row.request.submit.rules.stop_token_ids)] -= 1
-        self._vacant.append(slot)
+        self._vacant[row.group].append(slot)
         return row
 
     def commit(self, slots: Int32, counts: Int32, token_ids: Int32) -> tuple[Int32, Mask]:

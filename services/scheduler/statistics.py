@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import structlog
 
+from outrider.protocol.control import GroupStatus
 from outrider.protocol.steps import Plan, Result
-from outrider.scheduler.core import Core
+from outrider.scheduler.groups import Group
+from outrider.scheduler.limits import Limits
 
 log = structlog.get_logger()
 
@@ -16,11 +18,10 @@ class Acceptance:
     drafted: int = 0
     accepted: int = 0
 
-    def add(self, plan: Plan, result: Result) -> None:
-        self.rows += len(plan.decodes)
-        if plan.header.verify_k:
-            self.drafted += int(result.drafted.sum())
-            self.accepted += int(result.accepted.sum())
+    def add(self, rows: int, drafted: int, accepted: int) -> None:
+        self.rows += rows
+        self.drafted += drafted
+        self.accepted += accepted
 
     @property
     def length(self) -> float:
@@ -32,41 +33,54 @@ class Acceptance:
 
 
 class Statistics:
-    def __init__(self, interval_steps: int) -> None:
-        self.tokens_per_s = 0.0
+    """Of one DP group."""
+
+    def __init__(self, group: Group, limits: Limits, interval_steps: int) -> None:
+        self._group = group
+        self._limits = limits
+        self._log = log.bind(dp_rank=group.number) if limits.groups * limits.replicas > 1 else log
+        self._tokens_per_s = 0.0
         self._interval_steps = interval_steps
         self._steps = self._tokens = 0
         self._seconds = 0.0
-        self._recent, self.ever = Acceptance(), Acceptance()
+        self._recent, self._ever = Acceptance(), Acceptance()
 
-    def count(self, core: Core, plan: Plan, result: Result, seconds: float) -> None:
+    def count(self, plan: Plan, result: Result, seconds: float) -> None:
         """`seconds` is the wall time that the step added, so idle time lowers no throughput."""
+        if not plan.chunks and not len(plan.decodes):
+            return
         self._tokens += len(result.scores.token_ids)
-        self._recent.add(plan, result)
-        self.ever.add(plan, result)
+        counts = (result.drafted.sum(), result.accepted.sum()) if plan.header.verify_k else (0, 0)
+        for acceptance in (self._recent, self._ever):
+            acceptance.add(len(plan.decodes), *map(int, counts))
         self._seconds += seconds
         if plan.chunks:
-            log.info(
+            self._log.info(
                 f"Prefill batch, #new-seq: {len(plan.admit)}, "
                 f"#new-token: {sum(chunk.width for chunk in plan.chunks)}, "
-                f"#cached-token: {sum(admit.cached for admit in plan.admit)}, {_load(core)}"
+                f"#cached-token: {sum(admit.cached for admit in plan.admit)}, {self._load()}"
             )
         self._steps += bool(len(plan.decodes))
         if self._steps >= self._interval_steps:
-            self.tokens_per_s = self._tokens / self._seconds
-            speed = f"gen throughput (token/s): {self.tokens_per_s:.2f}"
-            if core.limits.speculation.most:
+            self._tokens_per_s = self._tokens / self._seconds
+            speed = f"gen throughput (token/s): {self._tokens_per_s:.2f}"
+            if self._limits.speculation.most:
                 speed = f"{self._recent}, {speed}"
-            log.info(f"Decode batch, {speed}, {_load(core)}")
+            self._log.info(f"Decode batch, {speed}, {self._load()}")
             self._recent = Acceptance()
             self._steps = self._tokens = 0
             self._seconds = 0.0
 
+    def status(self) -> GroupStatus:
+        group = self._group
+        queue = len(group.rows), len(group.waiting), group.preemptions
+        kv = tuple(pool.counts() for pool in group.pools)
+        return GroupStatus(kv, *queue, self._tokens_per_s, self._ever.length)
 
-def _load(core: Core) -> str:
-    pool = core.memory.pool
-    used = pool.total - pool.available
-    return (
-        f"#running-req: {len(core.table.rows)}, #token: {used * core.limits.page_size}, "
-        f"token usage: {used / pool.total:.2f}, #queue-req: {len(core.waiting)}"
-    )
+    def _load(self) -> str:
+        group, pool = self._group, self._group.pools[0]
+        used = pool.total - pool.available
+        return (
+            f"#running-req: {len(group.rows)}, #token: {used * self._limits.page_size}, "
+            f"token usage: {used / pool.total:.2f}, #queue-req: {len(group.waiting)}"
+        )

@@ -19,8 +19,8 @@ from outrider.scheduler.requests import RowTable
 
 class Window:
     def __init__(self, cache: WindowCache, limits: Limits, table: RowTable) -> None:
-        self.pool = PagePool(cache.pages)
-        self.grants = Grants()
+        self.pools = [PagePool(cache.pages) for _ in range(limits.groups)]
+        self.grants = Grants(limits.groups, limits.group_slots)
         self.held: dict[int, list[int]] = {}  # By slot: the pages of indices `_first` to `_end`.
         self._landmarks: dict[int, Sequence[int]] = {}
         # A prefix hit starts this much before its end, and looks back from there.
@@ -29,20 +29,20 @@ class Window:
         self._table = table
         self._first, self._end = np.zeros((2, len(table.computed)), np.int32)
 
-    def has_room(self, draining_pages: int) -> bool:
-        """For one more row."""
-        limits, rows = self._limits, len(self.held) + 1
+    def has_room(self, rows: int, draining_pages: int) -> bool:
+        """For so many rows in one DP group."""
+        limits = self._limits
         span = self._window + limits.speculation.overrun
         most = window_pages(span, limits.page_size, rows, limits.chunk_tokens)
-        return most + draining_pages <= self.pool.total
+        return most + draining_pages <= self.pools[0].total
 
-    def longest_hit(self, hashes: list[bytes], most: int) -> int:
+    def longest_hit(self, group: int, hashes: list[bytes], most: int) -> int:
         """The most leading pages after which a whole window is cached."""
         end = most
         for index in reversed(range(most)):
             if index < self._oldest(end):
                 break
-            if hashes[index] not in self.pool:
+            if hashes[index] not in self.pools[group]:
                 end = index
         return end
 
@@ -50,8 +50,8 @@ class Window:
         """`landmarks` are page counts near which a later prompt may well branch off."""
         self._landmarks[slot] = landmarks
         first = self._oldest(hit)
-        self.held[slot] = pages = self.pool.match(hashes[first:hit])
-        self.pool.hold(pages)
+        self.held[slot] = pages = self._pool(slot).match(hashes[first:hit])
+        self._pool(slot).hold(pages)
         self.grants.add(slot, first, pages)
         self._first[slot], self._end[slot] = first, hit
 
@@ -61,13 +61,13 @@ class Window:
         ends = -(-np.minimum(reach, self._limits.max_tokens) // self._limits.page_size)
         growing = ends > self._end[slots]
         for slot, end in zip(slots[growing].tolist(), ends[growing].tolist(), strict=True):
-            pages = self.pool.allocate(end - self._end[slot])
+            pages = self._pool(slot).allocate(end - self._end[slot])
             self.grants.add(slot, int(self._end[slot]), pages)
             self.held[slot] += pages
             self._end[slot] = end
 
     def publish(self, slot: int, index: int, page_hash: bytes) -> None:
-        self.pool.publish(self.held[slot][index - self._first[slot]], page_hash)
+        self._pool(slot).publish(self.held[slot][index - self._first[slot]], page_hash)
 
     def slide(self, slots: Int32) -> None:
         size = self._limits.page_size
@@ -77,9 +77,12 @@ class Window:
             pages, before = self.held[slot], int(self._first[slot])
             wanted = [range(self._oldest(end - 1), end + 1) for end in self._landmarks[slot] if end]
             for index, page in enumerate(pages[: first - before], before):
-                self.pool.release([page], minor=not any(index in span for span in wanted))
+                self._pool(slot).release([page], minor=not any(index in span for span in wanted))
             del pages[: first - before]
             self._first[slot] = first
+
+    def _pool(self, slot: int) -> PagePool:
+        return self.pools[slot // self._limits.group_slots]
 
     def _oldest(self, pages: int) -> int:
         """The index of the first page that a query sees after so many full pages."""

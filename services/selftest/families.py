@@ -26,6 +26,7 @@ from outrider.protocol.control import CacheGroups, FullCache, WindowCache
 from outrider.selftest.checkpoints import TINY, write_description
 from outrider.worker.building import load_model, measure
 from outrider.worker.kernels.reference.backend import ReferenceKernels
+from outrider.worker.parallel.groups import ONE_RANK
 from outrider.worker.state import new_state
 
 OUTPUT_TOKENS = 5
@@ -141,7 +142,7 @@ class _Reference:
         )
         self._groups = CacheGroups(FullCache(whole, 0), windows)
         self._model = load_model(
-            settings, self._kernels, self._groups, settings.max_total_tokens
+            settings, self._kernels, ONE_RANK, self._groups, settings.max_total_tokens
         ).model
 
     def errors(self, prompt: list[int], output: list[Any]) -> list[float]:

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import structlog
 import zmq
@@ -16,12 +17,14 @@ from outrider.launch.contract import ServiceContext
 from outrider.protocol.base import TraceContext
 from outrider.protocol.codec import Message, ProtocolError
 from outrider.protocol.control import Capacity, Ready, Status
+from outrider.protocol.experts import ExpertLoad, ExpertReport, QueryExperts
 from outrider.protocol.outputs import Delta, Failed, Text
 from outrider.protocol.requests import Abort, Delivered, Flush, Query, Submit
 from outrider.protocol.sockets import Client
 from outrider.tokenizer.errors import ApiError, invalid
 from outrider.tokenizer.generation import Choice, Generation
 from outrider.tokenizer.jobs import Job
+from outrider.tokenizer.routing import RoutingFields, allowed_groups
 
 SILENCE_LIMIT_S = 20.0
 
@@ -40,18 +43,25 @@ class Engine:
         self._rids: Counter[str] = Counter()
         # Random high bits keep keys apart between tokenizers, and between runs of one.
         self._keys = itertools.count(secrets.randbits(22) << 40)
-        self._queries: dict[int, asyncio.Future[Status]] = {}
+        self._queries: dict[int, asyncio.Future[Any]] = {}
         # The way back is opened first, so that no text can lack a receiver.
         detokenizer = Client(sockets, addresses.detokenizer, context.process, settings.agreed())
-        self._scheduler = Client(sockets, addresses.scheduler, context.process, settings.agreed())
+        self._scheduler = Client(
+            sockets, addresses.scheduler[0], context.process, settings.agreed()
+        )
         for link in (detokenizer, self._scheduler):
             loop.add_reader(link.socket.fileno(), self._drain, link)
             self._drain(link)
 
     @contextmanager
-    def generate(self, jobs: Sequence[Job], headers: Mapping[str, str]) -> Iterator[Generation]:
+    def generate(
+        self, jobs: Sequence[Job], routing: RoutingFields, headers: Mapping[str, str]
+    ) -> Iterator[Generation]:
         """Whatever ends the block, a lost client included, frees the jobs that still run."""
-        limit = self._settings.max_running_requests + self._settings.max_queued_requests
+        settings = self._settings
+        groups = allowed_groups(routing, headers, settings.topology.dp_groups)
+        limit = settings.max_running_requests * settings.topology.dp_groups
+        limit += settings.max_queued_requests
         if len(jobs) > limit:
             raise invalid("n", f"this server takes at most {limit} outputs at once")
         if len(self.live) + len(jobs) > limit:
@@ -62,7 +72,7 @@ class Engine:
         generation = Generation()
         try:
             for index, job in enumerate(jobs):
-                choice = Choice(index, job, self._submit_for(job, trace), generation)
+                choice = Choice(index, job, self._submit_for(job, groups, trace), generation)
                 generation.choices.append(choice)
                 self.live[choice.submit.key] = choice
                 self._rids[job.rid] += 1
@@ -94,17 +104,25 @@ class Engine:
         self._send(Flush())
 
     async def status(self) -> Status:
+        status: Status = await self._ask(Query)
+        return status
+
+    async def expert_report(self) -> ExpertReport:
+        report: ExpertReport = await self._ask(QueryExperts)
+        return report
+
+    async def _ask(self, query: type[Query | QueryExperts]) -> Any:
         ticket = next(self._keys)
-        answer = self._queries[ticket] = asyncio.Future[Status]()
+        answer = self._queries[ticket] = asyncio.Future[Any]()
         try:
-            self._send(Query(ticket))
+            self._send(query(ticket))
             return await asyncio.wait_for(answer, SILENCE_LIMIT_S)
         except TimeoutError:
             raise ApiError(503, f"the engine has been silent for {SILENCE_LIMIT_S:.0f} s") from None
         finally:
             del self._queries[ticket]
 
-    def _submit_for(self, job: Job, trace: TraceContext) -> Submit:
+    def _submit_for(self, job: Job, groups: tuple[int, ...], trace: TraceContext) -> Submit:
         return Submit(
             key=next(self._keys),
             origin=self._rank,
@@ -113,7 +131,7 @@ class Engine:
             sampling=job.sampling,
             rules=job.rules,
             delivered=Delivered.nothing(),
-            dp_groups=tuple(range(self._settings.dp_size)),
+            dp_groups=groups,
             cache_salt=job.cache_salt,
             trace=trace,
         )
@@ -135,8 +153,8 @@ class Engine:
             case Text(deltas):
                 for delta in deltas:
                     self._deliver(delta)
-            case Status():
-                if (answer := self._queries.get(message.ticket)) and not answer.done():
+            case Status(ticket=ticket) | ExpertReport(load=ExpertLoad(ticket=ticket)):
+                if (answer := self._queries.get(ticket)) and not answer.done():
                     answer.set_result(message)
             case Ready(capacity):
                 self.capacity.set_result(capacity)

@@ -19,7 +19,7 @@ from outrider.tokenizer.engine import Engine
 from outrider.tokenizer.frontend import FRONTEND, Frontend
 from outrider.tokenizer.jobs import JobMaker
 from outrider.tokenizer.prompts import Prompts
-from outrider.tokenizer.routes import chat, completions, control, generate
+from outrider.tokenizer.routes import chat, completions, control, experts, generate
 from outrider.tokenizer.templates import ChatTemplate
 
 ROUTES = (
@@ -37,6 +37,8 @@ ROUTES = (
     web.get("/flush_cache", control.flush_cache, allow_head=False),
     web.post("/flush_cache", control.flush_cache),
     web.post("/abort_request", control.abort_request),
+    web.get("/expert_load", experts.load),
+    web.get("/expert_location", experts.location),
 )
 
 

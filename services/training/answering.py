@@ -24,6 +24,7 @@ from outrider.worker.drafters.weightless import Silent
 from outrider.worker.kernels.interface import Batch, Kernels
 from outrider.worker.kernels.select import KernelChoice, open_kernels
 from outrider.worker.loading import load_runner, size_caches
+from outrider.worker.parallel.groups import Ranks
 
 TABLE_ROWS = 4096  # Read at a time.
 
@@ -55,17 +56,19 @@ class Answerer:
 
     def __init__(self, settings: Settings, taps: Sequence[int], new_tokens: int) -> None:
         def load(
-            settings: Settings, kernels: Kernels, groups: CacheGroups, positions: int
+            settings: Settings, kernels: Kernels, ranks: Ranks, groups: CacheGroups, positions: int
         ) -> Built:
-            self._model = as_decoder(load_model(settings, kernels, groups, positions).model)
+            built = load_model(settings, kernels, ranks, groups, positions)
+            self._model = as_decoder(built.model)
             self._recorder = _Recorder(Taps(kernels, self._model, taps))
-            return Built(self._model, self._recorder)
+            return built._replace(drafter=self._recorder)
 
         self._settings = settings
         self._rules = OutputRules(new_tokens, settings.eos_token_ids, (), False, False, True)
         self._kernels, groups = open_kernels(KernelChoice.of(settings, 0)), size_caches(settings)
-        self._runner = load_runner(settings, self._kernels, groups, load)
+        self._runner = load_runner(settings, self._kernels, groups, load=load)
         self._core = Core(Limits.of(settings, Capacity(groups, "")), epoch=0)
+        self._table = self._core.replicas[0].table
         self._answers: dict[int, _Answer] = {}
         self.state_bytes = 0  # Of all its answers, finished or not.
 
@@ -96,7 +99,7 @@ class Answerer:
     def step(self) -> dict[int, Sample]:
         """The answers that it ends."""
         core = self._core
-        if plan := core.plan():
+        for plan in core.plan().values():
             launched = self._runner.launch(plan)
             self._keep_states()
             while not launched.arrived():
@@ -104,16 +107,16 @@ class Answerer:
             core.retire(launched.result())
         for tokens in core.outbox.take():
             self._keep_scores(tokens)
-        live = core.table.slot_of.keys() | core.waiting.keys()
+        live = self._table.slot_of.keys() | core.groups[0].waiting.keys()
         return {key: self._answers.pop(key).sample() for key in self._answers.keys() - live}
 
     def unfinished(self) -> dict[int, Sample]:
         """As far as they have come."""
-        running = {key: self._answers[key] for key in self._core.table.slot_of}
+        running = {key: self._answers[key] for key in self._table.slot_of}
         return {
             key: answer.sample()
             for key, answer in running.items()
-            if answer.scores and self._core.table.decoding[self._core.table.slot_of[key]]
+            if answer.scores and self._table.decoding[self._table.slot_of[key]]
         }
 
     def _keep_states(self) -> None:
@@ -122,7 +125,7 @@ class Answerer:
         self.state_bytes += states.nbytes
         spans = pairwise(batch.offsets.tolist())
         for slot, (start, end) in zip(batch.slots.tolist(), spans, strict=True):
-            answer = self._answers[int(self._core.table.key[slot])]
+            answer = self._answers[int(self._table.key[slot])]
             if not positions[start]:  # It may have been preempted.
                 answer.states.clear()
             answer.states.append(states[start:end])

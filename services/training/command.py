@@ -12,7 +12,8 @@ from outrider.checkpoint.heads import FORMAT_KEY
 from outrider.checkpoint.shards import has_weights
 from outrider.config import flags, values
 from outrider.config.arguments import Arguments, parse
-from outrider.config.resolve import describe, inspect_machine, log_level, notices, with_files
+from outrider.config.notices import notices
+from outrider.config.resolve import describe, inspect_machine, log_level, with_files
 from outrider.errors import UserError
 from outrider.training import prompts
 
@@ -41,7 +42,7 @@ _FIXED = flags.DISABLE_GRAPHS, flags.DISABLE_OVERLAP, flags.DISABLE_RADIX_CACHE
 _SERVING = (
     *flags.SECTIONS["HTTP"], *flags.SECTIONS["Speculation"], flags.SERVED_MODEL_NAME,
     flags.SAMPLING_DEFAULTS, flags.RANDOM_SEED, flags.LOG_REQUESTS, flags.DECODE_LOG_INTERVAL,
-    flags.CHECK_INVARIANTS,
+    flags.CHECK_INVARIANTS, *flags.SECTIONS["Ranks and hosts"], *flags.SECTIONS["Experts"],
 )  # fmt: skip
 
 log = structlog.get_logger()

@@ -1,7 +1,7 @@
 """Building a model and its drafter: on the meta device to measure them, and then for use."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -15,6 +15,7 @@ from outrider.checkpoint.hub import TORCH_FILE
 from outrider.checkpoint.plugins import blaming, families_of
 from outrider.checkpoint.shards import has_weights, mtp_layer, tensor_names
 from outrider.config.footprint import Footprint
+from outrider.config.speculation import draft_layers
 from outrider.errors import UserError
 from outrider.protocol.control import CacheGroups
 from outrider.protocol.drafters import (
@@ -25,17 +26,21 @@ from outrider.protocol.drafters import (
     NgramSpec,
     NoDrafter,
 )
-from outrider.protocol.models import ModelSpec
-from outrider.protocol.settings import Settings
+from outrider.protocol.models import LayerSpec, ModelSpec, has_experts
+from outrider.protocol.settings import MoeBackends, Settings
 from outrider.worker.caches import Caches
 from outrider.worker.decoder import Decoder, Model
 from outrider.worker.drafters.eagle import eagle3_drafter, eagle_drafter
 from outrider.worker.drafters.interface import Drafter
 from outrider.worker.drafters.mtp import mtp_drafter
 from outrider.worker.drafters.weightless import Ngram, Silent
+from outrider.worker.experts.dispatchers import open_dispatcher
+from outrider.worker.experts.interface import DispatchContext
+from outrider.worker.experts.placement import Placements
 from outrider.worker.kernels.interface import Kernels
 from outrider.worker.kernels.reference.backend import ReferenceKernels
-from outrider.worker.layers.scope import Scope
+from outrider.worker.layers.scope import Moe, Scope
+from outrider.worker.parallel.groups import Ranks
 from outrider.worker.weights.archived import ArchivedTensors
 from outrider.worker.weights.dummy import DummyTensors
 from outrider.worker.weights.loader import Loader
@@ -51,24 +56,29 @@ log = structlog.get_logger()
 class Built(NamedTuple):
     model: Model
     drafter: Drafter
+    placements: Placements
 
 
 def measure(settings: Settings) -> Footprint:
-    """Where the weights are at hand, this also checks every tensor's name, type and shape."""
+    """Of a rank, since all are alike. Any weights at hand have their names and shapes checked."""
     kernels = ReferenceKernels(torch.device("meta"), getattr(torch, settings.dtype))
-    built, scope, drafts = _build(settings, kernels, settings.context_length, lambda group: 0)
+    ranks = Ranks.unjoined(settings.topology, 0)
+    built, scope, drafts = _build(settings, kernels, ranks, settings.context_length, lambda _: 0)
     weights, sizes = scope.loader.weight_bytes + drafts.weight_bytes, scope.caches.token_bytes
     windows = {window: size for window, size in sizes.items() if window}
     buffers, margin = max(0, _meta_bytes(built) - weights), settings.speculation.window_margin
     return Footprint(scope.loader.parameters, weights, buffers, sizes[None], windows, margin)
 
 
-def load_model(settings: Settings, kernels: Kernels, groups: CacheGroups, positions: int) -> Built:
+def load_model(
+    settings: Settings, kernels: Kernels, ranks: Ranks, groups: CacheGroups, positions: int
+) -> Built:
     slots = [(group.pages + 1) * settings.page_size for group in groups.in_order]  # With page 0.
-    built, scope, drafts = _build(settings, kernels, positions, slots.__getitem__)
+    built, scope, drafts = _build(settings, kernels, ranks, positions, slots.__getitem__)
     if widened := scope.loader.widened + drafts.widened:
         log.warning(
-            "Some modules are dequantised, since they share a matmul with others stored otherwise",
+            "Some modules are dequantised, since they share a matmul with others stored otherwise, "
+            "or a rank's share cuts across their scales",
             count=len(widened),
             first=widened[0],
         )
@@ -76,20 +86,27 @@ def load_model(settings: Settings, kernels: Kernels, groups: CacheGroups, positi
 
 
 def _build(
-    settings: Settings, kernels: Kernels, positions: int, slots: Callable[[int], int]
+    settings: Settings, kernels: Kernels, ranks: Ranks, positions: int, slots: Callable[[int], int]
 ) -> tuple[Built, Scope, Loader]:
     """With the target's scope, and the drafter's loader."""
     spec, plugin, drafting = settings.model, settings.model_plugin, settings.drafter
     dtype = getattr(torch, settings.dtype)
     tensors = _tensors(settings, Path(settings.model_folder), spec)
     loader = Loader(tensors, kernels, dtype, int8=settings.quantization == "int8")
-    scope = Scope(settings, kernels, loader, Caches(settings, kernels, positions, slots))
+    context = DispatchContext(settings, kernels, ranks.attention, ranks.replica)
+    placements, caches = (
+        Placements(settings, kernels, ranks),
+        Caches(settings, kernels, positions, slots),
+    )
+    moe = _moe(settings.target_moe, spec.layers, context, placements)
+    scope = Scope(settings, kernels, loader, caches, ranks, moe)
     model = _from_plugin(plugin, scope) if plugin else Decoder(scope, spec)
     if isinstance(drafting, HeadSpec):
         tensors = _tensors(settings, Path(drafting.folder), drafting.model)
     int8 = isinstance(drafting, HeadSpec | MtpSpec) and drafting.int8
     drafts = Loader(tensors, kernels, dtype, int8)
-    drafter = _drafter(replace(scope, loader=drafts), model)
+    moe = _moe(settings.draft_moe, draft_layers(drafting, spec), context, placements)
+    drafter = _drafter(replace(scope, loader=drafts, moe=moe), model)
 
     def optional(name: str) -> bool:
         return name.endswith(OPTIONAL_TENSORS) or mtp_layer(name, spec) in range(spec.mtp_layers)
@@ -104,7 +121,18 @@ def _build(
     drafts.check(optional_for_drafts)
     for each in (loader, drafts):  # More threads than cores, since some wait for the disk.
         each.finish(min(MAX_LOAD_THREADS, 2 * settings.cpu_threads))
-    return Built(model, drafter), scope, drafts
+    return Built(model, drafter, placements), scope, drafts
+
+
+def _moe(
+    chosen: MoeBackends, layers: Sequence[LayerSpec], context: DispatchContext, placed: Placements
+) -> Moe:
+    settings, runner = context.settings, context.kernels
+    if chosen.runner != settings.kernel_backend:
+        runner = ReferenceKernels(runner.device, getattr(torch, settings.dtype))
+    # A plug-in may take memory and open connections, so it is made only for use.
+    used = has_experts(layers) and runner.device.type != "meta"
+    return Moe(open_dispatcher(chosen.dispatcher if used else "none", context), runner, placed)
 
 
 def _drafter(scope: Scope, model: Model) -> Drafter:

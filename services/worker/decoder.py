@@ -11,10 +11,11 @@ from torch import Tensor
 from outrider.protocol.models import ExpertsSpec, GroupedSpec, LayerSpec, MlpSpec, ModelSpec
 from outrider.worker.kernels.interface import Batch
 from outrider.worker.layers.attention import GroupedAttention
-from outrider.worker.layers.basic import GatedMLP, Linear, Residual, RMSNorm
+from outrider.worker.layers.basic import GatedMLP, Residual, RMSNorm
 from outrider.worker.layers.experts import MixtureOfExperts
 from outrider.worker.layers.latent import LatentAttention
 from outrider.worker.layers.scope import Scope
+from outrider.worker.layers.vocabulary import token_table
 
 
 @runtime_checkable
@@ -32,7 +33,9 @@ class Attention(Protocol):
         """Only caches what later tokens will need of these."""
 
 
-def build_mlp(scope: Scope, hidden: int, spec: MlpSpec | ExpertsSpec) -> Callable[[Tensor], Tensor]:
+def build_mlp(
+    scope: Scope, hidden: int, spec: MlpSpec | ExpertsSpec
+) -> Callable[[Tensor, Batch], Tensor]:
     if isinstance(spec, MlpSpec):
         return GatedMLP(scope, hidden, spec)
     return MixtureOfExperts(scope, hidden, spec)
@@ -58,19 +61,19 @@ class Block:
 
     def __call__(self, stream: Residual, batch: Batch) -> None:
         stream.add(self.attention(stream.normed(self.attention_norm), batch))
-        stream.add(self.mlp(stream.normed(self.mlp_norm)))
+        stream.add(self.mlp(stream.normed(self.mlp_norm), batch))
 
 
 class Decoder:
     def __init__(self, scope: Scope, spec: ModelSpec) -> None:
         body, hidden, vocab = scope / "model", spec.hidden_size, spec.vocab_size
-        self.embedding = Linear(body, hidden, {"embed_tokens": vocab})
+        self.embedding = token_table(body, "embed_tokens", vocab, hidden)
         self.blocks: list[Callable[[Residual, Batch], None]] = [
             Block(body / "layers" / i, spec, layer) for i, layer in enumerate(spec.layers)
         ]
         self.norm = RMSNorm(body / "norm", hidden, spec.norm_eps)
         tied = spec.tied_embeddings
-        self.head = self.embedding if tied else Linear(scope, hidden, {"lm_head": vocab})
+        self.head = self.embedding if tied else token_table(scope, "lm_head", vocab, hidden)
 
     def hidden_states(self, batch: Batch) -> Tensor:
         stream = Residual(self.embedding.look_up(batch.token_ids))

@@ -36,6 +36,12 @@ class Format:
             return inputs // 2, inputs // self.block, 1
         return inputs, 0 if self.name == "plain" else -(-inputs // self.block), 0
 
+    def spans(self, columns: range) -> tuple[slice, slice]:
+        """Where the values of these columns lie in a row, and where their scales do."""
+        packed = 2 if self.name == "nvfp4" else 1
+        values = slice(columns.start // packed, columns.stop // packed)
+        return values, slice(columns.start // self.block, -(-columns.stop // self.block))
+
 
 INT8 = Format("int8", torch.int8, block=128)
 NVFP4 = Format("nvfp4", torch.uint8, FP8, block=16)  # The even column is in the low four bits.
@@ -76,6 +82,11 @@ class Rows:
 
     def __getitem__(self, rows: slice | Tensor) -> "Rows":
         return Rows(self.format, *(tensor[rows] for tensor in self.tensors))
+
+    def columns(self, span: range) -> "Rows":
+        """With the scales of the blocks that they touch."""
+        values, scales = self.format.spans(span)
+        return Rows(self.format, self.values[:, values], self.scales[:, scales], self.gains)
 
     def weights(self) -> Tensor:
         """In float32, unless they are plain."""

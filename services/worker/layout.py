@@ -9,6 +9,7 @@ from torch import Tensor
 
 from outrider.protocol.base import Int32, int32, runs
 from outrider.protocol.steps import Plan
+from outrider.worker.kernels.interface import Peers
 
 
 class StepInputs(NamedTuple):
@@ -25,6 +26,7 @@ class DraftPass(NamedTuple):
     offsets: Tensor  # [rows + 1]
     leads: Tensor  # [rows]: each is the number of the draft that this pass makes, from 1.
     width: int
+    peers: Peers
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +46,10 @@ class Shape:
     def sections(self) -> list[int]:
         return [self.rows, self.rows + 1, self.rows + 1, *[self.samples] * 3]
 
+    @property
+    def pass_tokens(self) -> list[int]:
+        return [self.tokens]
+
     def unpack(self, packed: Tensor) -> StepInputs:
         return StepInputs(*packed.split_with_sizes(self.sections))
 
@@ -59,9 +65,14 @@ class DraftShape:
     def sections(self) -> list[int]:
         return [self.rows, *[self.rows + 1, self.rows] * len(self.widths)]
 
-    def unpack(self, packed: Tensor) -> list[DraftPass]:
+    @property
+    def pass_tokens(self) -> list[int]:
+        return [self.rows * width for width in self.widths]
+
+    def unpack(self, packed: Tensor, peers: Sequence[Peers]) -> list[DraftPass]:
         slots, *rest = packed.split_with_sizes(self.sections)
-        return [DraftPass(slots, *p) for p in zip(rest[::2], rest[1::2], self.widths, strict=True)]
+        passes = zip(rest[::2], rest[1::2], self.widths, peers, strict=True)
+        return [DraftPass(slots, *fields) for fields in passes]
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +83,7 @@ class Layout:
     sample_counts: Int32  # For each of them.
 
 
-def lay_out(plan: Plan, dp_group: int) -> Layout:
+def lay_out(plan: Plan, local_group: int) -> Layout:
     """Chunks, then decode rows, then padding rows of length zero in slot 0."""
     header, chunks = plan.header, plan.chunks
     rows, width = header.padded_rows, header.verify_k + 1
@@ -86,7 +97,7 @@ def lay_out(plan: Plan, dp_group: int) -> Layout:
     leads = places + 1 - counts[owners]
     samples = np.zeros((3, len(owners) + (rows - real) * width), np.int32)
     samples[:, : len(owners)] = slots[owners], offsets[owners + 1] - 1 + leads, leads
-    tokens = header.passes[0].group_tokens[dp_group]
+    tokens = header.passes[0].group_tokens[local_group]
     shape = Shape(rows, tokens, samples.shape[1], int(widths.max(initial=width)))
     assert offsets[-1] <= tokens, "the header counts fewer tokens than the rows hold"
     packed = np.concatenate([slots, offsets, _offsets(counts), *samples])

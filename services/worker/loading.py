@@ -14,6 +14,7 @@ from outrider.protocol.settings import Settings
 from outrider.worker.building import Built, load_model, measure
 from outrider.worker.kernels.interface import Kernels
 from outrider.worker.layout import DraftShape, Shape
+from outrider.worker.parallel.groups import ONE_RANK, Ranks
 from outrider.worker.runner import Runner
 from outrider.worker.state import new_state
 from outrider.worker.transfers import transfers_for
@@ -36,18 +37,21 @@ def load_runner(
     settings: Settings,
     kernels: Kernels,
     groups: CacheGroups,
-    load: Callable[[Settings, Kernels, CacheGroups, int], Built] = load_model,
+    ranks: Ranks = ONE_RANK,
+    load: Callable[[Settings, Kernels, Ranks, CacheGroups, int], Built] = load_model,
 ) -> Runner:
     positions = min(settings.context_length, groups.full.pages * settings.page_size)
     positions += settings.speculation.overrun  # No page is given for these, so they use page 0.
     slots = settings.max_running_requests + 1  # With slot 0.
     with _needing_memory(settings, "the weights and KV", "--max-total-tokens, --context-length"):
-        model, drafter = load(settings, kernels, groups, positions)
+        model, drafter, placements = load(settings, kernels, ranks, groups, positions)
         state = new_state(
             slots, positions, settings.page_size, kernels.device, len(groups.in_order)
         )
     transfers = transfers_for(kernels.device)
-    runner = Runner(model, drafter, settings.speculation, kernels, state, transfers, dp_group=0)
+    parts = model, drafter, settings.speculation, kernels, state, transfers
+    runner = Runner(*parts, ranks, placements)
+    ranks.wait_for_all()  # Collectives have a time-out, and loading has none.
     prepare = _prepare_cpu if kernels.device.type == "cpu" else _prepare_gpu
     prepare(runner, settings)
     return runner

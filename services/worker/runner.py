@@ -3,8 +3,8 @@
 The target's part and the drafting are recorded apart, so that any length may follow any other.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import structlog
@@ -18,8 +18,10 @@ from outrider.protocol.scores import SCORE_ROWS
 from outrider.protocol.steps import Chunk, Plan, Trim
 from outrider.worker.decoder import Model
 from outrider.worker.drafters.interface import Drafter
-from outrider.worker.kernels.interface import Kernels, NotRecordable, Recording, RowState
+from outrider.worker.experts.placement import Placements
+from outrider.worker.kernels.interface import Kernels, NotRecordable, Peers, Recording, RowState
 from outrider.worker.layout import DraftShape, Layout, Shape, StepInputs, lay_out, lay_out_drafts
+from outrider.worker.parallel.groups import Ranks
 from outrider.worker.results import Labels, Launched, Marks
 from outrider.worker.state import Slots
 from outrider.worker.transfers import Transfers
@@ -42,15 +44,17 @@ class Runner:
         kernels: Kernels,
         state: RowState,
         transfers: Transfers,
-        dp_group: int,
+        ranks: Ranks,
+        placements: Placements,
     ) -> None:
+        self.placements = placements
         self._model = model
         self._drafter = drafter
         self._speculation = speculation
         self._kernels = kernels
         self._state = state
         self._transfers = transfers
-        self._dp_group = dp_group
+        self._ranks = ranks
         self._slots = Slots(state, transfers)
         self._replays: dict[Shape | DraftShape, _Replay] = {}
         self._recordable = True
@@ -61,25 +65,26 @@ class Runner:
         if max(header.verify_k, header.draft_k) > self._speculation.most:
             raise ProtocolError("the plan speculates further than this worker's drafter")
         self._slots.apply(plan)
-        layout = lay_out(plan, self._dp_group)
+        layout = lay_out(plan, self._ranks.local_group)
         drafts = [lay_out_drafts(plan, self._speculation.widths)] if header.draft_k else []
         shapes: list[Shape | DraftShape] = [layout.shape, *(shape for shape, _ in drafts)]
         replayed = header.replay and all(map(self.record, shapes))
+        peers = [Peers(each.group_tokens, header.replay) for each in header.passes]
 
         start = transfers.mark()  # After any recording, since lengths are chosen by durations.
         if replayed:
             outputs, scored = self._replay(layout.shape, layout.packed), list[Labels]()
         else:
-            outputs, scored = self._run(plan, layout)
+            outputs, scored = self._run(plan, layout, peers[0])
         arrays, sampled = transfers.download(outputs), transfers.mark()
         for shape, packed in drafts:
             if replayed:
                 self._replay(shape, packed)
             else:
-                self._step(shape, transfers.upload(packed))()
+                self._step(shape, transfers.upload(packed), peers[1:])()
         rows = self._labels(layout.slots, layout.sample_counts)
         marks = Marks(start, sampled, transfers.mark())
-        return Launched(header, self._dp_group, rows, scored, arrays, marks)
+        return Launched(header, self._ranks.dp_group, rows, scored, arrays, marks)
 
     def trim(self, trim: Trim) -> None:
         self._kernels.trim([_slot_ranges(pages, self._state.page_size) for pages in trim.pages])
@@ -89,7 +94,9 @@ class Runner:
         if self._recordable and shape not in self._replays:
             packed = self._padding(shape)
             try:
-                recording = self._kernels.record(self._step(shape, packed))
+                recording = self._kernels.record(
+                    self._step(shape, packed, self._alike(shape, True))
+                )
                 self._replays[shape] = _Replay(packed, recording)
             except NotRecordable as error:
                 log.warning("Decode steps run unrecorded, which is slower", reason=str(error))
@@ -98,7 +105,7 @@ class Runner:
 
     def rehearse(self, shape: Shape | DraftShape) -> None:
         """Runs a step of nothing but padding, which compiles its kernels and takes its memory."""
-        self._step(shape, self._padding(shape))()
+        self._step(shape, self._padding(shape), self._alike(shape, False))()
 
     def rehearse_replays(self) -> None:
         """Runs each recording once on its padding rows, since a graph is uploaded at first use."""
@@ -108,11 +115,18 @@ class Runner:
     def _padding(self, shape: Shape | DraftShape) -> Tensor:
         return torch.zeros(sum(shape.sections), dtype=torch.int32, device=self._kernels.device)
 
-    def _step(self, shape: Shape | DraftShape, packed: Tensor) -> Callable[[], list[Tensor]]:
+    def _alike(self, shape: Shape | DraftShape, recorded: bool) -> list[Peers]:
+        """For a step in which every attention group has this shape."""
+        groups = self._ranks.replica.size // self._ranks.attention.size
+        return [Peers((tokens,) * groups, recorded) for tokens in shape.pass_tokens]
+
+    def _step(
+        self, shape: Shape | DraftShape, packed: Tensor, peers: Sequence[Peers]
+    ) -> Callable[[], list[Tensor]]:
         if isinstance(shape, Shape):
             inputs = shape.unpack(packed)
-            return lambda: self._sample(self._forward(inputs, shape), inputs)
-        passes = shape.unpack(packed)
+            return lambda: self._sample(self._forward(inputs, shape, peers[0]), inputs)
+        passes = shape.unpack(packed, peers)
 
         def draft() -> list[Tensor]:
             self._drafter.draft(self._state, passes)
@@ -126,9 +140,9 @@ class Runner:
         replay.recording.replay()
         return replay.recording.outputs
 
-    def _run(self, plan: Plan, layout: Layout) -> tuple[list[Tensor], list[Labels]]:
+    def _run(self, plan: Plan, layout: Layout, peers: Peers) -> tuple[list[Tensor], list[Labels]]:
         inputs = layout.shape.unpack(self._transfers.upload(layout.packed))
-        hidden = self._forward(inputs, layout.shape)
+        hidden = self._forward(inputs, layout.shape, peers)
         outputs, scored = self._sample(hidden, inputs), []
         offset = 0
         for chunk in plan.chunks:
@@ -138,10 +152,11 @@ class Runner:
             offset += chunk.width
         return outputs, scored
 
-    def _forward(self, inputs: StepInputs, shape: Shape) -> Tensor:
+    def _forward(self, inputs: StepInputs, shape: Shape, peers: Peers) -> Tensor:
         batch = self._kernels.advance(
             self._state, inputs.slots, inputs.offsets, shape.tokens, shape.widest
         )
+        batch = replace(batch, peers=peers)
         hidden = self._model.hidden_states(batch)
         self._drafter.observe(hidden, batch)
         return hidden

@@ -1,5 +1,6 @@
 """The worker process: plans in, results out."""
 
+import threading
 import time
 from collections import deque
 from typing import NoReturn
@@ -8,13 +9,18 @@ import structlog
 import torch
 import zmq
 
+from outrider.errors import UserError
 from outrider.launch.contract import ServiceContext
-from outrider.protocol.codec import ProtocolError
-from outrider.protocol.control import Capacity, Ready
+from outrider.protocol.codec import Message, ProtocolError
+from outrider.protocol.control import Arrived, Capacity, Meet, Ready, Refused
+from outrider.protocol.experts import CountExperts, Place
 from outrider.protocol.sockets import Client
 from outrider.protocol.steps import Plan, Trim
+from outrider.worker.kernels.interface import Kernels
 from outrider.worker.kernels.select import KernelChoice, open_kernels
 from outrider.worker.loading import load_runner, size_caches
+from outrider.worker.parallel.groups import Alone, Ranks
+from outrider.worker.parallel.joining import Joining, join, open_store
 from outrider.worker.results import Launched
 from outrider.worker.runner import Runner
 
@@ -22,17 +28,17 @@ log = structlog.get_logger()
 
 
 def run(context: ServiceContext) -> None:
-    settings = context.settings
+    settings, endpoint = context.settings, context.addresses.scheduler[0]
     started = time.monotonic()
-    scheduler = Client(
-        zmq.Context(), context.addresses.scheduler, context.process, settings.agreed()
-    )
+    greeting = context.process, settings.agreed(), settings.dist_timeout
+    scheduler = Client(zmq.Context(), endpoint, *greeting)
     torch.set_grad_enabled(False)
     # Beside the native kernels, torch's own threads would only spin on the same cores.
     torch.set_num_threads(1 if settings.kernel_backend == "native" else settings.cpu_threads)
     kernels = open_kernels(KernelChoice.of(settings, context.process.rank))
     groups = size_caches(settings)
-    runner = load_runner(settings, kernels, groups)
+    ranks = _arrive(context, scheduler, kernels)
+    runner = load_runner(settings, kernels, groups, ranks)
     log.info(
         "Loaded the model",
         seconds=round(time.monotonic() - started, 2),
@@ -44,22 +50,63 @@ def run(context: ServiceContext) -> None:
     )
     scheduler.send(Ready(Capacity(groups, kernels.variant)))
     context.started()
-    _serve(scheduler, runner)
+    _serve(scheduler, runner, answers=ranks.attention.rank == 0)
 
 
-def _serve(scheduler: Client, runner: Runner) -> NoReturn:
-    """While a GPU runs one step, the next is queued behind it as soon as its plan arrives."""
+def _arrive(context: ServiceContext, scheduler: Client, kernels: Kernels) -> Ranks:
+    """No rank enters a collective until the scheduler has seen them all."""
+    settings, rank = context.settings, context.process.rank
+    size = settings.topology.tp_size
+    joining = Joining.of(settings, rank, context.addresses.scheduler)
+    hosted = [open_store(joining)] if size > 1 and rank % size == 0 else []
+    for _, meet in hosted:
+        scheduler.send(meet)
+    scheduler.send(Arrived(kernels.variant))
+    if size == 1:
+        _follow(context, scheduler)
+        return Ranks(rank, Alone(), Alone())
+    if not isinstance(answer := scheduler.receive_unless_lost(), Meet):
+        _reject(answer)
+    _follow(context, scheduler)
+    return join(joining, answer, kernels, [store for store, _ in hosted])
+
+
+def _follow(context: ServiceContext, scheduler: Client) -> None:
+    """Another launcher's worker has only its link to learn that the server has ended."""
+    if context.addresses.scheduler[0].address.startswith("tcp:"):
+        follower = threading.Thread(target=lambda: context.fail(scheduler.wait_until_lost()))
+        follower.daemon = True
+        follower.start()
+
+
+def _serve(scheduler: Client, runner: Runner, answers: bool) -> NoReturn:
+    """While a GPU runs one step, the next is queued behind it as soon as its plan arrives.
+
+    The ranks of an attention group get the same results, and only the first sends them.
+    """
     running: deque[Launched] = deque()
     while True:
         if running and running[0].arrived():
-            scheduler.send(running.popleft().result())
+            launched = running.popleft()
+            if answers:
+                scheduler.send(launched.result())
         elif not running or scheduler.has_message():
             match scheduler.receive():
                 case Plan() as plan:
                     running.append(runner.launch(plan))
                 case Trim() as trim:
                     runner.trim(trim)
+                case CountExperts(ticket):
+                    scheduler.send(runner.placements.load(ticket))
+                case Place() as place:
+                    runner.placements.place(place)
                 case other:
-                    raise ProtocolError(f"the worker was sent {type(other).__name__}")
+                    _reject(other)
         else:
             time.sleep(0)
+
+
+def _reject(message: Message) -> NoReturn:
+    if isinstance(message, Refused):
+        raise UserError(message.reason)
+    raise ProtocolError(f"the worker was sent {type(message).__name__}")

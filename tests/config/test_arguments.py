@@ -62,7 +62,7 @@ def test_spellings(line, same):
         ("--dtype int3", "expected one of auto, bfloat16"),
         ("--hf-overrides [1]", "expected a JSON object"),
         ("a b", "unexpected argument 'b'"),
-        ("--tp-size 2", "only 1 is supported"),
+        ("--pp-size 2", "only 1 is supported"),
         ("--api-key secret", "--api-key is refused: the server has no authentication"),
     ],
 )
@@ -86,7 +86,7 @@ def test_a_version_1_file_opens_however_it_was_saved(tmp_path, encoding, newline
 
 
 def test_a_file_may_turn_off_a_feature_that_is_refused(tmp_path):
-    (path := tmp_path / "flags.yaml").write_text("enable_dp_attention: False")
+    (path := tmp_path / "flags.yaml").write_text("enable_metrics: False")
     assert given(f"--config {path}") == {"--config": str(path)}
 
 

@@ -10,7 +10,8 @@ from structlog.testing import capture_logs
 
 from outrider.config import flags, machine, reference
 from outrider.config.arguments import parse
-from outrider.config.resolve import notices, resolve
+from outrider.config.notices import notices
+from outrider.config.resolve import resolve
 from outrider.errors import UserError
 from outrider.selftest.checkpoints import REAL, write_description
 from outrider.worker.loading import size_caches
@@ -34,6 +35,7 @@ VALUES = {
 }
 READ_ELSEWHERE = {flags.MODEL_PATH, flags.TOKENIZER_PATH, flags.SAMPLING_DEFAULTS}
 READ_ELSEWHERE |= {flags.DEVICE, flags.CONFIG, *flags.SECTIONS["Speculation"]}
+READ_ELSEWHERE |= {*flags.SECTIONS["Ranks and hosts"], *flags.SECTIONS["Experts"]}  # tests/parallel
 
 
 def outcome(*words):

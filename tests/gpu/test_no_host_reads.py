@@ -167,6 +167,7 @@ def test_a_graph_is_warmed_up_on_its_stream_and_then_captured_into_the_shared_po
     assert gpu.hardware == TARGETS["sm_90"].hardware
     assert (calls, recording.outputs) == (["stream", "step", "graph", "step"], 4)
     graph, stream = cuda.CUDAGraph.return_value, cuda.Stream.return_value
-    cuda.graph.assert_called_once_with(graph, cuda.graph_pool_handle.return_value, stream)
+    pool = cuda.graph_pool_handle.return_value
+    cuda.graph.assert_called_once_with(graph, pool, stream, capture_error_mode="thread_local")
     cuda.stream.assert_called_once_with(stream)
     assert recording.replay == graph.replay

@@ -90,7 +90,10 @@ def test_wrong_and_crashing_kernels_fail_it(monkeypatch, capsys):
     monkeypatch.setattr(command, "check_families", lambda *_: [])
     monkeypatch.setattr(command.logs, "configure", lambda *_: None)
     monkeypatch.setattr(sys, "argv", ["outrider", "selftest", "--json"])
-    with torch.no_grad(), pytest.raises(SystemExit, match=r"failed: silu_mul, attend, experts$"):
+    with (
+        torch.no_grad(),
+        pytest.raises(SystemExit, match=r"failed: silu_mul, attend, experts, some_experts$"),
+    ):
         main()
     output = capsys.readouterr()
     assert not json.loads(output.out)["ok"]

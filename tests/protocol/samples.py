@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from outrider.protocol import VERSION, control, outputs, requests, steps
+from outrider.protocol import VERSION, control, experts, outputs, requests, steps
 from outrider.protocol.base import int32
 from outrider.protocol.codec import encode
 from outrider.protocol.scores import Scores
@@ -47,13 +47,21 @@ LOGPROBS = (outputs.Logprob(5, -0.5, ((5, -0.5), (9, -3.0))),)
 USAGE = outputs.Usage(1, 2, 3, 4, 5, 6, 7)
 COUNTS = int32([1, 2]), int32([0, 1]), int32([0, 1])
 GROUPS = control.CacheGroups(control.FullCache(100, 512), (control.WindowCache(9, 256, 129),))
+GROUP_STATUS = control.GroupStatus((control.PageCounts(100, 60, 30),), 2, 3, 4, 99.5, 1.5)
 
 MESSAGES = [
     control.Hello(VERSION, PROCESS, {"page_size": "16"}),
     control.Welcome(),
     control.Refused("why"),
     control.Ready(control.Capacity(GROUPS, "avx2")),
-    control.Status(1, 7, (PROCESS,), (control.PageCounts(100, 60, 30),), 2, 3, 4, 0.5, 99.5, 1.5),
+    control.Arrived("avx2"),
+    control.Meet("10.0.0.1", 4000),
+    control.Status(1, 7, (PROCESS,), 0.5, (GROUP_STATUS,)),
+    experts.CountExperts(1),
+    experts.ExpertLoad(1, WIDE, WIDE[:1]),
+    experts.Place(2, int32([1, 0, 1])),
+    experts.QueryExperts(1),
+    experts.ExpertReport(experts.ExpertLoad(1, WIDE, WIDE[:1]), int32([1, 0, 1])),
     SUBMIT,
     requests.Abort(9),
     requests.Stop(9),

@@ -7,6 +7,7 @@ import zmq
 from outrider.protocol.codec import ProtocolError, decode, encode
 from outrider.protocol.control import Hello, Role
 from outrider.protocol.requests import Flush, Query
+from outrider.protocol.settings import Endpoint
 from outrider.protocol.sockets import Client, Server, this_process
 from tests.support.server import wait_until
 
@@ -14,18 +15,19 @@ AGREED = {"fingerprint": "abc", "page_size": "16"}
 
 
 class Link:
-    def __init__(self, context):
+    def __init__(self, context, key=""):
         self.context = context
-        self.server = Server(context, "tcp://127.0.0.1:*", {Role.WORKER}, AGREED)
+        self.server = Server(context, [Endpoint("tcp://127.0.0.1:*", key)], {Role.WORKER}, AGREED)
         self.address = self.server.socket.last_endpoint.decode()
         self.received = []
 
     def serve_until(self, condition):
         wait_until(lambda: self.received.extend(self.server.pending()) or condition())
 
-    def connect(self, role=Role.WORKER, agreed=AGREED):
+    def connect(self, role=Role.WORKER, agreed=AGREED, key=""):
         with ThreadPoolExecutor() as pool:
-            client = pool.submit(Client, self.context, self.address, this_process(role, 0), agreed)
+            endpoint = Endpoint(self.address, key)
+            client = pool.submit(Client, self.context, endpoint, this_process(role, 0), agreed, 60)
             self.serve_until(client.done)
         return client.result()
 

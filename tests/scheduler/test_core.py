@@ -31,7 +31,7 @@ class Rig:
         self.worker = FakeWorker(self.core.limits)
 
     def step(self):
-        if plan := self.core.plan():
+        if plan := self.core.plan().get(0):
             self.core.retire(self.worker.run(plan)[0])
         return plan
 
@@ -74,13 +74,13 @@ def test_a_long_prompt_is_cut_into_chunks_beside_the_decodes():
 def test_overlap_plans_ahead_of_results(depth):
     rig = Rig(depth=depth)
     rig.core.submit(submit(0, [1], 9))
-    assert len(list(iter(rig.core.plan, None))) == depth
+    assert len(list(iter(rig.core.plan, {}))) == depth
 
 
 def test_no_step_is_planned_past_the_length_limit():
     rig = Rig()
     rig.core.submit(submit(0, [1], 1))
-    assert len(list(iter(rig.core.plan, None))) == 1
+    assert len(list(iter(rig.core.plan, {}))) == 1
 
 
 def test_decodes_are_padded_to_a_recorded_size():
@@ -131,7 +131,7 @@ def test_the_youngest_row_is_preempted():
 def test_a_result_of_an_old_epoch_is_dropped():
     rig = Rig()
     rig.core.submit(submit(0, [1], 9))
-    result, _ = rig.worker.run(rig.core.plan())
+    result, _ = rig.worker.run(rig.core.plan()[0])
     assert rig.core.retire(messages.replace(result, epoch=4)) is None
     assert rig.core.retire(result)
 

@@ -12,6 +12,7 @@ from outrider.scheduler.windows import Window
 EXERCISED = ["preemptions", "prefix hits", "Aborted", "Failed"]
 EXERCISED += ["mixed steps", "overlapped steps", "padded steps", "trims", "hits past a window"]
 EXERCISED += ["none accepted", "some accepted", "all accepted", "changed lengths", "rewound hits"]
+EXERCISED += ["idle groups", "groups that only prefill"]
 
 
 def test_every_answer_is_right_under_random_schedules():
@@ -29,8 +30,9 @@ def test_a_seed_repeats():
     assert simulate(3) == simulate(3) != simulate(4)
 
 
-def free_pages_at_once(memory, row, newest_step):
-    memory._release([row.pages, *(window.held.pop(row.slot) for window in memory._windows)])
+def free_pages_at_once(memory, row):
+    pages = [row.pages, *(window.held.pop(row.slot) for window in memory._windows)]
+    memory._release(row.group, pages)
 
 
 def hash_pages_alone(hashes, tokens):
@@ -48,7 +50,7 @@ def hash_pages_alone(hashes, tokens):
         (PageHashes, "extend", hash_pages_alone),
         (PagePool, "release", lambda pool, pages, minor=False: None),
         (Window, "slide", lambda window, slots: None),
-        (Window, "longest_hit", lambda window, hashes, most: most),
+        (Window, "longest_hit", lambda window, group, hashes, most: most),
         (Speculation, "overrun", property(lambda speculation: speculation.most)),
         (Pinned, "choose", lambda policy, *_: Lengths(policy.length, policy.length)),
     ],

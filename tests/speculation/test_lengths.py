@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from outrider.scheduler.lengths import Adaptive
+from outrider.scheduler.lengths import Adaptive, Stepped
 
 MOST = 5
 
@@ -33,10 +33,9 @@ def run(policy, steps, rows, accuracy, free_tokens=5):
         costs = step_us(rows, verify_k, free_tokens), 60 * drafted
         tokens, time = tokens + sum(accuracy**n for n in range(verify_k + 1)), time + sum(costs)
         noise = (1 + step / 200) * random.lognormvariate(0, 0.05) * (3 if step % 37 == 5 else 1)
-        header = SimpleNamespace(verify_k=verify_k, draft_k=drafted)
         times = {"duration_us": noise * sum(costs), "draft_us": noise * costs[1]}
-        plan = SimpleNamespace(header=header, chunks=(), decodes=range(rows))
-        flights.append((plan, SimpleNamespace(accepted=accepted, **times)))
+        stepped = Stepped(verify_k, drafted, rows, rows, prefilled=False)
+        flights.append((stepped, SimpleNamespace(accepted=accepted, **times)))
         if len(flights) == 2:
             policy.observe(*flights.popleft())
     best = max(rate(rows, k, accuracy, free_tokens) for k in range(MOST + 1))

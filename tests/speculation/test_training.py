@@ -49,7 +49,7 @@ def trained(targets):
         answerer.ask(key, [3 + key, 200 + key], 0 if key < 10 else 0.7)
     while len(samples) < 130:
         samples |= answerer.step()
-    assert answerer._core.preemptions
+    assert answerer._core.groups[0].preemptions
     held_out, rest = ([samples[key] for key in keys] for keys in (range(10), range(10, 130)))
     torch.manual_seed(0)
     head = Head(design, (tables := answerer.tables())["embedding"])

@@ -13,6 +13,7 @@ from outrider.scheduler.core import Core
 from outrider.scheduler.limits import Limits
 from outrider.worker.kernels.select import KernelChoice, open_kernels
 from outrider.worker.loading import load_runner, size_caches
+from outrider.worker.parallel.groups import Ranks
 
 CPU = Machine("cpu", memory_bytes=4 << 30, cores=2, native_kernels=True, triton="interpreter")
 
@@ -33,17 +34,28 @@ class Answer:
     prompt_logprobs: list = field(default_factory=list)
     failure: str = ""
     cached_tokens: int = field(default=0, compare=False)
+    dp_group: int = field(default=0, compare=False)
     steps: list = field(default_factory=list, compare=False)  # Of (drafted, accepted).
 
 
 class Engine:
     def __init__(self, folder, *flags, machine=CPU, kernels=None):
-        settings = settings_for(folder, "--max-total-tokens", 4096, *flags, machine=machine)
-        groups = size_caches(settings)
-        kernels = kernels or open_kernels(KernelChoice.of(settings, 0))
-        self.runner = load_runner(settings, kernels, groups)
-        self.core = Core(Limits.of(settings, Capacity(groups, "")), epoch=1)
+        self.settings = settings_for(folder, "--max-total-tokens", 4096, *flags, machine=machine)
+        groups = size_caches(self.settings)
+        self.core = Core(Limits.of(self.settings, Capacity(groups, "")), epoch=1)
         self.plans = []
+        self.load(groups, kernels)
+
+    def load(self, groups, kernels):
+        kernels = kernels or open_kernels(KernelChoice.of(self.settings, 0))
+        ranks = Ranks.unjoined(self.settings.topology, 0)
+        self.runner = load_runner(self.settings, kernels, groups, ranks)
+
+    def launch(self, plans):
+        return [self.runner.launch(plans[0]).result()]
+
+    def trim(self, trims):
+        self.runner.trim(trims[0])
 
     def run(self, *submits):
         """Submits them all at once, and returns their answers in order."""
@@ -51,11 +63,11 @@ class Engine:
         for submit in submits:
             self.core.submit(submit)
         while True:
-            while plan := self.core.plan():
-                self.plans.append(plan)
-                results.append(encode(self.runner.launch(plan).result()))
-            if trim := self.core.trim():
-                self.runner.trim(trim)
+            while plans := self.core.plan():
+                self.plans += plans.values()
+                results += map(encode, self.launch(plans))
+            if trims := self.core.trim():
+                self.trim(trims)
             if not results:
                 return [answers[submit.key] for submit in submits]
             self.core.retire(decode(results.popleft()))
@@ -69,6 +81,7 @@ def _collect(tokens, answers):
             answers[notice.key].prompt_logprobs += notice.scores.logprobs.tolist()
         elif isinstance(notice, Admitted):
             answers[notice.key].cached_tokens = notice.cached_tokens
+            answers[notice.key].dp_group = notice.dp_group
         elif isinstance(notice, Closed):
             answers[notice.key].failure = notice.state.message
     for key, *outcome in zip(tokens.keys, tokens.drafted, tokens.accepted, strict=True):

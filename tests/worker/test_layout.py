@@ -48,7 +48,7 @@ def test_any_mix_of_rows_and_padding_is_laid_out_in_order():
         assert columns.tolist() == samples + [[0, 0, 0]] * padding * (verify_k + 1)
 
         shape, packed = lay_out_drafts(plan, WIDTHS)
-        passes = shape.unpack(torch.from_numpy(packed))
+        passes = shape.unpack(torch.from_numpy(packed), plan.header.passes[1:])
         assert [(len(p.slots) * p.width,) for p in passes] == [
             p.group_tokens for p in plan.header.passes[1:]
         ]

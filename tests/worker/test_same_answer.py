@@ -60,7 +60,7 @@ def test_among_others_cold_and_warm(tiny, alone, flags):
 def test_after_preemption(tiny, alone, flags):
     engine = Engine(tiny, "--max-total-tokens", 416, *flags.split())
     assert engine.run(*requests()) == alone
-    assert engine.core.preemptions
+    assert engine.core.groups[0].preemptions
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_each_moe_family(family, form):
         assert engine.run(*requests()[:8]) == alone
         assert (warm := engine.run(*requests()[:8])) == alone
         assert any(answer.cached_tokens for answer in warm)
-    assert engine.core.preemptions
+    assert engine.core.groups[0].preemptions
 
 
 def test_when_resumed_on_another_worker(tiny, alone):

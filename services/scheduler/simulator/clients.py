@@ -60,6 +60,7 @@ def random_client(random: Random, key: int, limits: Limits, earlier: list[Client
 
     # Some arrive as they would after a fault, with part of their answer delivered.
     delivered = output[: random.randrange(len(output))] if random.random() < 0.1 else []
+    groups = tuple(range(limits.groups * limits.replicas))
     submit = Submit(
         key=key,
         origin=0,
@@ -68,7 +69,7 @@ def random_client(random: Random, key: int, limits: Limits, earlier: list[Client
         sampling=Sampling(seed, 1.0, 1, 1.0, 0.0, 1.0, 0.0, 0.0, 0),
         rules=OutputRules(most, stops, (), False, True, True),
         delivered=Delivered(int32(delivered), 0),
-        dp_groups=(0,),
+        dp_groups=groups if random.random() < 0.7 else (random.choice(groups),),
         cache_salt=random.choice(["", "", "", "salted"]),
         trace={},
     )

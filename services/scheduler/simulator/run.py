@@ -5,6 +5,8 @@ from dataclasses import replace
 from random import Random
 from typing import TypeVar
 
+from msgspec.structs import replace as replace_fields
+
 from outrider.protocol.codec import Message, decode, encode
 from outrider.protocol.control import WindowCache, window_pages
 from outrider.protocol.drafters import Speculation
@@ -44,6 +46,8 @@ def _random_limits(random: Random) -> Limits:
         recorded_sizes=random.choice([(), (1, 2, 4), (8,)]),
         trim_tokens=random.choice([1, 20]),
         speculation=_random_speculation(random),
+        groups=random.choice([1, 1, 2, 3]),
+        replicas=random.choice([1, 1, 1, 2]),
     )
     windows = []
     for window in random.sample([1, 2, 5, 17, 70], random.choice([0, 0, 1, 1, 2])):
@@ -72,54 +76,82 @@ class _Simulation:
         self._random = random
         limits = _random_limits(random)
         self._core = Core(limits, epoch=1)
-        self._worker = FakeWorker(limits, random.getrandbits(32))
+        groups = range(len(self._core.groups))
+        self._workers = [FakeWorker(limits, random.getrandbits(32), group) for group in groups]
         self._clients: list[Client] = []
-        self._in_flight: deque[tuple[Result, set[Page]]] = deque()
+        self._in_flight: list[deque[tuple[Result, set[Page]]]] = [deque() for _ in groups]
         self._seen: Counter[str] = Counter()
 
     def run(self) -> Counter[str]:
         core, random = self._core, self._random
         events = [self._arrive, self._retire, self._abort, self._stop, self._flush]
-        weights = [random.choice([0.1, 1, 20]), 1, random.choice([0, 0.03]), 0.01, 0.005]
+        weights = [
+            random.choice([0.1, 1, 20]),
+            len(core.groups),
+            random.choice([0, 0.03]),
+            0.01,
+            0.005,
+        ]
         for _ in range(MAX_TICKS):
             for event in random.choices(events, weights, k=random.randint(1, 3)):
                 event()
-            while plan := core.plan():
-                self._start(_over_the_wire(plan))
+            while plans := core.plan():
+                for group, plan in plans.items():
+                    self._start(group, _over_the_wire(plan))
+                self._check_together(plans)
             for tokens in core.outbox.take():
                 self._deliver(_over_the_wire(tokens))
-            if trim := core.trim():
-                self._worker.trim(_over_the_wire(trim))
+            for group, trim in core.trim().items():
+                self._workers[group].trim(_over_the_wire(trim))
                 self._seen["trims"] += bool(len(trim.pages[0]))
-            core.memory.audit()
-            assert core.flights or not (core.waiting or core.table.rows), "the core is stuck"
+            core.audit()
+            for replica in core.replicas:
+                busy = any(group.waiting or group.rows for group in replica.groups)
+                assert replica.flights or not busy, "a replica is stuck"
             if len(self._clients) == REQUESTS:
                 weights[0] = 0
-                if not core.flights:
+                if not any(self._in_flight):
                     return self._finish()
         raise AssertionError("the requests never finished")
 
     def _finish(self) -> Counter[str]:
         for client in self._clients:
             client.check()
-        for kv in (pool.counts() for pool in self._core.memory.pools):
+        for kv in (pool.counts() for group in self._core.groups for pool in group.pools):
             assert kv.free_pages + kv.cached_pages == kv.total_pages, "a page has leaked"
-        self._seen["preemptions"] = self._core.preemptions
+        self._seen["preemptions"] = sum(group.preemptions for group in self._core.groups)
         return self._seen
 
-    def _start(self, plan: Plan) -> None:
+    def _check_together(self, plans: dict[int, Plan]) -> None:
+        """A replica's groups must enter the same collectives, with the sizes that they state."""
+        limits = self._core.limits
+        for group, plan in plans.items():
+            header, first = plan.header, group - group % limits.groups
+            rows = header.padded_rows - len(plan.chunks)
+            prompt = sum(chunk.width for chunk in plan.chunks)
+            widths = limits.speculation.widths[: header.draft_k]
+            tokens = [prompt + rows * (header.verify_k + 1), *(rows * width for width in widths)]
+            assert [p.group_tokens[group - first] for p in header.passes] == tokens
+            for other in (plans[first + index].header for index in range(limits.groups)):
+                padded = header.padded_rows if header.replay else other.padded_rows
+                assert other == replace_fields(header, padded_rows=padded), "headers differ"
+            self._seen["idle groups"] += not plan.chunks and not len(plan.decodes)
+            self._seen["groups that only prefill"] += not rows and header.draft_k > 0
+
+    def _start(self, dp_group: int, plan: Plan) -> None:
+        in_flight = self._in_flight[dp_group]
         shared = {a.slot: a.cached // self._core.limits.page_size for a in plan.admit}
         for group, new in enumerate(plan.pages):
             for slot, index, page in zip(new.slots, new.indices, new.pages, strict=True):
                 if index >= shared.get(slot, 0):
-                    in_use = any((group, page) in touched for _, touched in self._in_flight)
+                    in_use = any((group, page) in touched for _, touched in in_flight)
                     assert not in_use, "a page is reused while a plan in flight touches it"
         self._seen["mixed steps"] += bool(plan.chunks and len(plan.decodes))
-        self._seen["overlapped steps"] += bool(self._in_flight)
+        self._seen["overlapped steps"] += bool(in_flight)
         self._seen["padded steps"] += plan.header.padded_rows > len(plan.chunks) + len(plan.decodes)
         self._seen["changed lengths"] += 0 < plan.header.verify_k != plan.header.draft_k
         self._seen["rewound hits"] += sum(admit.computed < admit.cached for admit in plan.admit)
-        self._in_flight.append(self._worker.run(plan))
+        in_flight.append(self._workers[dp_group].run(plan))
 
     def _deliver(self, tokens: Tokens) -> None:
         for notice in tokens.notices:
@@ -128,6 +160,7 @@ class _Simulation:
             if isinstance(notice, PromptScored):
                 client.received_scores += notice.scores.logprobs.tolist()
             elif isinstance(notice, Admitted):
+                assert notice.dp_group in client.submit.dp_groups, "a request is in a wrong group"
                 self._seen["prefix hits"] += notice.cached_tokens > 0
                 windows = self._core.limits.windows
                 self._seen["hits past a window"] += any(
@@ -152,8 +185,8 @@ class _Simulation:
             self._core.submit(_over_the_wire(client.submit))
 
     def _retire(self) -> None:
-        if self._in_flight:
-            self._core.retire(_over_the_wire(self._in_flight.popleft()[0]))
+        if busy := [results for results in self._in_flight if results]:
+            self._core.retire(_over_the_wire(self._random.choice(busy).popleft()[0]))
 
     def _abort(self) -> None:
         for client in self._victims():
@@ -171,4 +204,4 @@ class _Simulation:
         return chosen
 
     def _flush(self) -> None:
-        self._core.memory.flush()
+        self._core.flush()

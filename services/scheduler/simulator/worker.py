@@ -63,7 +63,8 @@ class _Sampled:
 
 
 class FakeWorker:
-    def __init__(self, limits: Limits, seed: int = 0) -> None:
+    def __init__(self, limits: Limits, seed: int = 0, dp_group: int = 0) -> None:
+        self._dp_group = dp_group
         self._limits = limits
         self._random = Random(seed)
         self._accuracy = self._random.choice([0, 0.5, 0.8, 1])  # Of each draft.
@@ -101,8 +102,8 @@ class FakeWorker:
         result = Result(
             epoch=header.epoch,
             step=header.step,
-            dp_group=0,
-            duration_us=100 + self._token_us * header.passes[0].group_tokens[0] + header.draft_k,
+            dp_group=self._dp_group,
+            duration_us=100 + self._token_us * max(header.passes[0].group_tokens) + header.draft_k,
             draft_us=header.draft_k,
             slots=int32(s.admit.slot for s in sampled),
             admissions=np.array([s.admit.admission for s in sampled], np.int64),

@@ -19,6 +19,11 @@ def cases(scale: Scale) -> Iterator[Case]:
     for format in QUANTISED:
         label = f"{scale.rows} tokens, {format.name}"
         yield Case("experts", label, partial(_experts, scale.rows, format))
+    yield Case(
+        "some_experts",
+        f"{scale.rows} tokens, 1 in 4",
+        partial(_experts, scale.rows, None, one_in=4),
+    )
     yield Case("combine", f"{scale.tokens} tokens", _combine)
 
 
@@ -38,14 +43,18 @@ def _route(given: Inputs) -> Trial:
     )
 
 
-def _experts(tokens: int, format: Format | None, given: Inputs) -> Trial:
+def _experts(tokens: int, format: Format | None, given: Inputs, one_in: int = 1) -> Trial:
     spec, hidden, format = given.scale.experts, given.scale.hidden, format or plain(given.dtype)
     shapes = (2 * spec.width, hidden), (hidden, spec.width)
     weights = [given.stored(spec.count, *shape, size=shape[1] ** -0.5) for shape in shapes]
     gate_up, down = (pack(given.kernels, *(Rows.of(w).to(format) for w in ws)) for ws in weights)
     x = given.activations(tokens, hidden)
-    ids = given.indices(tokens * spec.routing.chosen, spec.count).view(tokens, -1)
-    visitors = {e: (ids == e).nonzero()[:, 0] for e in set(ids.flatten().tolist())}
+    ids = given.indices(tokens * spec.routing.chosen, spec.count * one_in).view(tokens, -1)
+    ids = ids.clamp(max=spec.count)
+    visitors = {e: (ids == e).nonzero()[:, 0] for e in set(ids.flatten().tolist()) - {spec.count}}
+    kernel = (
+        given.kernels.experts if one_in == 1 else partial(given.kernels.some_experts, one_in=one_in)
+    )
 
     def in_torch() -> None:
         for expert, rows in visitors.items():
@@ -54,10 +63,10 @@ def _experts(tokens: int, format: Format | None, given: Inputs) -> Trial:
 
     size = 3 * hidden * spec.width
     return Trial(
-        lambda: [given.kernels.experts(x, ids, gate_up, down)],
+        lambda: [kernel(x, ids, gate_up, down)],
         in_torch,
         int(len(visitors) * size * format.bytes_per_weight),
-        2 * ids.numel() * size,
+        2 * ids.numel() // one_in * size,
         ROUNDING.get(format.name, 0),
     )
 

@@ -1,11 +1,12 @@
 """The routes that describe and steer the server."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
 from aiohttp import web
 
-from outrider import __version__
+from outrider.protocol.control import PageCounts
 from outrider.protocol.drafters import HeadSpec
 from outrider.protocol.settings import Settings
 from outrider.tokenizer.bodies import Json, json_reply, read_object, typed
@@ -69,16 +70,18 @@ async def model_info(request: web.Request) -> web.Response:
 async def server_info(request: web.Request) -> web.Response:
     front = frontend(request)
     status, groups = await front.engine.status(), front.capacity.cache_groups
-    counts = [msgspec.structs.asdict(group) for group in status.kv]
+    counts = [_summed(pools) for pools in zip(*(g.kv for g in status.dp_groups), strict=True)]
+    topology = front.settings.topology
     tokens = groups.full.pages * front.settings.page_size
     return json_reply(
         {
             **msgspec.structs.asdict(front.settings),
-            "version": __version__,
             "kernel_variant": front.capacity.kernel_variant,
             "max_total_tokens": tokens,
             "max_total_num_tokens": tokens,
-            "enable_dp_attention": False,
+            **msgspec.structs.asdict(topology),
+            "dp_size": topology.dp_groups,
+            "enable_dp_attention": topology.attn_dp_size > 1,
             **_speculative_flags(front.settings),
             "processes": [msgspec.structs.asdict(process) for process in status.processes],
             "kv": {name: sum(group[name] for group in counts) for name in counts[0]},
@@ -92,15 +95,20 @@ async def server_info(request: web.Request) -> web.Response:
             ],
             "internal_states": [
                 {
-                    "last_gen_throughput": status.tokens_per_s,
-                    "avg_spec_accept_length": status.accept_length,
-                    "num_running_reqs": status.running,
-                    "num_waiting_reqs": status.waiting,
-                    "num_retracted_reqs": status.preemptions,
+                    "last_gen_throughput": group.tokens_per_s,
+                    "avg_spec_accept_length": group.accept_length,
+                    "num_running_reqs": group.running,
+                    "num_waiting_reqs": group.waiting,
+                    "num_retracted_reqs": group.preemptions,
                 }
+                for group in status.dp_groups
             ],
         }
     )
+
+
+def _summed(pools: Sequence[PageCounts]) -> dict[str, int]:
+    return {name: sum(getattr(p, name) for p in pools) for name in PageCounts.__struct_fields__}
 
 
 def _speculative_flags(settings: Settings) -> Json:

@@ -77,6 +77,8 @@ class GenerateFields(Struct, kw_only=True):
     top_logprobs_num: TopCount = 0
     return_text_in_logprobs: bool = False
     cache_salt: CacheSalt = ""
+    routed_dp_rank: int | None = None
+    data_parallel_rank: int | None = None
 
 
 async def create(request: web.Request) -> web.StreamResponse:
@@ -89,7 +91,7 @@ async def create(request: web.Request) -> web.StreamResponse:
     jobs = await _jobs(front, fields, field, batch or [value])
     as_list = bool(batch) or len(jobs) > 1
     writer = _Writer(front, fields)
-    with front.engine.generate(jobs, request.headers) as generation:
+    with front.engine.generate(jobs, fields, request.headers) as generation:
         if fields.stream:
             incremental = front.settings.incremental_streaming_output
             return await event_stream(request, _events(writer, generation, incremental, as_list))

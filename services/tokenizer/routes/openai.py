@@ -71,6 +71,8 @@ class OpenAIFields(SamplingFields, kw_only=True):
     rid: RequestId | None = None
     cache_salt: CacheSalt = ""
     return_token_ids: bool = False
+    routed_dp_rank: int | None = None
+    data_parallel_rank: int | None = None
 
 
 class Dialect(Protocol):
@@ -111,7 +113,7 @@ async def reply(
         "created": int(time.time()),
         "model": front.settings.served_model_name,
     }
-    with front.engine.generate(jobs, request.headers) as generation:
+    with front.engine.generate(jobs, fields, request.headers) as generation:
         if fields.stream:
             return await event_stream(request, _chunks(generation, fields, dialect, head))
         choices = await generation.finished()

@@ -14,6 +14,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "exchange.h"
 #include "pool.h"
 
 #define OUTRIDER_PRAGMA(text) _Pragma(#text)

@@ -61,20 +61,23 @@ inline void route(Pool& pool, const Route& a) {
   });
 }
 
-// A route is one token's visit to one expert.
+// A route is one token's visit to one expert. One whose id is past the last expert is left out.
 struct SortRoutes {
   const int32_t* ids;  // [routes]
   int32_t* offsets;    // [experts + 1]: where each expert's routes start, once sorted
-  int32_t* tokens;     // [routes]: the token of each sorted route
-  int32_t* places;     // [routes]: where each route went
+  int32_t* tokens;     // [routes]: the token of each sorted route, then -1
+  int32_t* places;     // [routes]: where each route went, or -1
   Int routes, chosen, experts;
 };
 
 inline void sort_routes(Pool&, const SortRoutes& a) {
   std::fill_n(a.offsets, a.experts + 1, 0);
-  for (Int r = 0; r < a.routes; ++r) a.places[r] = a.offsets[a.ids[r] + 1]++;
+  std::fill_n(a.tokens, a.routes, -1);
+  for (Int r = 0; r < a.routes; ++r) a.places[r] = a.ids[r] < a.experts ? a.offsets[a.ids[r] + 1]++ : -1;
   for (Int e = 0; e < a.experts; ++e) a.offsets[e + 1] += a.offsets[e];
-  for (Int r = 0; r < a.routes; ++r) a.tokens[a.places[r] += a.offsets[a.ids[r]]] = r / a.chosen;
+  for (Int r = 0; r < a.routes; ++r) {
+    if (a.places[r] >= 0) a.tokens[a.places[r] += a.offsets[a.ids[r]]] = r / a.chosen;
+  }
 }
 
 struct Combine {

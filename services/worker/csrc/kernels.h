@@ -63,6 +63,7 @@ constexpr Kernel kKernels[] = {
     KERNEL(recall, Recall),
     KERNEL(sample, Sample),
     KERNEL(score, Score),
+    KERNEL(exchange, Exchange),
 };
 #undef KERNEL
 

@@ -1,33 +1,11 @@
 #include "pool.h"
 
-#include <chrono>
-
 namespace outrider {
 namespace {
 
 // Longer than the gaps inside a step, and shorter than the gap between two steps, when the other
 // services want the core.
 constexpr std::chrono::microseconds kSpinTime{100};
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-template <class Condition>
-bool spin_until(const Condition& met) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  do {
-    for (int i = 0; i < 64; ++i) {
-      if (met()) return true;
-      relax();
-    }
-  } while (std::chrono::steady_clock::now() < deadline);
-  return false;
-}
 
 }  // namespace
 
@@ -54,7 +32,7 @@ void Pool::run(Int tasks, Call call, const void* body) {
   announce();
   work(0);
   const auto finished = [&] { return unfinished_.load(std::memory_order_acquire) == 0; };
-  if (finished() || spin_until(finished)) return;
+  if (finished() || spin_until(finished, kSpinTime)) return;
   while (!finished()) std::this_thread::yield();  // The last task's thread may need this core.
 }
 
@@ -84,7 +62,7 @@ void Pool::help(size_t thread) {
   uint64_t seen = 0;
   const auto announced = [&] { return jobs_ != seen; };
   for (;;) {
-    if (!spin_until(announced)) {
+    if (!spin_until(announced, kSpinTime)) {
       std::unique_lock<std::mutex> lock(mutex_);
       ++sleepers_;
       wake_.wait(lock, announced);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
@@ -11,6 +12,23 @@
 namespace outrider {
 
 using Int = int64_t;
+
+// False if the condition is not met within that time.
+template <class Condition>
+bool spin_until(const Condition& met, std::chrono::microseconds time) {
+  const auto deadline = std::chrono::steady_clock::now() + time;
+  do {
+    for (int i = 0; i < 64; ++i) {
+      if (met()) return true;
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#elif defined(__aarch64__)
+      asm volatile("yield");
+#endif
+    }
+  } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
 
 // Each thread starts on its own run of consecutive tasks, which keeps its memory reads sequential,
 // and then takes tasks from the others' runs. A job ends when its tasks have: a thread that is

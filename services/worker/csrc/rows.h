@@ -44,14 +44,16 @@ inline void advance(Pool&, const Advance& a) {
 struct Gather {
   const float* x;
   Int stride;
-  const int32_t* indices;
+  const int32_t* indices;  // A negative one gives zeros.
   float* out;
   Int rows, width;
 };
 
 inline void gather(Pool& pool, const Gather& a) {
   for_rows(pool, a.rows, ceil_div(a.width, 4), [&](Int row) {
-    std::copy_n(a.x + a.indices[row] * a.stride, a.width, a.out + row * a.width);
+    float* out = a.out + row * a.width;
+    if (a.indices[row] < 0) std::fill_n(out, a.width, 0.0f);
+    else std::copy_n(a.x + a.indices[row] * a.stride, a.width, out);
   });
 }
 

@@ -17,6 +17,7 @@ from outrider.worker.kernels.interface import Batch
 from outrider.worker.layers.attention import GroupedAttention
 from outrider.worker.layers.basic import Linear, Residual, RMSNorm
 from outrider.worker.layers.scope import Scope
+from outrider.worker.layers.vocabulary import Table, token_table
 
 
 def eagle_drafter(scope: Scope, target: Decoder, spec: EagleSpec) -> Drafter:
@@ -78,7 +79,7 @@ class Eagle3Head:
         self.output = (
             target.head
             if alike and not scope.has("lm_head.weight")
-            else Linear(scope, hidden, {"lm_head": spec.draft_vocab_size})
+            else token_table(scope, "lm_head", spec.draft_vocab_size, hidden)
         )
         self.columns = _columns(scope, spec)
 
@@ -112,7 +113,7 @@ class _FirstLayer:
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Residual:
         stream = Residual(residual)
         stream.add(self.attention(x, batch))
-        stream.add(self.mlp(stream.normed(self.mlp_norm)))
+        stream.add(self.mlp(stream.normed(self.mlp_norm), batch))
         return stream
 
 
@@ -131,9 +132,9 @@ def _body(scope: Scope) -> Scope:
     return scope / "model" if scope.has("model.fc.weight") else scope
 
 
-def _embedding(scope: Scope, target: Decoder, spec: ModelSpec) -> Linear:
+def _embedding(scope: Scope, target: Decoder, spec: ModelSpec) -> Table:
     if scope.has("embed_tokens.weight") or spec.hidden_size != scope.settings.model.hidden_size:
-        return Linear(scope, spec.hidden_size, {"embed_tokens": spec.vocab_size})
+        return token_table(scope, "embed_tokens", spec.vocab_size, spec.hidden_size)
     return target.embedding
 
 

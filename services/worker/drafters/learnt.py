@@ -5,6 +5,7 @@ position, in the target's own pages. So a page depends on no later token, and ca
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import torch
@@ -53,7 +54,8 @@ class _Learnt:
 
     def peek(self, state: RowState, step: DraftPass, lead: int) -> Batch:
         tokens = len(step.slots) * step.width
-        return self.kernels.peek(state, step.slots, step.offsets, tokens, step.width, lead)
+        batch = self.kernels.peek(state, step.slots, step.offsets, tokens, step.width, lead)
+        return replace(batch, peers=step.peers)
 
     def propose(self, logits: Tensor, state: RowState, step: DraftPass, lead: int) -> None:
         """With the penalties, filters and noise that the target will use at that position."""

@@ -90,6 +90,17 @@ class RowState:
     top_logprobs: Tensor
 
 
+class Peers(NamedTuple):
+    """A forward pass, as every rank of a replica knows it."""
+
+    tokens: tuple[int, ...]  # Of each attention group, with padding.
+    recorded: bool  # So no size may depend on a value.
+
+    @staticmethod
+    def none(tokens: int) -> "Peers":
+        return Peers((tokens,), recorded=False)
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """The tokens of one forward pass. Those from `offsets[-1]` on are padding, and all zero."""
@@ -102,6 +113,7 @@ class Batch:
     positions: Tensor
     token_slots: Tensor
     cache_slots: Tensor  # [cache groups, tokens]: page * page_size + the offset in that page.
+    peers: Peers
 
 
 class Rotary(NamedTuple):
@@ -190,7 +202,19 @@ def pack(storage: Storage, *groups: Rows, bias: Tensor | None = None) -> Matrix:
     return matrix
 
 
-class Kernels(Storage, Protocol):
+class Queue(Protocol):
+    """For work between the kernels, such as collectives, that a recording must repeat."""
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
+
+    def call(self, operation: Callable[..., object], *tensors: Tensor) -> None:
+        """Queues `operation(*tensors)`, which writes its results in place and waits for nothing.
+
+        Any tensor that belongs to the step must reach it as an argument.
+        """
+
+
+class Kernels(Storage, Queue, Protocol):
     activation_dtype: torch.dtype
     variant: str  # The instruction set or device that the kernels run on.
 
@@ -227,6 +251,14 @@ class Kernels(Storage, Protocol):
 
     def experts(self, x: Tensor, ids: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
         """[tokens, experts chosen, hidden]: each token through the gated MLP of each of its ids."""
+
+    def some_experts(
+        self, x: Tensor, ids: Tensor, gate_up: Matrix, down: Matrix, one_in: int
+    ) -> Tensor:
+        """The same, where about one route in so many is for these experts.
+
+        The others have the id that follows the last, and give zeros.
+        """
 
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
         """The experts' weighted outputs, summed in routing order, plus the shared expert's."""

@@ -48,6 +48,9 @@ class PlainStorage:
     def allocate_rows(self, slots: int, dim: int, dtype: torch.dtype) -> RowCache:
         return RowCache(self._empty(slots, dim, dtype=dtype))
 
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._empty(*shape, dtype=dtype)
+
     def trim(self, cache_slots: Sequence[Sequence[range]]) -> None:
         """torch's allocator cannot free part of a tensor."""
 

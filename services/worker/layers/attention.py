@@ -5,8 +5,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from outrider.protocol.models import GroupedSpec
+from outrider.protocol.topology import shared_part
 from outrider.worker.kernels.interface import Batch, HeadNorms
-from outrider.worker.layers.basic import Linear
+from outrider.worker.layers.basic import Linear, SummedLinear
 from outrider.worker.layers.scope import Scope
 
 
@@ -16,25 +17,28 @@ class GroupedAttention:
     ) -> None:
         """Its input is `joined` vectors of `hidden` values, side by side."""
         self.kernels, self.spec = scope.kernels, spec
-        self.shapes = {
-            "q_proj": (spec.heads, spec.key_dim),
-            "k_proj": (spec.kv_heads, spec.key_dim),
-            "v_proj": (spec.kv_heads, spec.value_dim),
+        group, own = scope.ranks.attention, scope.own(spec.heads)
+        own_kv = shared_part(spec.kv_heads, group.rank, group.size)
+        parts = {
+            "q_proj": (spec.heads, own, spec.key_dim),
+            "k_proj": (spec.kv_heads, own_kv, spec.key_dim),
+            "v_proj": (spec.kv_heads, own_kv, spec.value_dim),
         }
-        sizes = {name: heads * dim for name, (heads, dim) in self.shapes.items()}
-        heads = {name: heads for name, (heads, _) in self.shapes.items()}
-        self.qkv = Linear(scope, joined * hidden, sizes, spec.qkv_bias, heads)
-        self.output = Linear(
-            scope, spec.heads * spec.value_dim, {"o_proj": hidden}, spec.output_bias
+        self.shapes = [(len(some), dim) for _, some, dim in parts.values()]
+        self.qkv = Linear(
+            scope,
+            joined * hidden,
+            {name: heads * dim for name, (heads, _, dim) in parts.items()},
+            spec.qkv_bias,
+            {name: heads for name, (heads, _, _) in parts.items()},
+            kept={name: range(h.start * dim, h.stop * dim) for name, (_, h, dim) in parts.items()},
         )
+        values = spec.heads * spec.value_dim
+        self.output = SummedLinear(scope, "o_proj", values, hidden, spec.output_bias)
         self.norms = _head_norms(scope, spec.key_dim, eps) if spec.qk_norm else None
-        self.sinks = (
-            scope.take("attention_sink_bias", spec.heads, precise=True) if spec.sinks else None
-        )
+        self.sinks = _sinks(scope, spec.heads, own) if spec.sinks else None
         self.rotary = scope.caches.rotary(spec.rope)
-        cache = scope.caches.keys_and_values(
-            spec.kv_heads, spec.key_dim, spec.value_dim, spec.window
-        )
+        cache = scope.caches.keys_and_values(len(own_kv), spec.key_dim, spec.value_dim, spec.window)
         self.cache = replace(
             cache,
             key_scale=scope.cache_scale("k"),
@@ -51,11 +55,15 @@ class GroupedAttention:
         """Caches these tokens' keys and values, and returns their queries."""
         q, k, v = (
             part.view(len(x), *shape)
-            for part, shape in zip(self.qkv.parts(x), self.shapes.values(), strict=True)
+            for part, shape in zip(self.qkv.parts(x), self.shapes, strict=True)
         )
         return self.kernels.rotate_and_store(
             q, k, v, self.norms, self.rotary, self.spec.value_gain, self.cache, batch
         )
+
+
+def _sinks(scope: Scope, heads: int, own: range) -> Tensor:
+    return scope.take("attention_sink_bias", heads, precise=True)[own.start : own.stop].clone()
 
 
 def _head_norms(scope: Scope, dim: int, eps: float) -> HeadNorms:

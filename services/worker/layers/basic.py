@@ -5,13 +5,15 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from outrider.protocol.models import MlpSpec
+from outrider.worker.kernels.interface import Batch
 from outrider.worker.layers.scope import Scope
 
 
 class Linear:
     """One or more projections of the same input, stacked into one matmul.
 
-    `heads` says how many some of them have, since FP8 blocks may restart at each head.
+    `heads` says how many some of them have, since FP8 blocks may restart at each head. `kept`
+    says which outputs of some of them this rank computes; it computes all of the others'.
     """
 
     def __init__(
@@ -22,11 +24,18 @@ class Linear:
         bias: bool = False,
         heads: Mapping[str, int] = {},
         precise: bool = False,
+        kept: Mapping[str, range] = {},
     ) -> None:
-        stack = [scope.source(n, size, inputs, heads.get(n, 1)) for n, size in outputs.items()]
-        biases = [scope.take(f"{name}.bias", size) for name, size in outputs.items() if bias]
+        stack, biases = [], []
+        for name, size in outputs.items():
+            rows, whole = (
+                kept.get(name, range(size)),
+                scope.source(name, size, inputs, heads.get(name, 1)),
+            )
+            stack.append(whole.cut(rows, range(inputs)))
+            biases += [scope.take(f"{name}.bias", size)[rows.start : rows.stop]] if bias else []
         self.kernels = scope.kernels
-        self.sizes = list(outputs.values())
+        self.sizes = [source.outputs for source in stack]
         self.matrix = scope.loader.matrix([stack], biases, precise)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -38,6 +47,22 @@ class Linear:
     def look_up(self, token_ids: Tensor) -> Tensor:
         """Uses the matrix as an embedding table."""
         return self.kernels.embed(self.matrix, token_ids)
+
+
+class SummedLinear:
+    """A projection of which each rank of the attention group has some of the inputs."""
+
+    def __init__(self, scope: Scope, name: str, inputs: int, outputs: int, bias: bool) -> None:
+        self.kernels, self.group = scope.kernels, scope.ranks.attention
+        source = scope.source(name, outputs, inputs).cut(range(outputs), scope.own(inputs))
+        biases = [scope.take(f"{name}.bias", outputs)] if bias else []
+        self.matrix = scope.loader.matrix([[source]], [] if self.group.rank else biases)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.group.all_reduce(self.term(x))
+
+    def term(self, x: Tensor) -> Tensor:
+        return self.kernels.linear(x, self.matrix)
 
 
 class RMSNorm:
@@ -81,10 +106,14 @@ class Residual:
 class GatedMLP:
     def __init__(self, scope: Scope, hidden: int, spec: MlpSpec) -> None:
         self.kernels = scope.kernels
-        self.gate_up = Linear(
-            scope, hidden, {"gate_proj": spec.width, "up_proj": spec.width}, spec.bias
-        )
-        self.down = Linear(scope, spec.width, {"down_proj": hidden}, spec.bias)
+        sizes = dict.fromkeys(("gate_proj", "up_proj"), spec.width)
+        kept = dict.fromkeys(sizes, scope.own(spec.width))
+        self.gate_up = Linear(scope, hidden, sizes, spec.bias, kept=kept)
+        self.down = SummedLinear(scope, "down_proj", spec.width, hidden, spec.bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.kernels.silu_mul(self.gate_up(x)))
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.down.group.all_reduce(self.term(x))
+
+    def term(self, x: Tensor) -> Tensor:
+        """This rank's, of the sum over its attention group."""
+        return self.down.term(self.kernels.silu_mul(self.gate_up(x)))

@@ -3,6 +3,8 @@
 from torch import Tensor
 
 from outrider.protocol.models import ExpertsSpec, MlpSpec
+from outrider.protocol.topology import part
+from outrider.worker.kernels.interface import Batch, Routes
 from outrider.worker.layers.basic import GatedMLP, Linear
 from outrider.worker.layers.scope import Scope
 
@@ -13,18 +15,25 @@ class MixtureOfExperts:
         self.router = Linear(scope, hidden, {"gate": spec.count}, precise=True).matrix
         bias = "gate.e_score_correction_bias"
         self.bias = scope.take(bias, spec.count, precise=True) if spec.choice_bias else None
-        each = [scope / "experts" / index for index in range(spec.count)]
-        self.gate_up = scope.loader.matrix(
-            [
-                [e.source(name, spec.width, hidden) for name in ("gate_proj", "up_proj")]
-                for e in each
-            ]
+        self.dispatcher = scope.moe.dispatcher
+        self.placement = scope.moe.placements.next_layer(spec.count)
+        slices, whole = scope.settings.topology.expert_slices, range(hidden)
+        inner = part(spec.width, scope.ranks.replica.rank % slices, slices)
+        gates_and_ups, downs = [], []
+        for expert in (scope / "experts" / index for index in range(spec.count)):
+            both = (expert.source(name, spec.width, hidden) for name in ("gate_proj", "up_proj"))
+            gates_and_ups.append([source.cut(inner, whole) for source in both])
+            downs.append([expert.source("down_proj", hidden, spec.width).cut(whole, inner)])
+        gate_up, down = (
+            scope.loader.expert_matrix(stacks, self.placement.held, scope.moe.runner)
+            for stacks in (gates_and_ups, downs)
         )
-        self.down = scope.loader.matrix([[e.source("down_proj", hidden, spec.width)] for e in each])
+        self.experts = self.placement.bind(scope.moe.runner, gate_up, down)
         shared = MlpSpec(spec.shared_width)
         self.shared = GatedMLP(scope / "shared_experts", hidden, shared) if shared.width else None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         ids, weights = self.kernels.route(x, self.router, self.bias, self.routing)
-        outputs = self.kernels.experts(x, ids, self.gate_up, self.down)
-        return self.kernels.combine(outputs, weights, self.shared(x) if self.shared else None)
+        routes = Routes(self.placement.locate(ids, batch), weights)
+        shared = self.shared.term(x) if self.shared else None
+        return self.dispatcher(x, routes, shared, batch, self.experts)

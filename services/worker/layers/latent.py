@@ -1,7 +1,8 @@
 """Multi-head latent attention (DeepSeek-V2, section 2.1), and V3.2's indexer for choosing keys.
 
 It is always absorbed: the key and value expansions move to the query and the output, so every head
-attends to the same cached row, the normalised latent followed by the rotated key.
+attends to the same cached row, the normalised latent followed by the rotated key. Ranks divide the
+heads; each has the whole of that cache, and the whole indexer.
 """
 
 from dataclasses import replace
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from outrider.protocol.models import IndexerSpec, LatentSpec
 from outrider.worker.kernels.interface import Batch, KeyNorm
-from outrider.worker.layers.basic import Linear, RMSNorm
+from outrider.worker.layers.basic import Linear, RMSNorm, SummedLinear
 from outrider.worker.layers.scope import Scope
 
 INDEX_NORM_EPS = 1e-6
@@ -21,7 +22,8 @@ class LatentAttention:
         self.kernels, self.spec = scope.kernels, spec
         queries, row = spec.heads * (spec.nope_dim + spec.rope.dim), spec.rank + spec.rope.dim
         first = {"q_a_proj": spec.query_rank} if spec.query_rank else {"q_proj": queries}
-        self.down = Linear(scope, hidden, {**first, "kv_a_proj_with_mqa": row})
+        self.heads, kept = scope.own(spec.heads), {"q_proj": scope.own(queries)}
+        self.down = Linear(scope, hidden, {**first, "kv_a_proj_with_mqa": row}, kept=kept)
         self.queries = (
             _Queries(scope, hidden, spec, spec.query_rank, eps) if spec.query_rank else None
         )
@@ -29,14 +31,14 @@ class LatentAttention:
 
         width = spec.nope_dim + spec.value_dim
         expansion = scope.source("kv_b_proj", spec.heads * width, spec.rank)
-        tops = range(0, spec.heads * width, width)
+        tops = [head * width for head in self.heads]
         self.absorb = scope.loader.matrix(
             [[expansion.section(top, spec.nope_dim, transposed=True)] for top in tops]
         )
         self.expand = scope.loader.matrix(
             [[expansion.section(top + spec.nope_dim, spec.value_dim)] for top in tops]
         )
-        self.output = Linear(scope, spec.heads * spec.value_dim, {"o_proj": hidden})
+        self.output = SummedLinear(scope, "o_proj", spec.heads * spec.value_dim, hidden, False)
         self.rotary = scope.caches.rotary(spec.rope)
         self.cache = replace(
             scope.caches.rows(row), scale=scope.cache_scale("k"), first=scope.first_key
@@ -47,7 +49,7 @@ class LatentAttention:
         q, latent = self.down.parts(x)
         q, selected = self.queries(x, q, batch) if self.queries else (q, None)
         dims = [spec.nope_dim, spec.rope.dim]
-        q_nope, q_rope = q.view(len(x), spec.heads, sum(dims)).split_with_sizes(dims, 2)
+        q_nope, q_rope = q.view(len(x), len(self.heads), sum(dims)).split_with_sizes(dims, 2)
         q_rope = self._rotate_and_store(q_rope, latent, batch)
         q_latent = kernels.linear_by_head(q_nope, self.absorb)
         mixed = kernels.attend_latent(q_latent, q_rope, self.cache, batch, spec.scale, selected)
@@ -72,7 +74,8 @@ class _Queries:
 
     def __init__(self, scope: Scope, hidden: int, spec: LatentSpec, rank: int, eps: float) -> None:
         self.norm = RMSNorm(scope / "q_a_layernorm", rank, eps)
-        self.up = Linear(scope, rank, {"q_b_proj": spec.heads * (spec.nope_dim + spec.rope.dim)})
+        size = spec.heads * (spec.nope_dim + spec.rope.dim)
+        self.up = Linear(scope, rank, {"q_b_proj": size}, kept={"q_b_proj": scope.own(size)})
         self.indexer = spec.indexer and Indexer(scope / "indexer", hidden, rank, spec.indexer)
 
     def __call__(self, x: Tensor, latent: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:

@@ -3,12 +3,26 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from outrider.errors import UserError
 from outrider.protocol.settings import Settings
+from outrider.protocol.topology import part
 from outrider.worker.caches import Caches
+from outrider.worker.experts.interface import Dispatcher
+from outrider.worker.experts.placement import Placements
 from outrider.worker.formats import FP8
 from outrider.worker.kernels.interface import Kernels
+from outrider.worker.parallel.groups import Ranks
 from outrider.worker.weights.loader import Loader
 from outrider.worker.weights.sources import Source
+
+
+@dataclass(frozen=True, slots=True)
+class Moe:
+    """How one model runs its experts. The target and the draft each have their own."""
+
+    dispatcher: Dispatcher
+    runner: Kernels
+    placements: Placements
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +33,8 @@ class Scope:
     kernels: Kernels
     loader: Loader
     caches: Caches
+    ranks: Ranks
+    moe: Moe
     prefix: str = ""
     first_key: int = 0  # A draft layer has no keys at the first positions.
 
@@ -30,15 +46,22 @@ class Scope:
         dtype = torch.float32 if precise else self.kernels.activation_dtype
         return self.loader.tensor(self.prefix + name, shape, dtype)
 
+    def own(self, count: int) -> range:
+        """This rank's part of so many heads or columns, which its attention group divides."""
+        group = self.ranks.attention
+        if count % group.size:
+            raise UserError(f"{self.prefix[:-1]}: {count} does not divide among {group.size} ranks")
+        return part(count, group.rank, group.size)
+
     def has(self, name: str) -> bool:
         return self.loader.has(self.prefix + name)
 
     def source(self, module: str, outputs: int, inputs: int, heads: int = 1) -> Source:
         return self.loader.source(self.prefix + module, outputs, inputs, heads)
 
-    def cache_scale(self, part: str) -> float:
+    def cache_scale(self, kind: str) -> float:
         """What an FP8 cache divides keys ("k") or values ("v") by."""
-        name = f"{self.prefix}{part}_proj.{part}_scale"
+        name = f"{self.prefix}{kind}_proj.{kind}_scale"
         return self.loader.scale(name) if self.caches.dtype == FP8 else 1.0
 
     def skip(self) -> None:

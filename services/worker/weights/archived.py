@@ -27,8 +27,11 @@ class ArchivedTensors:
 
     def matrix(self, module: str, outputs: int, inputs: int, heads: int) -> Source:
         weight = self._take(f"{module}.weight", _FLOATS, outputs, inputs)
-        format = plain(weight.dtype)
-        return Source(module, format, outputs, inputs, lambda a, b: Rows.of(weight[a:b]))
+
+        def read(rows: range, columns: range) -> Rows:
+            return Rows.of(weight[rows.start : rows.stop]).columns(columns)
+
+        return Source(module, plain(weight.dtype), outputs, inputs, read)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Callable[[], Tensor]:
         return self._take(name, _FLOATS, *shape).clone

@@ -39,11 +39,12 @@ class DummyTensors:
     def matrix(self, module: str, outputs: int, inputs: int, heads: int) -> Source:
         format = self._formats(_EXPERT.sub(".experts.0.", module))  # A layer's all have one format.
 
-        def read(start: int, stop: int) -> Rows:
+        def read(rows: range, columns: range) -> Rows:
+            start, stop = rows.start, rows.stop
             if outputs * inputs <= DRAWN_VALUES:
-                return _draw(module, outputs, inputs, format)[start:stop]
-            rows = torch.arange(start, stop) + zlib.crc32(module.encode()) * FP8_SCALE_ROWS
-            return self._repeated(inputs, format)[rows % REPEATED_ROWS]
+                return _draw(module, outputs, inputs, format)[start:stop].columns(columns)
+            chosen = torch.arange(start, stop) + zlib.crc32(module.encode()) * FP8_SCALE_ROWS
+            return self._repeated(inputs, format).columns(columns)[chosen % REPEATED_ROWS]
 
         return Source(module, format, outputs, inputs, read)
 

@@ -66,21 +66,14 @@ class Loader:
         self, stacks: Sequence[Stack], biases: Sequence[Tensor] = (), precise: bool = False
     ) -> Matrix:
         """A group for each stack. A `precise` one is neither quantised nor narrowed."""
-        outputs, inputs = sum(source.outputs for source in stacks[0]), stacks[0][0].inputs
-        format = self._format(stacks, precise)
-        matrix = self._storage.allocate_matrix(format, len(stacks), outputs, inputs, bool(biases))
-        self.weight_bytes += sum(t.nbytes for t in (matrix.weight, matrix.scales, matrix.gains))
-        if self._measuring:
-            return matrix
-        if biases and matrix.bias is not None:
-            matrix.bias[:outputs] = torch.cat(list(biases))
-        height = FILL_ROWS * max(1, PIECE_VALUES // inputs // FILL_ROWS)
-        for group, stack in enumerate(stacks):
-            for start in range(0, outputs, height):
-                self._pieces.append(
-                    partial(self._fill, matrix, group, stack, start, start + height)
-                )
-        return matrix
+        return self._allocate(self._storage, self._format(stacks, precise), stacks, biases)
+
+    def expert_matrix(
+        self, stacks: Sequence[Stack], held: Sequence[int], storage: Storage
+    ) -> Matrix:
+        """A group for each held expert, in a format that would suit any of the others too."""
+        format = self._format(stacks, precise=False)
+        return self._allocate(storage, format, [stacks[expert] for expert in held], ())
 
     def check(self, optional: Callable[[str], bool]) -> None:
         extra = sorted(
@@ -102,8 +95,26 @@ class Loader:
                     reported_at = time.monotonic()
                     log.info("Loading weights", percent=100 * done // len(pieces))
 
+    def _allocate(
+        self, storage: Storage, format: Format, stacks: Sequence[Stack], biases: Sequence[Tensor]
+    ) -> Matrix:
+        outputs, inputs = sum(source.outputs for source in stacks[0]), stacks[0][0].inputs
+        matrix = storage.allocate_matrix(format, len(stacks), outputs, inputs, bool(biases))
+        self.weight_bytes += sum(t.nbytes for t in (matrix.weight, matrix.scales, matrix.gains))
+        if self._measuring:
+            return matrix
+        if biases and matrix.bias is not None:
+            matrix.bias[:outputs] = torch.cat(list(biases))
+        height = FILL_ROWS * max(1, PIECE_VALUES // inputs // FILL_ROWS)
+        for group, stack in enumerate(stacks):
+            for start in range(0, outputs, height):
+                rows = range(start, start + height)
+                self._pieces.append(partial(_fill, storage, matrix, group, stack, rows))
+        return matrix
+
     def _format(self, stacks: Sequence[Stack], precise: bool) -> Format:
         formats = {source.format for stack in stacks for source in stack}
+        self.widened += [source.name for stack in stacks for source in stack if source.widened]
         if precise:
             return plain(torch.float32 if formats != {plain(self._dtype)} else self._dtype)
         if all(format.name == "plain" for format in formats):
@@ -114,11 +125,11 @@ class Loader:
         self.widened += [s.name for stack in stacks for s in stack if s.format.name != "plain"]
         return self._unquantised
 
-    def _fill(self, matrix: Matrix, group: int, stack: Stack, start: int, stop: int) -> None:
-        parts, top = [], 0
-        for source in stack:
-            low, high = max(start - top, 0), min(stop - top, source.outputs)
-            if low < high:
-                parts.append(source.read(low, high).to(matrix.format))
-            top += source.outputs
-        self._storage.fill(matrix, group, start, Rows.join(parts))
+
+def _fill(storage: Storage, matrix: Matrix, group: int, stack: Stack, rows: range) -> None:
+    parts, top = [], 0
+    for source in stack:
+        if own := range(max(rows.start - top, 0), min(rows.stop - top, source.outputs)):
+            parts.append(source.read(own, range(source.inputs)).to(matrix.format))
+        top += source.outputs
+    storage.fill(matrix, group, rows.start, Rows.join(parts))

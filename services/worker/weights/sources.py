@@ -1,13 +1,16 @@
 """What a model's tensors may come from. Nothing is read until a reader is called."""
 
+import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from outrider.worker.formats import Format, Rows, plain
+
+NARROWEST_FP8_BLOCK = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,18 +21,74 @@ class Source:
     format: Format
     outputs: int
     inputs: int
-    read: Callable[[int, int], Rows]  # From one row up to another; any thread may call it.
+    read: Callable[[range, range], Rows]  # Some rows and columns; any thread may call it.
+    widened: bool = False  # It is stored quantised, but was cut where its format cannot be.
 
     def section(self, first: int, outputs: int, transposed: bool = False) -> "Source":
         """Some of the rows as a matrix of their own, no longer quantised."""
+        own = range(first, first + outputs)
 
-        def read(start: int, stop: int) -> Rows:
+        def read(rows: range, columns: range) -> Rows:
             if transposed:
-                return Rows.of(self.read(first, first + outputs).weights().T[start:stop].float())
-            return Rows.of(self.read(first + start, first + stop).weights().float())
+                weights = self._weights(_within(own, columns), rows).T
+            else:
+                weights = self._weights(_within(own, rows), columns)
+            return Rows.of(weights.float())
 
         shape = (self.inputs, outputs) if transposed else (outputs, self.inputs)
         return Source(self.name, plain(torch.float32), *shape, read)
+
+    def cut(self, rows: range, columns: range) -> "Source":
+        """A rank's share. Equal shares get the same format, wherever they start."""
+        if (len(rows), len(columns)) == (self.outputs, self.inputs):
+            return self
+        format = self._format_of(rows, columns)
+        widened = format.name != self.format.name
+
+        def read(some_rows: range, some_columns: range) -> Rows:
+            down, across = _within(rows, some_rows), _within(columns, some_columns)
+            if widened:
+                return Rows.of(self._weights(down, across))
+            stored, block = self.read(down, across), self.format.block
+            if format == self.format:
+                return stored
+            blocks = [column // block - across.start // block for column in across[:: format.block]]
+            return replace(stored, format=format, scales=stored.scales[:, blocks])
+
+        return Source(self.name, format, len(rows), len(columns), read, widened)
+
+    def zeros(self, outputs: int) -> "Source":
+        """Rows that can be stacked below it."""
+
+        def read(rows: range, columns: range) -> Rows:
+            return Rows.of(torch.zeros(len(rows), len(columns), device="cpu")).to(self.format)
+
+        return Source(self.name, self.format, outputs, self.inputs, read)
+
+    def _format_of(self, rows: range, columns: range) -> Format:
+        format, width = self.format, len(columns)
+        if len(rows) < self.outputs and math.gcd(rows.start, len(rows)) % format.scale_rows:
+            return plain(torch.float32)
+        if width == self.inputs or width % format.block == 0:
+            return format
+        if format.name == "fp8" and format.block % width == 0:  # It lies within one block.
+            return format
+        if format.name == "fp8" and (block := math.gcd(width, format.block)) >= NARROWEST_FP8_BLOCK:
+            return replace(format, block=block)
+        return plain(torch.float32)
+
+    def _weights(self, rows: range, columns: range) -> Tensor:
+        block = self.format.block
+        blocks = range(self.inputs)[
+            columns.start // block * block : columns.stop + -columns.stop % block
+        ]
+        return self.read(rows, blocks).weights()[:, columns.start - blocks.start :][
+            :, : len(columns)
+        ]
+
+
+def _within(whole: range, some: range) -> range:
+    return whole[some.start : some.stop]
 
 
 class Tensors(Protocol):

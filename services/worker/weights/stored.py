@@ -1,12 +1,15 @@
-"""A checkpoint's tensors. They are read by range and not mapped, so no copy lingers in memory."""
+"""A checkpoint's tensors. They are read by range and never stay mapped, so no copy lingers."""
 
 import math
+import mmap
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,9 +39,21 @@ class _Reader:
     stored: StoredTensor
     dtype: torch.dtype
 
-    def rows(self, start: int, stop: int) -> Tensor:
+    def block(self, rows: range, columns: slice) -> Tensor:
         width = self.stored.shape[1]
-        return self._read(start * width, (stop - start) * width).view(stop - start, width)
+        if (columns.start, columns.stop) == (0, width):
+            return self._read(rows.start * width, len(rows) * width).view(len(rows), width)
+        # A read for each row would be far slower, and one for them all would fetch every shard.
+        size = self.dtype.itemsize
+        start, length = self.stored.start + rows.start * width * size, len(rows) * width * size
+        lead = start % mmap.ALLOCATIONGRANULARITY
+        with (
+            self._open(start + length) as file,
+            mmap.mmap(file, lead + length, prot=mmap.PROT_READ, offset=start - lead) as mapped,
+        ):
+            shape, own = (len(rows), width, size), (slice(None), columns)
+            data = np.frombuffer(mapped, np.uint8, length, lead).reshape(shape)[own].copy()
+        return torch.from_numpy(data).flatten(1).view(self.dtype)
 
     def whole(self) -> Tensor:
         return self._read(0, math.prod(self.stored.shape)).view(self.stored.shape)
@@ -46,15 +61,21 @@ class _Reader:
     def _read(self, first: int, count: int) -> Tensor:
         data = torch.empty(count * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
         left, at = data.numpy().data, self.stored.start + first * self.dtype.itemsize
+        with self._open(at + len(left)) as file:
+            while left and (got := os.preadv(file, [left], at)):
+                left, at = left[got:], at + got
+        assert not left, "the file shrank while it was read"
+        return data.view(self.dtype)
+
+    @contextmanager
+    def _open(self, end: int) -> Iterator[int]:
         try:
             with self.stored.shard.open("rb", buffering=0) as file:
-                while left and (got := os.preadv(file.fileno(), [left], at)):
-                    left, at = left[got:], at + got
+                if os.fstat(file.fileno()).st_size < end:
+                    raise UserError(f"{self.stored.shard} ends within {self.name}")
+                yield file.fileno()
         except OSError as error:
             raise UserError(f"cannot read {self.name} from {self.stored.shard}: {error}") from None
-        if left:
-            raise UserError(f"{self.stored.shard} ends within {self.name}")
-        return data.view(self.dtype)
 
 
 class _KeyTail(NamedTuple):
@@ -97,7 +118,11 @@ class StoredTensors:
             return self._nvfp4(module, outputs, inputs)
         values = self._open(f"{module}.weight", _FLOATS, (outputs, inputs))
         format = plain(values.dtype)
-        return Source(module, format, outputs, inputs, lambda a, b: Rows.of(values.rows(a, b)))
+
+        def read(rows: range, columns: range) -> Rows:
+            return Rows.of(values.block(rows, format.spans(columns)[0]))
+
+        return Source(module, format, outputs, inputs, read)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Callable[[], Tensor]:
         return self._open(name, _FLOATS, shape).whole
@@ -128,15 +153,16 @@ class StoredTensors:
         run = outputs if scales.stored.shape == grids[0] else head_rows
         key_tail = self._key_tail(module, heads, blocks) if head_rows == height else None
 
-        def read(start: int, stop: int) -> Rows:
-            row = torch.arange(start, stop)
+        def read(rows: range, columns: range) -> Rows:
+            row, spans = torch.arange(rows.start, rows.stop), format.spans(columns)
             own = scales.whole().float()[row // run * -(-run // height) + row % run // height]
             if key_tail and not _scaled_by_first(key_tail.spare_rows, values, heads, format.block):
                 borrowed = (
                     key_tail.scales.whole().float().view(heads, -1, blocks)[row // height, -1]
                 )
                 own = borrowed.where(row[:, None] % height < key_tail.spare_rows, own)
-            return Rows(format, values.rows(start, stop), own, torch.empty(stop - start, 0))
+            no_gains = torch.empty(len(rows), 0)
+            return Rows(format, values.block(rows, spans[0]), own[:, spans[1]], no_gains)
 
         return Source(module, format, outputs, inputs, read)
 
@@ -159,9 +185,9 @@ class StoredTensors:
         scales = self._open(f"{module}.weight_scale", _FP8, (outputs, scale_width))
         gain = self._open(f"{module}.weight_scale_2", _FLOATS, (), (1,))
 
-        def read(start: int, stop: int) -> Rows:
-            gains = gain.whole().float().expand(stop - start, 1)
-            return Rows(NVFP4, values.rows(start, stop), scales.rows(start, stop), gains)
+        def read(rows: range, columns: range) -> Rows:
+            gains, spans = gain.whole().float().expand(len(rows), 1), NVFP4.spans(columns)
+            return Rows(NVFP4, values.block(rows, spans[0]), scales.block(rows, spans[1]), gains)
 
         return Source(module, NVFP4, outputs, inputs, read)
 

@@ -4,7 +4,6 @@ Activations are float32 whatever the weights' type.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TypeVar
 
 import torch
@@ -22,6 +21,7 @@ from outrider.worker.kernels.interface import (
     KvCache,
     Logprobs,
     Matrix,
+    Peers,
     Recording,
     Rotary,
     Routes,
@@ -31,7 +31,7 @@ from outrider.worker.kernels.interface import (
 from outrider.worker.kernels.native.library import Argument, Executor
 from outrider.worker.kernels.native.memory import BufferPool
 from outrider.worker.kernels.native.storage import PanelStorage
-from outrider.worker.kernels.native.streams import Stream, Tape
+from outrider.worker.kernels.native.streams import Immediate, Stream, Tape
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class NativeKernels(PanelStorage):
         self._executor = executor
         self._recorded_buffers = BufferPool()
         self._buffers = BufferPool()
-        self._stream: Stream = executor
+        self._stream: Stream = Immediate(executor)
 
     def trim(self, cache_slots: Sequence[Sequence[range]]) -> None:
         if self._buffers.reserved_bytes > KEPT_BUFFER_BYTES:
@@ -70,7 +70,17 @@ class NativeKernels(PanelStorage):
                 outputs = step()
         finally:
             self._stream, self._buffers = eager
-        return Recording(partial(self._executor.run, tape.program()), outputs)
+        return Recording(tape.play, outputs)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._buffers.empty(shape, dtype)
+
+    def call(self, operation: Callable[..., object], *tensors: Tensor) -> None:
+        self._stream.callback(operation, tensors)
+
+    def exchange(self, *arguments: Argument) -> None:
+        """Beyond the interface: a collective through shared memory, as in csrc/exchange.h."""
+        self._call("exchange", *arguments)
 
     def advance(
         self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int
@@ -134,6 +144,11 @@ class NativeKernels(PanelStorage):
         inner = self.silu_mul(self._linear_by_rows(self.gather(x, tokens), gate_up, offsets))
         outputs = self.gather(self._linear_by_rows(inner, down, offsets), places)
         return outputs.view(*ids.shape, down.outputs)
+
+    def some_experts(
+        self, x: Tensor, ids: Tensor, gate_up: Matrix, down: Matrix, one_in: int
+    ) -> Tensor:
+        return self.experts(x, ids, gate_up, down)
 
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
         assert all(x is None or x.is_contiguous() for x in (outputs, weights, shared))
@@ -282,11 +297,16 @@ class NativeKernels(PanelStorage):
         moves: bool,
     ) -> Batch:  # fmt: skip
         groups = len(state.page_table)
-        columns = *(self._ints(tokens) for _ in range(3)), self._ints(groups, tokens)
+        columns = (
+            self._ints(tokens),
+            self._ints(tokens),
+            self._ints(tokens),
+            self._ints(groups, tokens),
+        )
         tables = state.page_table, *_paging(state, 0)[1:], state.page_table.stride(0), groups
         rows = *_history(state), state.cached, *tables, slots, offsets
         self._call("advance", *rows, *columns, len(slots), tokens, lead, int(moves))
-        return Batch(state, widest, slots, offsets, *columns)
+        return Batch(state, widest, slots, offsets, *columns, Peers.none(tokens))
 
     def _linear_by_rows(self, x: Tensor, matrix: Matrix, offsets: Argument) -> Tensor:
         assert x.shape[1] == matrix.inputs
@@ -295,7 +315,7 @@ class NativeKernels(PanelStorage):
         return out
 
     def _call(self, name: str, *arguments: Argument) -> None:
-        self._stream.call(name, arguments)
+        self._stream.kernel(name, arguments)
 
     def _floats(self, *shape: int) -> Tensor:
         return self._buffers.empty(shape, torch.float32)

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from outrider.errors import UserError
+from outrider.protocol.base import Int64
 
-Argument = Tensor | int | float
+Argument = Tensor | Int64 | int | float
 
 _POINTER, _INT, _TEXT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_char_p
 _SIGNATURES = {
@@ -68,7 +69,7 @@ class Executor:
         kernel = self._find(name, len(arguments))
         assert kernel, f"no kernel {name} takes {len(arguments)} arguments"
         layout = "".join(["d" if type(a) is float else "q" for a in arguments])
-        words = [a if isinstance(a, int | float) else a.data_ptr() for a in arguments]
+        words = [a if isinstance(a, int | float) else _address(a) for a in arguments]
         return struct.pack(f"=q{layout}", kernel, *words)
 
     def run(self, program: bytes) -> None:
@@ -76,3 +77,7 @@ class Executor:
 
     def call(self, name: str, arguments: Sequence[Argument]) -> None:
         self.run(self.encode(name, arguments))
+
+
+def _address(data: Tensor | Int64) -> int:
+    return data.data_ptr() if isinstance(data, Tensor) else data.ctypes.data

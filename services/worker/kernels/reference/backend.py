@@ -20,6 +20,7 @@ from outrider.worker.kernels.interface import (
     Logprobs,
     Matrix,
     NotRecordable,
+    Peers,
     Recording,
     Rotary,
     Routes,
@@ -42,6 +43,9 @@ class ReferenceKernels(PlainStorage):
     def record(self, step: Callable[[], T]) -> Recording[T]:
         raise NotRecordable("the torch kernels read lengths on the host")
 
+    def call(self, operation: Callable[..., object], *tensors: Tensor) -> None:
+        operation(*tensors)
+
     def advance(
         self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int
     ) -> Batch:
@@ -62,7 +66,8 @@ class ReferenceKernels(PlainStorage):
             cache_slots[:, start:end] = _cache_slots(state, slot, span) * (
                 span >= state.cached[slot]
             )
-        return Batch(state, widest, slots, offsets, token_ids, positions, token_slots, cache_slots)
+        columns = token_ids, positions, token_slots, cache_slots
+        return Batch(state, widest, slots, offsets, *columns, Peers.none(tokens))
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
         return _weights(table, 0, token_ids).to(self.activation_dtype)
@@ -101,8 +106,13 @@ class ReferenceKernels(PlainStorage):
         return Routes(ids.int(), weights * routing.gain)
 
     def experts(self, x: Tensor, ids: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
-        out = x.new_empty(*ids.shape, down.outputs)
-        for expert in set(ids.flatten().tolist()):
+        return self.some_experts(x, ids, gate_up, down, 1)
+
+    def some_experts(
+        self, x: Tensor, ids: Tensor, gate_up: Matrix, down: Matrix, one_in: int
+    ) -> Tensor:
+        out = x.new_zeros(*ids.shape, down.outputs)
+        for expert in set(ids.flatten().tolist()) - {len(down.weight)}:
             tokens, places = (ids == expert).nonzero(as_tuple=True)
             inner = self.silu_mul(F.linear(x[tokens], _weights(gate_up, expert).to(x.dtype)))
             out[tokens, places] = F.linear(inner, _weights(down, expert).to(x.dtype))

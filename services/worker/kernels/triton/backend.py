@@ -1,6 +1,7 @@
 """The kernel interface on Triton launches. Activations have the weights' type."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from outrider.worker.kernels.interface import (
     KvCache,
     Logprobs,
     Matrix,
+    Peers,
     Recording,
     Rotary,
     Routes,
@@ -53,6 +55,9 @@ class TritonKernels(GpuStorage):
     def record(self, step: Callable[[], T]) -> Recording[T]:
         return self._launch.platform.record(step)
 
+    def call(self, operation: Callable[..., object], *tensors: Tensor) -> None:
+        self._launch.platform.call(partial(operation, *tensors))
+
     def advance(
         self, state: RowState, slots: Tensor, offsets: Tensor, tokens: int, widest: int
     ) -> Batch:
@@ -86,7 +91,14 @@ class TritonKernels(GpuStorage):
         return self._products.route(x, router, bias, routing)
 
     def experts(self, x: Tensor, ids: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
-        return self._products.experts(x, ids, gate_up, down)
+        out = self._launch.empty(*ids.shape, down.outputs)
+        return self._products.experts(x, ids, gate_up, down, 1, out)
+
+    def some_experts(
+        self, x: Tensor, ids: Tensor, gate_up: Matrix, down: Matrix, one_in: int
+    ) -> Tensor:
+        self.call(Tensor.zero_, out := self._launch.empty(*ids.shape, down.outputs))
+        return self._products.experts(x, ids, gate_up, down, one_in, out)
 
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
         assert all(x is None or x.is_contiguous() for x in (outputs, weights, shared))
@@ -247,7 +259,12 @@ class TritonKernels(GpuStorage):
         moves: bool,
     ) -> Batch:  # fmt: skip
         launch, tables = self._launch, state.page_table
-        columns = *(launch.ints(tokens) for _ in range(3)), launch.ints(len(tables), tokens)
+        columns = (
+            launch.ints(tokens),
+            launch.ints(tokens),
+            launch.ints(tokens),
+            launch.ints(len(tables), tokens),
+        )
         launch(
             rows.advance,
             (len(slots) + 1,),
@@ -257,7 +274,7 @@ class TritonKernels(GpuStorage):
             PAGE=state.page_size,
             BLOCK=512,
         )
-        return Batch(state, widest, slots, offsets, *columns)
+        return Batch(state, widest, slots, offsets, *columns, Peers.none(tokens))
 
     def _norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         out, width = self._launch.empty(*x.shape), x.shape[1]

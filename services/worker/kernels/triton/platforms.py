@@ -77,7 +77,8 @@ class Gpu:
         with torch.cuda.stream(self._stream):
             step()
         self._graphs.append(graph := torch.cuda.CUDAGraph())
-        with torch.cuda.graph(graph, self._pool, self._stream):
+        # NCCL's watchdog thread asks after its events meanwhile, which the default mode forbids.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             outputs = step()
         return Recording(graph.replay, outputs)
 

@@ -53,14 +53,17 @@ class Products:
         )
         return out
 
-    def experts(self, x: Tensor, ids: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+    def experts(
+        self, x: Tensor, ids: Tensor, gate_up: Matrix, down: Matrix, one_in: int, out: Tensor
+    ) -> Tensor:
+        """A route whose id is past the last leaves its row of `out` as it is."""
         assert ids.is_contiguous()
         launch, routes, count = self._launch, ids.numel(), len(down.weight)
         order, offsets = launch.ints(routes), launch.ints(count + 1)
         launch(experts.sort_routes, (count + 1,), ids, order, offsets, routes, BLOCK=1024)
 
-        def multiply(x: Tensor, matrix: Matrix, routes_per_row: int) -> Tensor:
-            out, tile = launch.empty(routes, matrix.outputs), self._tile(routes // count, matrix)
+        def multiply(x: Tensor, matrix: Matrix, routes_per_row: int, out: Tensor) -> Tensor:
+            tile = self._tile(routes // one_in // count, matrix)
             most_tiles = routes // tile["BLOCK_M"] + min(count, routes)
             launch(
                 matmul.linear_by_expert,
@@ -73,9 +76,9 @@ class Products:
             )
             return out
 
-        both = strided(multiply(x, gate_up, ids.shape[1]))
+        both = strided(multiply(x, gate_up, ids.shape[1], launch.empty(routes, gate_up.outputs)))
         inner = launch.by_stretches(elementwise.silu_mul, routes, down.inputs, *both)
-        return multiply(inner, down, 1).view(*ids.shape, down.outputs)
+        return multiply(inner, down, 1, out)
 
     def _linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
         return self._multiply((*self._input(x, matrix), 0), matrix, out)

@@ -1,0 +1,40 @@
+"""Encrypting a link, and admitting only those who hold the cluster's key.
+
+Both ends derive the same key pair from that secret, and each accepts only its public half.
+"""
+
+import hashlib
+from dataclasses import dataclass
+
+import zmq
+from zmq.utils import z85
+
+
+def _key_pair(secret: str) -> tuple[bytes, bytes]:
+    seed = hashlib.pbkdf2_hmac("sha256", secret.encode(errors="replace"), b"outrider", 100_000)
+    private: bytes = z85.encode(seed)
+    return zmq.curve_public(private), private
+
+
+@dataclass(frozen=True, slots=True)
+class _OnlyKey:
+    public: bytes
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return key == self.public
+
+
+def secure_listener(socket: zmq.Socket[bytes], secret: str) -> None:
+    """It holds for the addresses that the socket binds from now on."""
+    from zmq.auth.thread import ThreadAuthenticator  # Only now, since it brings in asyncio.
+
+    socket.curve_publickey, socket.curve_secretkey = public, _ = _key_pair(secret)
+    socket.curve_server = True
+    guard = ThreadAuthenticator(socket.context)
+    guard.start()
+    guard.configure_curve_callback("*", _OnlyKey(public))
+
+
+def secure_client(socket: zmq.Socket[bytes], secret: str) -> None:
+    socket.curve_publickey, socket.curve_secretkey = public, _ = _key_pair(secret)
+    socket.curve_serverkey = public

@@ -1,0 +1,1 @@
+"""Choosing where experts lie, and the files that keep placements and loads. It needs no torch."""

@@ -1,0 +1,99 @@
+"""Which ranks this launcher starts, and where they find node 0: from flags, or from torchrun."""
+
+import ipaddress
+import os
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from outrider.config import flags
+from outrider.config.arguments import Arguments
+from outrider.errors import UserError
+from outrider.protocol.settings import Endpoint
+from outrider.protocol.topology import part
+
+KEY_VARIABLE = "OUTRIDER_CLUSTER_KEY"
+SHORTEST_KEY = 16
+_MAKING_A_KEY = (
+    "make one with `openssl rand -hex 32`, and give it to every host as --cluster-key or "
+    + KEY_VARIABLE
+)
+_ADDRESS_FLAGS = flags.DIST_INIT_ADDR, flags.MASTER_ADDR, flags.MASTER_PORT
+
+
+@dataclass(frozen=True, slots=True)
+class Launchers:
+    """There is one for each host, except that torchrun may start several on each."""
+
+    nodes: int
+    count: int
+    index: int  # Of this one. The first also runs the services other than workers.
+
+    def ranks(self, total: int) -> range:
+        return part(total, self.index, self.count)
+
+
+def launchers(args: Arguments) -> Launchers:
+    if _under_torchrun():
+        count, index, here = map(_number, ("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE"))
+        for flag, value in ((flags.NNODES, count // here), (flags.NODE_RANK, index // here)):
+            if args.get(flag, value) != value:
+                raise UserError(f"{flag.name} contradicts torchrun's {value}; leave it out")
+        return Launchers(count // here, count, index)
+    nodes, index = args.get(flags.NNODES, 1), args.get(flags.NODE_RANK, 0)
+    if index >= nodes:
+        raise UserError(f"--node-rank {index} needs --nnodes {index + 1} or more, not {nodes}")
+    return Launchers(nodes, nodes, index)
+
+
+def remote_endpoints(args: Arguments) -> tuple[Endpoint, ...]:
+    """Where the scheduler listens for other launchers' workers: nowhere, if there are none."""
+    if (found := launchers(args)).count == 1:
+        return ()
+    host, port = _address(args, found)
+    try:
+        entries = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise UserError(f"--dist-init-addr: {host!r} is not a known host") from None
+    ip = ipaddress.ip_address(min(entries, key=lambda e: e[0] != socket.AF_INET)[4][0])
+    if ip.is_unspecified:
+        raise UserError(f"--dist-init-addr {host}: give the address at which others reach node 0")
+    key = args.get(flags.CLUSTER_KEY, os.environ.get(KEY_VARIABLE, "").strip())
+    if not key and not ip.is_loopback:
+        raise UserError(f"{host} is off loopback, so links there need a key: {_MAKING_A_KEY}")
+    if 0 < len(key) < SHORTEST_KEY:
+        raise UserError(f"the cluster key has under {SHORTEST_KEY} characters: {_MAKING_A_KEY}")
+    return (Endpoint(f"tcp://{ip if ip.version == 4 else f'[{ip}]'}:{port}", key),)
+
+
+def host_notices(args: Arguments) -> Iterator[str]:
+    found = launchers(args)
+    for flag in (*_ADDRESS_FLAGS, flags.CLUSTER_KEY):
+        if flag in args and found.count == 1:
+            yield f"{flag.name} changes nothing: there is one host."
+    if found.index and (given := [f.name for f in flags.SECTIONS["HTTP"] if f in args]):
+        yield f"{', '.join(given)} change nothing here: only the first launcher serves HTTP."
+
+
+def _address(args: Arguments, found: Launchers) -> tuple[str, int]:
+    if flags.DIST_INIT_ADDR in args:
+        if clash := [flag.name for flag in _ADDRESS_FLAGS[1:] if flag in args]:
+            raise UserError(f"give either --dist-init-addr or {clash[0]}")
+        return args.get(flags.DIST_INIT_ADDR, ("", 0))
+    if _under_torchrun():  # Its own store has MASTER_PORT.
+        host = os.environ.get("MASTER_ADDR", "") if found.nodes > 1 else "127.0.0.1"
+        port = _number("MASTER_PORT") % 65535 + 1
+        return args.get(flags.MASTER_ADDR, host), args.get(flags.MASTER_PORT, port)
+    if flags.MASTER_ADDR not in args:
+        raise UserError(f"--nnodes {found.nodes} needs --dist-init-addr, node 0's HOST:PORT")
+    return args.get(flags.MASTER_ADDR, ""), args.get(flags.MASTER_PORT, 29501)
+
+
+def _under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and "RANK" in os.environ
+
+
+def _number(variable: str) -> int:
+    if not (value := os.environ.get(variable, "")).isdecimal():
+        raise UserError(f"under torchrun, {variable} should be a number, and is {value!r}")
+    return int(value)

@@ -1,0 +1,65 @@
+"""What to tell a user whose flags do not do just what they say."""
+
+import os
+from collections.abc import Iterator
+
+from outrider.checkpoint import hub
+from outrider.config import flags
+from outrider.config.arguments import Arguments
+from outrider.config.experts import expert_notices
+from outrider.config.hosts import host_notices
+from outrider.config.resolve import external_package, with_objects
+from outrider.config.speculation import draft_layers, speculation_notices
+from outrider.protocol.models import has_experts
+from outrider.protocol.settings import Settings
+
+
+def notices(args: Arguments, settings: Settings) -> Iterator[str]:
+    """A line for each flag that was mapped, or could not have its full effect."""
+    args = with_objects(args)
+    for flag in flags.EQUIVALENT:
+        if flag in args:
+            yield f"{flag.name} changes nothing here. {flag.help}"
+    for name, help in flags.EQUIVALENT_VARIABLES.items():
+        if os.environ.get(name, "").strip().lower() in ("1", "true"):
+            yield f"{name} changes nothing here. {help}"
+    yield from speculation_notices(args, settings.drafter)
+    yield from _rank_notices(args, settings)
+    yield from host_notices(args)
+    drafting = draft_layers(settings.drafter, settings.model)
+    sparse = has_experts(settings.model.layers), has_experts(drafting)
+    yield from expert_notices(args, settings, sparse)
+    for flag in (flags.GRAPH_SIZES, flags.GRAPH_MAX_SIZE):
+        if flag in args and not settings.cuda_graph_bs:
+            yield f"{flag.name} changes nothing: no steps are recorded with these flags."
+    if flags.DETERMINISTIC in args and settings.kernel_backend == "native":
+        yield f"{flags.DETERMINISTIC.name} changes nothing: the native kernels always are."
+    if flags.BASE_GPU_ID in args and settings.device == "cpu":
+        yield "--base-gpu-id changes nothing: the device is the CPU."
+    if flags.REVISION in args and hub.is_folder(settings.model_path):
+        yield "--revision changes nothing: the model is a local folder."
+    if args.get(flags.MAX_TOTAL_TOKENS, settings.max_total_tokens) > settings.max_total_tokens:
+        yield f"--max-total-tokens is lowered to whole pages that fit: {settings.max_total_tokens}."
+    if (package := external_package(args)) and package != settings.model_plugin:
+        yield (
+            f"--external-model-package {package} changes nothing: "
+            f"it does not supply {settings.model.architecture}."
+        )
+    if flags.QUANTIZATION in args and settings.quantization != "int8":
+        yield "--quantization changes nothing: the format is read from the checkpoint."
+
+
+def _rank_notices(args: Arguments, settings: Settings) -> Iterator[str]:
+    topology = settings.topology
+    if args.get(flags.DP_ATTENTION, False) and topology.attn_dp_size == 1:
+        yield "--enable-dp-attention changes nothing without --dp-size."
+    shares_memory = settings.kernel_backend == "native" and topology.tp_size > 1
+    if flags.DISABLE_SHARED_MEMORY in args and not shares_memory:
+        yield f"{flags.DISABLE_SHARED_MEMORY.name} changes nothing: no ranks would share memory."
+    shares = {
+        flags.MAX_RUNNING_REQUESTS: settings.max_running_requests,
+        flags.CHUNKED_PREFILL_SIZE: settings.chunked_prefill_size,
+    }
+    for flag, share in shares.items():
+        if flag in args and topology.attn_dp_size > 1:
+            yield f"{flag.name} gives each of {topology.attn_dp_size} attention groups {share}."

@@ -1,0 +1,203 @@
+"""Planning and retiring the steps of one replica, whose groups all take each step together.
+
+One table holds all their rows, so that a step's array operations do not multiply with the groups.
+"""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from outrider.protocol.base import Int32, int32, runs
+from outrider.protocol.outputs import Closed, Failed, PromptScored
+from outrider.protocol.steps import Header, Pass, Plan, Result, RowError, Trim
+from outrider.scheduler.groups import Group, Prefills
+from outrider.scheduler.lengths import Lengths, Stepped, length_policy
+from outrider.scheduler.limits import Limits
+from outrider.scheduler.memory import Memory
+from outrider.scheduler.outbox import Outbox
+from outrider.scheduler.requests import Row, RowTable
+from outrider.scheduler.steps import Step, merged
+
+_NO_SLOTS = int32([])
+
+
+class Replica:
+    def __init__(self, number: int, limits: Limits, epoch: int, outbox: Outbox) -> None:
+        self.table = RowTable(limits)
+        self.memory = Memory(limits, self.table)
+        self.groups = [
+            Group(number * limits.groups + index, limits, self.table, self.memory, outbox)
+            for index in range(limits.groups)
+        ]
+        self.flights: deque[Step] = deque()  # Sent and not retired.
+        self._limits = limits
+        self._epoch = epoch
+        self._outbox = outbox
+        self._lengths = length_policy(limits.speculation)
+        self._drafted = 0  # By the latest step.
+        self._steps = 0
+        self._trimmed_at_step = 0
+
+    def plan(self) -> dict[int, Plan]:
+        """For every group, idle or not; or for none, until another event."""
+        if len(self.flights) >= self._limits.depth:
+            return {}
+        decodes, lengths, short = self._plan_decodes()
+        prefills = [group.plan_prefills(group not in short) for group in self.groups]
+        placed = zip(self.groups, prefills, strict=True)
+        chunks = [(group.first_slot + c.slot, c) for group, own in placed for c in own.chunks]
+        if not chunks and not len(decodes):
+            return {}
+
+        slots = np.concatenate([int32(slot for slot, _ in chunks), decodes])
+        widths = np.full(len(slots), lengths.verify_k + 1, np.int32)
+        widths[: len(chunks)] = [chunk.width for _, chunk in chunks]
+        written = widths.copy()
+        written[len(chunks) :] += lengths.draft_k
+        grants, cuts = (
+            self.memory.take_grants(self._steps, slots, written),
+            self.table.cuts(decodes),
+        )
+        counts, own_slots = [b - a for a, b in cuts], decodes % self._limits.group_slots
+        headers, plans = self._headers(lengths, prefills, counts), {}
+        for group, own, (a, b) in zip(self.groups, prefills, cuts, strict=True):
+            released = int32(group.released) if group.released else _NO_SLOTS
+            changes = released, own.admits, grants[group.index], own.chunks
+            plans[group.number] = Plan(headers[group.index], *changes, own_slots[a:b])
+            group.released.clear()
+        summary = Stepped(*lengths, max(counts), len(decodes), bool(chunks))
+        rows = slots, self.table.admission[slots], widths
+        self._launch(Step(plans, summary, [chunk for _, chunk in chunks], *rows))
+        return plans
+
+    def trim(self) -> dict[int, Trim]:
+        """Once whenever the work runs out, and again if a flush then frees pages."""
+        if self.flights or self.table.rows:
+            return {}
+        least, trims = self._limits.pages_for(self._limits.trim_tokens), {}
+        worked, self._trimmed_at_step = self._trimmed_at_step < self._steps, self._steps
+        for group in self.groups:
+            pages = [pool.take_untrimmed(least) for pool in group.pools]
+            if any(pages) or worked:
+                trims[group.number] = Trim(tuple(map(int32, pages)))
+        return trims
+
+    def retire(self, result: Result) -> Step | None:
+        """Returns the step, once this is the last of its results."""
+        step = self.flights[result.step - (self._steps - len(self.flights))]
+        assert result.step == step.plans[result.dp_group].header.step, "a result has no plan"
+        step.results[result.dp_group] = result
+        if len(step.results) < len(self.groups):
+            return None
+        assert step is self.flights.popleft(), "results arrive in the order of their plans"
+        results = [step.results[group.number] for group in self.groups]
+        self._retire(step, merged(results, [group.first_slot for group in self.groups]))
+        return step
+
+    def vacate(self, slot: int) -> Row:
+        return self.groups[self.table.rows[slot].group].vacate(slot)
+
+    def _retire(self, step: Step, result: Result) -> None:
+        table, prefilled = self.table, step.slots[: len(step.chunks)].tolist()
+        alive = table.admission[step.slots] == step.admissions
+        table.pending_width[step.slots[alive]] -= step.widths[alive]
+        self._lengths.observe(step.summary, result)
+        self._fail(error for error in result.errors if error.slot in prefilled)
+        alive = table.admission[step.slots] == step.admissions
+        for slot, chunk, row_alive in zip(prefilled, step.chunks, alive, strict=False):
+            if row_alive:
+                table.computed[slot] = chunk.start + chunk.width
+                if chunk.samples:
+                    del self.groups[table.rows[slot].group].prefilling[slot]
+        for scored in result.prompt_scores:
+            if table.admission[scored.slot] == scored.admission:
+                request = table.rows[scored.slot].request
+                request.score_from += len(scored.scores.token_ids)
+                self._outbox.notify(PromptScored(request.submit.key, scored.scores))
+        ended = self._commit(result)
+        self.memory.settle(step.slots[alive])
+        for slot in ended.tolist():
+            self.vacate(slot)
+        self._fail(result.errors)  # A decode row's good tokens come first, and may have ended it.
+        self.memory.retire(result.step)
+
+    def _fail(self, errors: Iterable[RowError]) -> None:
+        for error in errors:
+            if self.table.admission[error.slot] == error.admission:
+                key = self.vacate(error.slot).request.submit.key
+                self._outbox.notify(Closed(key, Failed(error.message)))
+
+    def _commit(self, result: Result) -> Int32:
+        """Takes in the sampled tokens, and returns the slots of the rows that they end."""
+        table = self.table
+        live = table.admission[result.slots] == result.admissions
+        slots: Int32 = result.slots[live]
+        if not len(slots):
+            return slots
+        scores = result.scores
+        if len(slots) < len(live):
+            scores = scores.select(np.repeat(live, result.counts))
+        assert (result.positions[live] == table.length[slots]).all(), "a row's length has drifted"
+        table.pending_samples[slots] -= 1
+        counts = result.counts[live]
+        taken, ends = table.commit(slots, counts, scores.token_ids)
+        if (taken < counts).any():
+            owners, places = runs(counts)
+            scores = scores.select(places < taken[owners])
+        accepted = np.minimum(result.accepted[live], taken)
+        self._outbox.forward(table.key[slots], taken, result.drafted[live], accepted, scores)
+        ended: Int32 = slots[ends]
+        return ended
+
+    def _plan_decodes(self) -> tuple[Int32, Lengths, list[Group]]:
+        """The slots that decode, given pages for it; how far; and the groups that lacked a page."""
+        table, limits = self.table, self._limits
+        wanted = table.decoding & (table.length + table.pending_samples < table.limit)
+        if not (rows := int(wanted.reshape(limits.groups, -1).sum(1).max())):
+            return _NO_SLOTS, Lengths(0, 0), []
+        prefilling = any(group.prefilling for group in self.groups)
+        lengths = self._lengths.choose(rows, self._drafted, prefilling)
+        reach = table.computed + table.pending_width + (lengths.verify_k + 1 + lengths.draft_k)
+        reach = np.minimum(reach, limits.max_tokens)
+        growing = np.flatnonzero(wanted & (reach > table.capacity))
+        pages = -((table.capacity[growing] - reach[growing]) // limits.page_size)
+        needs = list(zip(growing.tolist(), pages.tolist(), strict=True))
+        short = [
+            group
+            for group, (a, b) in zip(self.groups, table.cuts(growing), strict=True)
+            if a < b and not group.make_room(dict(needs[a:b]))
+        ]
+        ready = np.flatnonzero(wanted & table.decoding & (reach <= table.capacity))
+        return ready.astype(np.int32), lengths if len(ready) else Lengths(0, 0), short
+
+    def _headers(
+        self, lengths: Lengths, prefills: Sequence[Prefills], decodes: list[int]
+    ) -> list[Header]:
+        """A recorded step holds its collectives, so all groups replay one size or none does."""
+        sizes, most = self._limits.recorded_sizes, max(decodes)
+        replay = bool(sizes) and most <= sizes[-1] and not any(own.chunks for own in prefills)
+        padded = [sizes[bisect_left(sizes, most)]] * len(decodes) if replay else decodes
+        groups = list(zip(prefills, padded, strict=True))
+        prompts = (sum(chunk.width for chunk in own.chunks) for own in prefills)
+        tokens = (
+            n + rows * (lengths.verify_k + 1) for n, rows in zip(prompts, padded, strict=True)
+        )
+        widths = self._limits.speculation.widths[: lengths.draft_k]
+        passes = Pass(tuple(tokens)), *(Pass(tuple(w * rows for rows in padded)) for w in widths)
+        step = self._epoch, self._steps, *lengths
+        return [Header(*step, len(own.chunks) + rows, replay, passes, {}) for own, rows in groups]
+
+    def _launch(self, step: Step) -> None:
+        table = self.table
+        table.pending_width[step.slots] += step.widths
+        table.pending_samples[step.slots[len(step.chunks) :]] += 1
+        for slot, chunk in zip(step.slots, step.chunks, strict=False):
+            table.decoding[slot] = table.pending_samples[slot] = chunk.samples
+        reach = np.minimum(table.computed + table.pending_width, self._limits.max_tokens)
+        assert (reach <= table.capacity)[step.slots].all(), "a row would write past its pages"
+        assert np.bincount(step.slots).max() == 1, "a row is in the step twice"
+        self.flights.append(step)
+        self._drafted = step.summary.draft_k
+        self._steps += 1

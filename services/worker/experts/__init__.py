@@ -1,0 +1,1 @@
+"""Experts across ranks: which a rank holds, and how tokens reach them."""

@@ -1,0 +1,124 @@
+"""The built-in dispatchers, and finding a plug-in's.
+
+Each rank answers for a part of its attention group's tokens, and sums their experts' outputs.
+"""
+
+import importlib.metadata
+
+import torch
+from torch import Tensor
+
+from outrider.checkpoint.plugins import blaming
+from outrider.config.experts import DISPATCHER_ENTRY_POINTS
+from outrider.protocol.topology import part, part_sizes
+from outrider.worker.experts.interface import DispatchContext, Dispatcher, LocalExperts
+from outrider.worker.kernels.interface import Batch, Routes
+
+
+class Gathering:
+    """Every rank sees every token. Routes return unsummed, so placement changes no bit."""
+
+    def __init__(self, context: DispatchContext) -> None:
+        self.kernels, self.attention, self.replica = (
+            context.kernels,
+            context.attention,
+            context.replica,
+        )
+        self.sets = context.settings.topology.ep_size
+
+    def __call__(
+        self, x: Tensor, routes: Routes, shared: Tensor | None, batch: Batch, experts: LocalExperts
+    ) -> Tensor:
+        counts = self.counts(batch)
+        outputs = experts(self.gather(x, counts), self.gather(routes.ids, counts), self.sets)
+        return self.finish(self.replica.reduce_scatter(outputs, counts), routes, shared)
+
+    def counts(self, batch: Batch) -> list[int]:
+        return [n for tokens in batch.peers.tokens for n in part_sizes(tokens, self.attention.size)]
+
+    def own(self, x: Tensor) -> Tensor:
+        rows = part(len(x), self.attention.rank, self.attention.size)
+        return x[rows.start : rows.stop]
+
+    def gather(self, x: Tensor, counts: list[int]) -> Tensor:
+        one_group = self.attention.size == self.replica.size
+        return x if one_group else self.replica.all_gather(self.own(x), counts)
+
+    def finish(self, outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
+        """From the outputs of this rank's own tokens."""
+        counts = part_sizes(len(routes.ids), self.attention.size)
+        if shared is not None:
+            shared = self.attention.reduce_scatter(shared, counts)
+        summed = self.kernels.combine(outputs, self.own(routes.weights), shared)
+        return self.attention.all_gather(summed, counts)
+
+
+class Summing(Gathering):
+    """Each rank sums its own experts' outputs first, and so sends one row for a token."""
+
+    def __call__(
+        self, x: Tensor, routes: Routes, shared: Tensor | None, batch: Batch, experts: LocalExperts
+    ) -> Tensor:
+        combine = self.kernels.combine
+        if self.attention.size == self.replica.size:
+            outputs = experts(x, routes.ids, self.sets)
+            return self.replica.all_reduce(combine(outputs, routes.weights, shared))
+        counts = self.counts(batch)
+        every, slots, weights = (self.gather(each, counts) for each in (x, *routes))
+        terms = combine(experts(every, slots, self.sets), weights, None)
+        summed = self.replica.reduce_scatter(terms, counts)
+        counts = part_sizes(len(x), self.attention.size)
+        if shared is not None:
+            self.kernels.call(Tensor.add_, summed, self.attention.reduce_scatter(shared, counts))
+        return self.attention.all_gather(summed, counts)
+
+
+def gathering(context: DispatchContext) -> Gathering:
+    """`none`. With one set of experts, every token's terms come from the same ranks anyway."""
+    settings = context.settings
+    placed = settings.topology.ep_size > 1
+    return (Gathering if placed and settings.enable_deterministic_inference else Summing)(context)
+
+
+class AllToAll(Gathering):
+    """Each route goes only to the rank of its expert, once the host has read how many there are.
+
+    A recorded step cannot read that, and needs room for every token at every rank. The least that
+    it can then send is each token once, which is to gather.
+    """
+
+    def __init__(self, context: DispatchContext) -> None:
+        super().__init__(context)
+        self._at_full_capacity = gathering(context)
+
+    def __call__(
+        self, x: Tensor, routes: Routes, shared: Tensor | None, batch: Batch, experts: LocalExperts
+    ) -> Tensor:
+        if batch.peers.recorded:
+            return self._at_full_capacity(x, routes, shared, batch, experts)
+        replica, ids = self.replica, self.own(routes.ids)
+        slots = ids.flatten()
+        owners, order = (slots // len(experts.slots)).sort(stable=True)
+        counts = owners.bincount(minlength=replica.size)[None, : replica.size].int()
+        table = replica.all_gather(counts, [1] * replica.size).tolist()
+        sent, received = table[replica.rank], [row[replica.rank] for row in table]
+        order = order[: sum(sent)]  # Padding is last, and stays here.
+        visitors = replica.all_to_all(self.own(x)[order // ids.shape[1]], sent, received)
+        visited = replica.all_to_all(slots[order, None], sent, received)
+        returned = replica.all_to_all(experts(visitors, visited, 1), received, sent)
+        outputs = torch.zeros(*ids.shape, x.shape[1], dtype=x.dtype, device=x.device)
+        outputs.view(-1, 1, x.shape[1])[order] = returned
+        return self.finish(outputs, routes, shared)
+
+
+def open_dispatcher(name: str, context: DispatchContext) -> Dispatcher:
+    if name == "none" or context.replica.size == 1:
+        return gathering(context)
+    if name == "all_to_all":
+        return AllToAll(context)
+    entry = importlib.metadata.entry_points(group=DISPATCHER_ENTRY_POINTS)[name]
+    with blaming(entry.value, "dispatcher"):
+        dispatcher: Dispatcher = entry.load()(context)
+        if not callable(dispatcher):
+            raise TypeError(f"it made {type(dispatcher).__name__}, which cannot be called")
+    return dispatcher

@@ -1,0 +1,152 @@
+"""Which experts a rank holds, which copy each route takes, and counting those routes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider.errors import UserError
+from outrider.protocol.base import Int32, int32
+from outrider.protocol.experts import ExpertLoad, Place
+from outrider.protocol.settings import Settings
+from outrider.protocol.topology import part
+from outrider.worker.experts.copies import choices
+from outrider.worker.experts.interface import LocalExperts
+from outrider.worker.experts.moving import move_experts
+from outrider.worker.kernels.interface import Batch, Kernels, Matrix
+from outrider.worker.parallel.groups import Ranks
+from outrider.worker.parallel.numbering import number_within
+
+
+class LayerPlacement(Protocol):
+    @property
+    def held(self) -> Sequence[int]:
+        """The expert in each of this rank's slots."""
+
+    def bind(self, runner: Kernels, gate_up: Matrix, down: Matrix) -> LocalExperts:
+        """The matrices have a group for each held expert."""
+
+    def locate(self, ids: Tensor, batch: Batch) -> Tensor:
+        """From the router's experts to slots."""
+
+
+class Placements:
+    """Of every layer with experts, in the order in which they are built."""
+
+    def __init__(self, settings: Settings, kernels: Kernels, ranks: Ranks) -> None:
+        self._settings = settings
+        self._kernels = kernels
+        self._ranks = ranks
+        self._layers: list[_Placed] = []
+
+    def next_layer(self, experts: int) -> LayerPlacement:
+        planned = self._settings.placement
+        if not planned.layers:
+            return _Unplaced(range(experts))
+        if len(self._layers) == len(planned.layers) or experts != planned.experts:
+            raise UserError("experts can be placed only in the layers that the model's spec lists")
+        slots = int32(planned.slots[len(self._layers)])
+        self._layers.append(_Placed(self._settings, self._kernels, self._ranks, slots))
+        return self._layers[-1]
+
+    def load(self, ticket: int) -> ExpertLoad:
+        planned, sets = self._settings.placement, self._settings.topology.ep_size
+        by_expert, by_set = (
+            np.zeros((len(planned.layers), n), np.int64) for n in (planned.experts, sets)
+        )
+        for index, layer in enumerate(self._layers):
+            layer.collect()
+            by_expert[index], by_set[index] = layer.by_expert, layer.by_set
+        return ExpertLoad(ticket, by_expert.flatten(), by_set.flatten())
+
+    def place(self, place: Place) -> None:
+        self._layers[place.layer].move(place.experts)
+
+
+@dataclass(frozen=True, slots=True)
+class _Unplaced:
+    held: range
+
+    def bind(self, runner: Kernels, gate_up: Matrix, down: Matrix) -> LocalExperts:
+        return _AllExperts(runner, gate_up, down, self.held)
+
+    def locate(self, ids: Tensor, batch: Batch) -> Tensor:
+        return ids
+
+
+class _Placed:
+    """Recordings hold the addresses of its tensors, so they change only in place."""
+
+    def __init__(self, settings: Settings, kernels: Kernels, ranks: Ranks, slots: Int32) -> None:
+        self._topology, self._static = settings.topology, settings.placement.static_dispatch
+        self._kernels = kernels
+        self._ranks = ranks
+        self._slots = slots
+        self._own = part(len(slots), self._topology.expert_set(ranks.rank), self._topology.ep_size)
+        self._matrices: list[Matrix] = []
+        self._table = self._choices().to(kernels.device)
+        self._counts = torch.zeros(len(slots) + 1, dtype=torch.int64, device=kernels.device)
+        self.by_expert = np.zeros(settings.placement.experts, np.int64)
+        self.by_set = np.zeros(self._topology.ep_size, np.int64)
+
+    @property
+    def held(self) -> Sequence[int]:
+        return [int(self._slots[slot]) for slot in self._own]
+
+    def bind(self, runner: Kernels, gate_up: Matrix, down: Matrix) -> LocalExperts:
+        self._matrices = [gate_up, down]
+        return _SomeExperts(runner, gate_up, down, self._own)
+
+    def locate(self, ids: Tensor, batch: Batch) -> Tensor:
+        out = self._kernels.empty(ids.shape, ids.dtype)
+        self._kernels.call(self._look_up, out, ids, batch.positions, batch.token_slots)
+        return out
+
+    def collect(self) -> None:
+        """Adds the routes that the device has counted to the totals."""
+        counts = self._counts[:-1].cpu().numpy()
+        np.add.at(self.by_expert, self._slots, counts)
+        self.by_set += counts.reshape(len(self.by_set), -1).sum(1)
+        self._counts.zero_()
+
+    def move(self, slots: Int32) -> None:
+        self.collect()
+        move_experts(self._matrices, self._slots, slots, self._topology, self._ranks.replica)
+        self._slots = slots
+        self._table.copy_(self._choices())
+
+    def _choices(self) -> Tensor:
+        replica = self._ranks.rank // self._topology.tp_size
+        return torch.from_numpy(choices(self._slots, self._topology, replica, self._static))
+
+    def _look_up(self, out: Tensor, ids: Tensor, positions: Tensor, token_slots: Tensor) -> None:
+        """The ranks of an attention group all choose the same copies."""
+        if self._static:  # By the rank that answers for the token.
+            size = self._ranks.attention.size
+            turns = torch.arange(len(ids), device=ids.device) * size // max(1, len(ids))
+            turns += self._ranks.local_group * size
+        else:
+            turns = (positions + token_slots) % self._table.shape[1]
+        out.copy_(self._table[ids, turns[:, None]])
+        out.masked_fill_(token_slots[:, None] == 0, len(self._slots))
+        self._counts.index_add_(0, out.flatten(), self._counts.new_ones(out.numel()))
+
+
+@dataclass(frozen=True, slots=True)
+class _AllExperts:
+    runner: Kernels
+    gate_up: Matrix
+    down: Matrix
+    slots: range
+
+    def __call__(self, x: Tensor, slots: Tensor, one_in: int) -> Tensor:
+        return self.runner.experts(x, slots, self.gate_up, self.down)
+
+
+class _SomeExperts(_AllExperts):
+    def __call__(self, x: Tensor, slots: Tensor, one_in: int) -> Tensor:
+        ids = number_within(self.runner, slots, self.slots)
+        return self.runner.some_experts(x, ids, self.gate_up, self.down, one_in)

@@ -1,0 +1,1 @@
+"""The groups that a rank belongs to, and their collectives."""

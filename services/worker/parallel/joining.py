@@ -1,0 +1,136 @@
+"""Joining the ranks of a replica, which make up torch.distributed's default group."""
+
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from urllib.parse import urlsplit
+
+import psutil
+import structlog
+import torch.distributed as dist
+from torch.distributed import PrefixStore, Store, TCPStore
+
+from outrider.config.machine import CGROUP, allowed_cores
+from outrider.errors import UserError
+from outrider.protocol.control import Meet
+from outrider.protocol.settings import Endpoint, Settings
+from outrider.protocol.topology import Topology
+from outrider.worker.kernels.interface import Kernels
+from outrider.worker.kernels.native.backend import NativeKernels
+from outrider.worker.parallel.distributed import FastestGroup, OrderedGroup
+from outrider.worker.parallel.groups import Alone, Group, Ranks
+from outrider.worker.parallel.shared_memory import SharedGroup, share_region
+
+SPIN_US = 500  # Only where every thread has a core of its own.
+LOADING_TIME = timedelta(days=1)
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class Joining:
+    topology: Topology
+    rank: int
+    host: str  # This host's address, as the other ranks reach it.
+    timeout_s: float
+    exact: bool
+    shared_memory: bool
+    threads: int
+
+    @staticmethod
+    def of(settings: Settings, rank: int, scheduler: Sequence[Endpoint]) -> "Joining":
+        topology = settings.topology
+        return Joining(
+            topology,
+            rank,
+            _address_towards(scheduler[-1]) if topology.nnodes > 1 else "127.0.0.1",
+            settings.dist_timeout,
+            settings.enable_deterministic_inference,
+            not settings.disable_custom_all_reduce,
+            settings.cpu_threads,
+        )
+
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(seconds=self.timeout_s)
+
+
+def open_store(joining: Joining) -> tuple[Store, Meet]:
+    """On one address only: left to itself, torch would listen on them all."""
+    family = socket.AF_INET6 if ":" in joining.host else socket.AF_INET
+    listener = socket.create_server((joining.host, 0), family=family)
+    meet = Meet(joining.host, listener.getsockname()[1])
+    store = TCPStore(
+        meet.host,
+        meet.port,
+        is_master=True,
+        timeout=joining.timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    return store, meet
+
+
+def join(joining: Joining, meet: Meet, kernels: Kernels, hosted: Sequence[Store]) -> Ranks:
+    """`hosted` has the store that this rank opened, if it is the first."""
+    topology, on_gpu = joining.topology, kernels.device.type == "cuda"
+    size, rank = topology.tp_size, joining.rank % topology.tp_size
+    if interface := _interface_of(joining.host):  # gloo would go by the host's name.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    try:
+        store = hosted[0] if hosted else TCPStore(meet.host, meet.port, timeout=joining.timeout)
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=PrefixStore("torch", store),
+            rank=rank,
+            world_size=size,
+            timeout=joining.timeout,
+            device_id=kernels.device if on_gpu else None,
+        )
+        assert dist.group.WORLD
+        replica = _group(joining, store, kernels, dist.group.WORLD)
+        attention = replica if topology.attn_dp_size == 1 else Alone()
+        if 1 < topology.group_size < size:
+            own, _ = dist.new_subgroups(topology.group_size, timeout=joining.timeout)  # type: ignore[no-untyped-call]
+            attention = _group(joining, store, kernels, own)
+    except RuntimeError as error:
+        raise UserError(
+            f"{topology.named(joining.rank)} could not join the others at {meet.host}: "
+            f"{str(error).strip().splitlines()[0]}"
+        ) from None
+
+    def wait_for_all() -> None:
+        store.set(f"loaded/{rank}", "")
+        store.wait([f"loaded/{other}" for other in range(size)], LOADING_TIME)
+
+    return Ranks(joining.rank, attention, replica, wait_for_all)
+
+
+def _group(joining: Joining, store: Store, kernels: Kernels, group: dist.ProcessGroup) -> Group:
+    rank, size, node_size = group.rank(), group.size(), joining.topology.node_size
+    first = joining.rank - rank
+    together = first // node_size == (first + size - 1) // node_size
+    if joining.shared_memory and together and isinstance(kernels, NativeKernels):
+        if region := share_region(PrefixStore(f"memory/{first}/{size}", store), rank, size):
+            roomy = node_size * joining.threads <= allowed_cores(CGROUP)
+            return SharedGroup(kernels, region, rank, size, SPIN_US * roomy)
+        if rank == 0:
+            log.warning(
+                "These ranks cannot map each other's memory, so they use gloo, which is slower"
+            )
+    return (OrderedGroup if joining.exact else FastestGroup)(kernels, group)
+
+
+def _address_towards(scheduler: Endpoint) -> str:
+    host = urlsplit(scheduler.address).hostname or ""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 1))  # It sends nothing, and only picks a route.
+        return str(probe.getsockname()[0])
+
+
+def _interface_of(address: str) -> str:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if any(a.address == address for a in own)), "")

@@ -1,0 +1,14 @@
+import torch
+from torch import Tensor
+
+from outrider.worker.kernels.interface import Queue
+
+
+def number_within(queue: Queue, ids: Tensor, own: range) -> Tensor:
+    """Each id's place in a rank's own range, or the range's length for another rank's."""
+
+    def number(out: Tensor, ids: Tensor) -> None:
+        torch.sub(ids, own.start, out=out).clamp_(max=len(own)).masked_fill_(out < 0, len(own))
+
+    queue.call(number, out := queue.empty(ids.shape, ids.dtype), ids)
+    return out

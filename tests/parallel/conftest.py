@@ -1,0 +1,50 @@
+from random import Random
+
+import pytest
+
+from tests.speculation.conftest import targets  # noqa: F401
+from tests.support.families import draw_family, save_checkpoint
+from tests.support.messages import GREEDY, replace, submit
+from tests.support.quantisers import nvfp4, quantised
+
+MTP = "--speculative-algorithm", "NEXTN", "--disable-adaptive-speculation"
+
+
+def layout(tp, dp=1, ep=1):
+    return "--tp-size", tp, "--attn-dp-size", dp, "--ep-size", ep
+
+
+def requests(groups=(0,), count=4, tokens=10):
+    """Greedy; the second has its prompt scored. They outgrow the tiny windows and index."""
+    random = Random(1)
+    return [
+        submit(
+            key,
+            random.choices(range(301), k=[1, 37, 20, 9][key % 4]),
+            tokens + key,
+            sampling=replace(GREEDY, top_logprobs=key % 3),
+            dp_groups=tuple(groups),
+            **({"score_from": 1} if key == 1 else {}),
+        )
+        for key in range(count)
+    ]
+
+
+def assert_same_but_for_rounding(answers, expected):
+    for ours, theirs in zip(answers, expected, strict=True):
+        assert ours.tokens == theirs.tokens != []
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+        assert ours.prompt_logprobs == pytest.approx(theirs.prompt_logprobs, abs=1e-4)
+
+
+@pytest.fixture(scope="session")
+def nvfp4_deepseek(tmp_path_factory):
+    """As published: the experts, MLPs and o_proj are NVFP4, and the MTP layer is not."""
+
+    def choose(module):
+        kept = ".layers.3." in module or module.endswith(".gate")
+        return nvfp4 if not kept and (".mlp." in module or "o_proj" in module) else None
+
+    config, tensors = draw_family("deepseek_v3", mtp=True)
+    config["quantization_config"] = {"quant_algo": "NVFP4", "ignore": ["model.layers.3*"]}
+    return save_checkpoint(tmp_path_factory.mktemp("nvfp4"), config, quantised(tensors, choose)[0])

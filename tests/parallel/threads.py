@@ -1,0 +1,80 @@
+"""Ranks as threads of this process, joined through shared memory, so a layout starts at once."""
+
+import mmap
+import threading
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+
+from outrider.worker.kernels.select import KernelChoice, open_kernels
+from outrider.worker.loading import load_runner
+from outrider.worker.parallel.groups import Alone, Ranks
+from outrider.worker.parallel.shared_memory import SharedGroup, region_bytes
+from tests.support.engine import Engine
+from tests.support.server import PATIENCE_S
+
+
+def on_each(count, work):
+    """The threads are daemons, since a rank whose peer has failed waits for ever."""
+    futures = [Future() for _ in range(count)]
+
+    def run(rank):
+        try:
+            futures[rank].set_result(work(rank))
+        except BaseException as error:
+            futures[rank].set_exception(error)
+
+    for rank in range(count):
+        threading.Thread(target=run, args=(rank,), daemon=True).start()
+    done, _ = wait(futures, PATIENCE_S, FIRST_EXCEPTION)
+    for future in done:
+        future.result()
+    return [future.result(0) for future in futures]
+
+
+class Cluster(Engine):
+    """`between(cluster)` is called before each step."""
+
+    def __init__(self, *flags, between=lambda cluster: None):
+        self.between = between
+        super().__init__(*flags, "--cpu-threads", 1)
+
+    def load(self, groups, kernels):
+        topology = self.settings.topology
+        regions = {
+            (size, first): mmap.mmap(-1, region_bytes(size))
+            for size in (topology.group_size, topology.tp_size)
+            for first in range(0, topology.ranks, size)
+        }
+
+        def load(rank):
+            kernels = open_kernels(KernelChoice.of(self.settings, rank))
+            joined = (
+                SharedGroup(kernels, regions[size, rank - rank % size], rank % size, size, 0)
+                if size > 1
+                else Alone()
+                for size in (topology.group_size, topology.tp_size)
+            )
+            return load_runner(self.settings, kernels, groups, Ranks(rank, *joined))
+
+        self.runners = on_each(topology.ranks, load)
+
+    def launch(self, plans):
+        self.between(self)
+        size = self.settings.topology.group_size
+        ranks = [rank for rank in range(len(self.runners)) if rank // size in plans]
+
+        def launch(index):
+            return self.runners[ranks[index]].launch(plans[ranks[index] // size]).result()
+
+        results = on_each(len(ranks), launch)
+        for index, result in enumerate(results):
+            first = results[index - index % size]
+            assert result.scores.logprobs.tobytes() == first.scores.logprobs.tobytes()
+        return results[::size]
+
+    def trim(self, trims):
+        for rank, runner in enumerate(self.runners):
+            if trim := trims.get(rank // self.settings.topology.group_size):
+                runner.trim(trim)
+
+    def place(self, place):
+        on_each(len(self.runners), lambda rank: self.runners[rank].placements.place(place))
