@@ -9,7 +9,7 @@ NATIVE := services/worker/_native*.so
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c ops/constraints.txt
 
-.PHONY: serve test test-slow lint docs bench bench-moe bench-speculation kernel-report venv
+.PHONY: serve test test-slow lint docs bench bench-moe bench-parallel bench-speculation kernel-report venv
 
 serve: $(VENV)/.serves
 	@exec $(BIN)/outrider serve --model-path $(MODEL) $(ARGS)
@@ -33,6 +33,10 @@ bench: $(VENV)/.tests $(PEER_VENV)/.installed
 
 bench-moe: $(VENV)/.tests
 	$(BIN)/python -m ops.benchmarks.moe $(ARGS)
+
+bench-parallel: $(VENV)/.serves
+	$(BIN)/python -m ops.benchmarks.scheduling
+	$(BIN)/python -m ops.benchmarks.balancing
 
 bench-speculation: $(VENV)/.serves
 	$(BIN)/python -m ops.benchmarks.speculation $(MODEL) --head $(HEAD) $(ARGS)

@@ -26,8 +26,9 @@ from outrider.protocol.codec import ProtocolError
 from outrider.protocol.control import Role
 from outrider.protocol.sockets import this_process
 
-# One rank's death makes the others' collectives fail. The death is what should be reported.
-PEER_GRACE_S = 0.5
+# One rank's death makes the others' collectives fail. The death is what should be reported, by
+# the launcher or, if it was on another host, by the scheduler.
+PEER_GRACE_S = 3.0
 
 
 def main() -> None:

@@ -77,6 +77,18 @@ TINY: Mapping[str, Config] = {
     ),
 }
 
+
+def tiny_for_ranks(ranks: int) -> dict[str, Config]:
+    """Models that divide among so many."""
+    sizes = {"num_attention_heads": ranks, "intermediate_size": 48 * ranks}
+    latent = _experts(4 * ranks, 2, 16 * ranks, n_group=1, num_key_value_heads=ranks)
+    grouped = _experts(4 * ranks, 2, 32, num_key_value_heads=1) | _mimo(ranks, ranks, 96, 64, 16)
+    return {
+        "glm_moe_dsa": TINY["glm_moe_dsa"] | sizes | latent,
+        "mimo_v2_flash": TINY["mimo_v2_flash"] | sizes | grouped,
+    }
+
+
 _DEEPSEEK = _config("deepseek_v3", 2, 7168, 18432, 128, 128, 64, 129280, 163840)
 _DEEPSEEK |= _latent(1536, 512, 128, 64, 128) | _experts(256, 8, 2048, n_group=8, topk_group=4)
 # The sizes of published models. Those with experts keep just one layer of each kind.

@@ -16,7 +16,8 @@ from outrider.config.arguments import parse
 from outrider.config.resolve import inspect_machine, kernel_backend
 from outrider.errors import UserError
 from outrider.selftest.checkpoints import REAL, TINY
-from outrider.selftest.families import FamilyReport, check_families
+from outrider.selftest.collectives import check_collectives
+from outrider.selftest.families import FamilyReport, check_families, check_layouts
 from outrider.selftest.inputs import PAGE_SIZE, Scale
 from outrider.selftest.kernels import Crash, KernelReport, check_kernels
 from outrider.selftest.timing import clock_for, measure_peaks
@@ -24,17 +25,18 @@ from outrider.worker.kernels.select import KernelChoice, device_for, open_kernel
 
 FLAGS = (
     flags.DEVICE, flags.BASE_GPU_ID, flags.KERNEL_BACKEND, flags.DETERMINISTIC, flags.DTYPE,
-    flags.CPU_THREADS,
+    flags.CPU_THREADS, flags.TP_SIZE,
 )  # fmt: skip
 USAGE = """\
 usage: outrider selftest [--json] [FLAG ...]
 
 Checks each kernel against the reference, times it, and serves a tiny model of each family with
 graphs on and off. It needs no network, and exits with 1 on any mismatch. --json prints one object.
+With --tp-size it checks and times the collectives instead, and serves two models on those ranks.
 These flags of outrider serve choose what is tested; --dtype is bfloat16 unless given:
 
 """ + "\n".join(f"  {flag.name}" for flag in FLAGS)
-_COLUMNS = "{:<21}{:<28}{:>9}{:>11}{:>11}  {:<19}{}"
+_COLUMNS = "{:<24}{:<28}{:>9}{:>11}{:>11}  {:<19}{}"
 
 
 def selftest(words: Sequence[str]) -> None:
@@ -44,24 +46,25 @@ def selftest(words: Sequence[str]) -> None:
     started, as_json = time.monotonic(), "--json" in words
     words = [word for word in words if word != "--json"]
     logs.configure("warning", "selftest")
-    choice = _choose(words)
+    choice, ranks = _choose(words)
 
     def show(line: str) -> None:
         print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
 
-    report = _check_device(choice, show)
+    report = _check_device(choice, show) if ranks == 1 else _check_ranks(choice, ranks, show)
     if choice.device.type == "cuda":
         with suppress(RuntimeError):  # After a kernel's fault, which is in the report.
             torch.cuda.empty_cache()  # The servers need the memory.
     exact = choice.deterministic or choice.backend == "native"
     report["families"] = []
     interpreted = choice.backend == "triton" and choice.device.type == "cpu"
-    for family in check_families(
-        words, report["dtype"], exact, 30 if interpreted else 300, choice.threads
-    ):
+    rules = words, report["dtype"], exact, 30 if interpreted else 300
+    served = check_families(*rules, choice.threads) if ranks == 1 else check_layouts(*rules, ranks)
+    for family in served:
         report["families"].append(family)
         show(_family_line(family))
-    failed = [entry.name for entry in report["kernels"] + report["families"] if not entry.ok]
+    parts = (report.get(name, []) for name in ("kernels", "collectives", "families"))
+    failed = [entry.name for part in parts for entry in part if not entry.ok]
     seconds = round(time.monotonic() - started, 1)
     show(f"{'FAILED' if failed else 'Passed'} in {seconds} s")
     if as_json:
@@ -70,21 +73,41 @@ def selftest(words: Sequence[str]) -> None:
         raise UserError(f"the selftest failed: {', '.join(dict.fromkeys(failed))}")
 
 
-def _choose(words: Sequence[str]) -> KernelChoice:
+def _choose(words: Sequence[str]) -> tuple[KernelChoice, int]:
+    """The first rank's kernels, and the number of ranks."""
     args = parse(words)
     if others := args.given.keys() - {flag.name for flag in FLAGS}:
         raise UserError(f"selftest does not take {min(others)}; see outrider selftest --help")
     machine, dtype = inspect_machine(args), args.get(flags.DTYPE, "auto")
     if flags.BASE_GPU_ID in args and machine.device == "cpu":
         raise UserError("--base-gpu-id needs a GPU")
-    return KernelChoice(
+    ranks = args.get(flags.TP_SIZE, 1)
+    choice = KernelChoice(
         kernel_backend(args, machine),
         device_for(machine.device, args.get(flags.BASE_GPU_ID, 0)),
         torch.bfloat16 if dtype == "auto" else getattr(torch, dtype),
-        args.get(flags.CPU_THREADS, machine.cores),
+        args.get(flags.CPU_THREADS, machine.share(ranks).cores),
         args.get(flags.DETERMINISTIC, False),
         PAGE_SIZE,
     )
+    return choice, ranks
+
+
+def _check_ranks(choice: KernelChoice, ranks: int, show: Callable[[str], None]) -> dict[str, Any]:
+    collectives = check_collectives(choice, ranks)
+    show(_COLUMNS.format("collective", "transport", "error", "time us", "bytes", "", ""))
+    for entry in collectives:
+        numbers = f"{entry.error:.1e}", f"{entry.time_us:.1f}", f"{entry.bytes:,}"
+        verdict = "ok" if entry.ok else "MISMATCH"
+        show(_COLUMNS.format(entry.name, entry.transport, *numbers, verdict, "").rstrip())
+    show("")
+    return {
+        "kernel_backend": choice.backend,
+        "dtype": str(choice.dtype).removeprefix("torch."),
+        "versions": _versions(),
+        "tp_size": ranks,
+        "collectives": collectives,
+    }
 
 
 def _check_device(choice: KernelChoice, show: Callable[[str], None]) -> dict[str, Any]:
@@ -138,7 +161,7 @@ def _versions() -> dict[str, str]:
 
 def _kernel_line(entry: KernelReport | Crash) -> str:
     if isinstance(entry, Crash):
-        return f"{entry.name:<21}{entry.case:<28}FAILED: {' '.join(entry.problem.split())[:200]}"
+        return f"{entry.name:<24}{entry.case:<28}FAILED: {' '.join(entry.problem.split())[:200]}"
     numbers = f"{entry.error:.1e}", f"{entry.time_us:.1f}", f"{entry.torch_us:.1f}"
     share, verdict = f"{entry.share:>4.0%} of {entry.bound}", "ok" if entry.ok else "MISMATCH"
     return _COLUMNS.format(entry.name, entry.case, *numbers, share, verdict)
@@ -150,5 +173,5 @@ def _family_line(family: FamilyReport) -> str:
         for run in family.runs
     )
     return (
-        f"{family.name:<21}{runs}  {'ok' if family.ok else 'FAILED: '}{'; '.join(family.problems)}"
+        f"{family.name:<24}{runs}  {'ok' if family.ok else 'FAILED: '}{'; '.join(family.problems)}"
     )

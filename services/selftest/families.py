@@ -23,7 +23,7 @@ from outrider.config.resolve import describe
 from outrider.errors import UserError
 from outrider.launch.background import BackgroundServer, background_server
 from outrider.protocol.control import CacheGroups, FullCache, WindowCache
-from outrider.selftest.checkpoints import TINY, write_description
+from outrider.selftest.checkpoints import TINY, Config, tiny_for_ranks, write_description
 from outrider.worker.building import load_model, measure
 from outrider.worker.kernels.reference.backend import ReferenceKernels
 from outrider.worker.parallel.groups import ONE_RANK
@@ -60,25 +60,35 @@ def check_families(
     flags: Sequence[str], dtype: str, exact: bool, longest: int, cores: int = 1
 ) -> Iterator[FamilyReport]:
     """With `exact`, answers must also be bit-identical in both modes, and alone."""
-    prompts = [Random(length).choices(range(3, 512), k=length) for length in (1, 5, longest)]
-    check = partial(_check, flags=flags, dtype=dtype, exact=exact, prompts=prompts)
+    check = partial(_check, flags=flags, dtype=dtype, exact=exact, longest=longest)
     with ThreadPoolExecutor(min(4, max(1, cores // 4))) as pool:  # A GPU's kernels compile slowly.
-        yield from pool.map(check, TINY)
+        yield from pool.map(check, TINY, TINY.values())
+
+
+def check_layouts(
+    flags: Sequence[str], dtype: str, exact: bool, longest: int, ranks: int
+) -> Iterator[FamilyReport]:
+    """One model with every matrix sliced, and one with DP attention and whole experts."""
+    groups = 2 if ranks % 2 == 0 else ranks
+    layouts = "", f"--attn-dp-size {groups} --moe-a2a-backend all_to_all"
+    for (name, config), layout in zip(tiny_for_ranks(ranks).items(), layouts, strict=True):
+        yield _check(name, config, [*flags, *layout.split()], dtype, exact, longest)
 
 
 def _check(
-    name: str, flags: Sequence[str], dtype: str, exact: bool, prompts: Prompts
+    name: str, config: Config, flags: Sequence[str], dtype: str, exact: bool, longest: int
 ) -> FamilyReport:
+    prompts = [Random(length).choices(range(3, 512), k=length) for length in (1, 5, longest)]
     # In 16 bits a near tie may pick another expert or key, which moves that token a long way.
-    chooses = "num_experts" in TINY[name] and dtype != "float32"
-    drafter = "NEXTN" if read_spec(TINY[name], name).mtp_layers else "NGRAM"
+    chooses = "num_experts" in config and dtype != "float32"
+    drafter = "NEXTN" if read_spec(config, name).mtp_layers else "NGRAM"
     modes = {
         "on": [*SPECULATING.split(), "--speculative-algorithm", drafter],
         "off": ["--disable-cuda-graph"],
     }
     with tempfile.TemporaryDirectory() as scratch:
         model = [
-            str(write_description(Path(scratch), TINY[name])),
+            str(write_description(Path(scratch), config)),
             *SMALL.split(),
             "--dtype",
             dtype,

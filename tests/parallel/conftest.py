@@ -1,11 +1,14 @@
+from functools import cache
 from random import Random
 
 import pytest
 
 from tests.speculation.conftest import targets  # noqa: F401
+from tests.support.engine import Engine
 from tests.support.families import draw_family, save_checkpoint
 from tests.support.messages import GREEDY, replace, submit
 from tests.support.quantisers import nvfp4, quantised
+from tests.support.server import together
 
 MTP = "--speculative-algorithm", "NEXTN", "--disable-adaptive-speculation"
 
@@ -30,11 +33,35 @@ def requests(groups=(0,), count=4, tokens=10):
     ]
 
 
+@cache
+def one_rank(folder, *flags):
+    return Engine(folder, *flags).run(*requests())
+
+
 def assert_same_but_for_rounding(answers, expected):
     for ours, theirs in zip(answers, expected, strict=True):
         assert ours.tokens == theirs.tokens != []
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
         assert ours.prompt_logprobs == pytest.approx(theirs.prompt_logprobs, abs=1e-4)
+
+
+def assert_serves_one_ranks_answers(server, folder, *flags, groups=1):
+    """Those of `requests`, all at once and spread over the groups. Returns the replies."""
+
+    def ask(one):
+        fields = {"routed_dp_rank": one.key % groups, "logprob_start_len": 0}
+        return server.generate(one.prompt.tolist(), one.rules.max_new_tokens, **fields)
+
+    replies = together(ask, requests())
+    for key, (reply, expected) in enumerate(zip(replies, one_rank(folder, *flags), strict=True)):
+        logprobs = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
+        assert (reply["output_ids"], reply["meta_info"]["dp_rank"]) == (
+            expected.tokens,
+            key % groups,
+        )
+        assert logprobs == pytest.approx(expected.logprobs, abs=0.05 if flags else 1e-4)
+    server.wait_idle()
+    return replies
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """Every layout gives one rank's tokens, and within a layout nothing changes a bit."""
 
-from functools import cache
 from itertools import product
 
 import pytest
@@ -9,7 +8,7 @@ from structlog.testing import capture_logs
 
 from outrider.worker.building import measure
 from outrider.worker.weights import stored
-from tests.parallel.conftest import MTP, assert_same_but_for_rounding, layout, requests
+from tests.parallel.conftest import MTP, assert_same_but_for_rounding, layout, one_rank, requests
 from tests.parallel.threads import Cluster
 from tests.speculation.test_drafts import MTP_FAMILIES
 from tests.support.checkpoints import write_checkpoint
@@ -35,11 +34,6 @@ MATRIX = [
     for case in product([*DENSE, *FAMILIES], LAYOUTS, [False, True])
     if not case[2] or case[0] in MTP_FAMILIES
 ]
-
-
-@cache
-def one_rank(folder, *flags):
-    return Engine(folder, *flags).run(*requests())
 
 
 def in_groups(*groups):

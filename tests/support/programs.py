@@ -1,4 +1,4 @@
-"""System programs that tests need."""
+"""System programs and rights that tests need."""
 
 import os
 import shutil
@@ -6,8 +6,9 @@ import shutil
 import pytest
 
 
+def give_up(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def require(program):
-    if path := shutil.which(program):
-        return path
-    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-    give_up(f"{program} is not installed")
+    return shutil.which(program) or give_up(f"{program} is not installed")

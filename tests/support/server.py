@@ -69,25 +69,22 @@ class Reply(NamedTuple):
         return json.loads(self.body)
 
 
-class Server:
+class Launch:
+    """`outrider serve`, started and not waited for."""
+
     def __init__(self, *flags, program=OUTRIDER, **options):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
-        command = [*map(str, program), "serve", "--port", "0", *map(str, flags)]
+        command = [*map(str, program), "serve", *map(str, flags)]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 command, stdout=subprocess.PIPE, stderr=log, text=True, **options
             )
-        self.ready_line = self.process.stdout.readline()
-        assert self.ready_line, self.log()
-        self.url = self.ready_line.split()[-1]
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.client.close()
         with self.process:
             self.process.terminate()
         print(self.log()[-4000:])
@@ -95,6 +92,25 @@ class Server:
 
     def log(self):
         return self._log.read_text()
+
+    def failure(self):
+        """Waits for it to fail, and returns the reason."""
+        assert self.process.wait(PATIENCE_S) == 1
+        (line,) = (line for line in self.log().splitlines() if line.startswith("outrider: error"))
+        return line
+
+
+class Server(Launch):
+    def __init__(self, *flags, **options):
+        super().__init__("--port", 0, *flags, **options)
+        while "http://" not in (line := self.process.stdout.readline()):
+            assert line, self.log()
+        self.ready_line, self.url = line, line.split()[-1]
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def __exit__(self, *_):
+        self.client.close()
+        super().__exit__()
 
     @contextmanager
     def send(self, path, body=None, headers=(), method=None):
@@ -132,8 +148,10 @@ class Server:
     def info(self):
         return self.json("/server_info")
 
-    def pid_of(self, role):
-        (pid,) = (process["pid"] for process in self.info()["processes"] if process["role"] == role)
+    def pid_of(self, role, rank=0):
+        (pid,) = (
+            p["pid"] for p in self.info()["processes"] if (p["role"], p["rank"]) == (role, rank)
+        )
         return pid
 
     def load(self):
@@ -146,8 +164,8 @@ class Server:
         """Also checks that no page has leaked."""
 
         def idle_info():
-            load = (info := self.info())["internal_states"][0]
-            return not load["num_running_reqs"] and not load["num_waiting_reqs"] and info
+            loads = (info := self.info())["internal_states"]
+            return not any(g["num_running_reqs"] or g["num_waiting_reqs"] for g in loads) and info
 
         kv = wait_until(idle_info)["kv"]
         assert kv["free_pages"] + kv["cached_pages"] == kv["total_pages"]

@@ -1,0 +1,165 @@
+"""The scheduler's time for a step, with many DP groups and workers that take no time.
+
+The real service loop runs, with its codec, over a stand-in for its socket. Requests keep ending and
+arriving, and their lengths differ, so every step also admits rows, gives pages and caches them.
+"""
+
+import argparse
+import gc
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from outrider import logs
+from outrider.config.arguments import parse
+from outrider.config.machine import Machine
+from outrider.config.resolve import resolve
+from outrider.protocol.base import int32
+from outrider.protocol.codec import Message, decode, encode
+from outrider.protocol.control import CacheGroups, Capacity, FullCache, Process, Role
+from outrider.protocol.requests import Delivered, OutputRules, Sampling, Submit
+from outrider.protocol.scores import Scores
+from outrider.protocol.settings import Settings
+from outrider.protocol.steps import Plan, Result
+from outrider.scheduler.core import Core
+from outrider.scheduler.limits import Limits
+from outrider.scheduler.service import Scheduler
+from outrider.selftest.checkpoints import REAL, write_description
+
+ROWS = 128  # In each group.
+PROMPT_TOKENS, OUTPUT_TOKENS = (200, 400), (500, 1500)
+WARM_STEPS = 30
+PEER = Process(Role.WORKER, 0, 1)
+
+
+class Wire:
+    """What the scheduler sees of its socket."""
+
+    def __init__(self) -> None:
+        self.arrived: list[bytes] = []
+        self.sent: list[tuple[Role, int, bytes]] = []
+
+    def pending(self) -> Iterator[tuple[Process, Message]]:
+        arrived, self.arrived = self.arrived, []
+        return ((PEER, decode(data)) for data in arrived)
+
+    def send(self, role: Role, rank: int, message: Message) -> None:
+        self.sent.append((role, rank, encode(message)))
+
+    def send_to_all(self, role: Role, ranks: Sequence[int], message: Message) -> None:
+        self.send(role, ranks[0], message)
+
+
+class InstantWorker:
+    """Every draft but the last is accepted."""
+
+    def __init__(self, group: int) -> None:
+        self._group = group
+        self._lengths, self._admissions = np.zeros(ROWS + 1, np.int32), np.zeros(ROWS + 1, np.int64)
+
+    def run(self, plan: Plan) -> Result:
+        for admit in plan.admit:
+            self._lengths[admit.slot], self._admissions[admit.slot] = (
+                len(admit.tokens),
+                admit.admission,
+            )
+        header, prefilled = plan.header, int32(c.slot for c in plan.chunks if c.samples)
+        slots = np.concatenate([prefilled, plan.decodes])
+        drafted = np.full(len(slots), header.verify_k, np.int32)
+        drafted[: len(prefilled)] = 0
+        counts, positions = np.maximum(drafted, 1), self._lengths[slots]
+        self._lengths[slots] += counts
+        ids = np.zeros(counts.sum(), np.int32)
+        scores = Scores(ids + 5, ids.astype(np.float32), ids, ids[:0], np.zeros(0, np.float32))
+        step = header.epoch, header.step, self._group, 1000, 0
+        stays = self._admissions[slots]
+        return Result(*step, slots, stays, positions, counts, drafted, counts - 1, scores, (), ())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags are the server's.")
+    parser.add_argument("--groups", type=int, nargs="+", default=[4, 8, 16, 32, 64])
+    parser.add_argument("--steps", type=int, default=600)
+    args, flags = parser.parse_known_args()
+    logs.configure("warning", "benchmark")
+    print("groups  requests  mean ms  median ms  99th ms  us a request")
+    for groups in args.groups:
+        times = sorted(step_times(_settings(groups, flags), args.steps))
+        mean, median, high = (
+            statistics.mean(times),
+            statistics.median(times),
+            times[len(times) * 99 // 100],
+        )
+        each = 1000 * mean / (groups * ROWS)
+        print(f"{groups:>6}{groups * ROWS:>10}{mean:>9.2f}{median:>11.2f}{high:>9.2f}{each:>14.2f}")
+
+
+def step_times(settings: Settings, steps: int) -> list[float]:
+    """In milliseconds, from when every group is full."""
+    groups, random = settings.topology.dp_groups, Random(0)
+    capacity = Capacity(CacheGroups(FullCache(ROWS * 2048 // settings.page_size, 1), ()), "")
+    core, wire = Core(Limits.of(settings, capacity), epoch=1), Wire()
+    server: Any = wire
+    scheduler, workers = (
+        Scheduler(PEER, settings, server, core),
+        list(map(InstantWorker, range(groups))),
+    )
+    results: list[bytes] = []
+    keys, times, full_at = 0, list[float](), steps
+    gc.freeze()  # As the service does.
+    while len(times) < full_at + WARM_STEPS + steps:
+        running = sum(len(group.rows) for group in core.groups)
+        if running < groups * (ROWS - 2) and len(times) <= full_at:
+            full_at = len(times) + 1
+        missing = groups * ROWS - running - sum(len(group.waiting) for group in core.groups)
+        for key in range(keys, keys := keys + missing):
+            wire.arrived.append(encode(_request(key, groups, random, midway=key < groups * ROWS)))
+        wire.arrived, results = wire.arrived + results[:groups], results[groups:]
+        started = time.perf_counter()
+        scheduler.turn()
+        times.append(1000 * (time.perf_counter() - started))
+        for role, rank, data in wire.sent:
+            if role is Role.WORKER and isinstance(plan := decode(data), Plan):
+                results.append(encode(workers[rank].run(plan)))
+        wire.sent.clear()
+    return times[-steps:]
+
+
+def _request(key: int, groups: int, random: Random, midway: bool) -> Submit:
+    prompt = int32(random.choices(range(1000), k=random.randint(*PROMPT_TOKENS)))
+    tokens = random.randint(*OUTPUT_TOKENS)
+    rules = OutputRules(
+        random.randint(2, tokens) if midway else tokens, (2,), (), False, True, False
+    )
+    sampling = Sampling(key, 1, 1, 1, 0, 1, 0, 0, 0)
+    return Submit(
+        key,
+        0,
+        prompt,
+        len(prompt),
+        sampling,
+        rules,
+        Delivered.nothing(),
+        tuple(range(groups)),
+        "",
+        {},
+    )
+
+
+def _settings(groups: int, flags: Sequence[str]) -> Settings:
+    layout = f"--tp-size {groups} --attn-dp-size {groups} --ep-size {groups} --load-format dummy"
+    limits = f"--max-running-requests {groups * ROWS} --chunked-prefill-size {groups * 1024}"
+    with tempfile.TemporaryDirectory() as scratch:
+        model = str(write_description(Path(scratch), REAL["DeepSeek-R1"]))
+        words = [model, *layout.split(), *limits.split(), *flags]
+        return resolve(parse(words), Machine("cuda", 140 << 30, 1, False, "compiler"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""One model on two hosts, which are network namespaces."""
+
+import os
+import re
+import sys
+
+import psutil
+import pytest
+
+from tests.parallel.conftest import MTP, assert_serves_one_ranks_answers, layout
+from tests.serving.test_launcher import traces  # noqa: F401
+from tests.support.network import ip, network
+from tests.support.server import Launch, Server, generate_body, wait_until
+
+KEY = "a key of some length"
+# The same launcher, whose workers say that they are of another release.
+OTHER_RELEASE = (
+    "import outrider; outrider.__version__ = '0.0.0'; from outrider.cli import main; main()"
+)
+TORCHRUN = sys.executable, "-m", "torch.distributed.run"
+
+
+@pytest.fixture
+def hosts():
+    with network(2) as both, both[0].entered():
+        yield both
+
+
+@pytest.fixture(scope="module")
+def folder(targets):
+    return targets("deepseek_v32").folder
+
+
+def node(hosts, rank, nodes=2):
+    address = f"{hosts[0].address}:5000"
+    return "--nnodes", nodes, "--node-rank", rank, "--dist-init-addr", address, "--cluster-key", KEY
+
+
+def launch_on(host, *flags, **options):
+    with host.entered():
+        return Launch(*flags, **options)
+
+
+def test_two_hosts_serve_one_model_and_end_together(hosts, folder, traces):  # noqa: F811
+    flags = folder, *layout(4, 2, 4), *MTP, "--enable-eplb", "--eplb-rebalance-num-iterations", 3
+    by_variable = {"env": traces.env | {"OUTRIDER_CLUSTER_KEY": KEY}}
+    with (
+        launch_on(hosts[1], *flags, *node(hosts, 1)[:-2], **by_variable) as second,
+        Server(*flags, *node(hosts, 0), env=traces.env) as first,
+    ):
+        assert "loaded the model" in second.process.stdout.readline()
+        assert_serves_one_ranks_answers(first, folder, groups=2)
+        assert "Moving experts" in first.log()
+        assert KEY not in first.log() + second.log() + str(first.info())
+        with open("/proc/thread-self/net/tcp") as sockets:
+            assert " 00000000:" not in "".join(line[:20] for line in sockets), "on every address"
+        with first.stream("/generate", generate_body([5], 10_000)) as events:
+            next(events)
+            second.process.kill()
+            assert list(events)[-1]["error"]["type"] == "server_error"
+        assert re.search(r"rank [23] \(node 1\) has gone", first.failure())
+        traces.check_none()
+
+
+def test_wrong_peers_are_refused_by_name_and_the_right_one_then_joins(hosts, folder):
+    flags = folder, *layout(2)
+    older = {"program": [sys.executable, "-c", OTHER_RELEASE]}
+    wrong = [
+        (("--cluster-key", KEY + "!"), {}, "--cluster-key differs"),
+        ((), older, r"version differs: [\d.]+ here, 0\.0\.0 at the peer"),
+        (("--page-size", 32), {}, "page_size differs: 16 here, 32 at the peer"),
+    ]
+    with Launch(*flags, *node(hosts, 0), "--port", 0) as first:
+        for changes, options, reason in wrong:
+            with launch_on(hosts[1], *flags, *node(hosts, 1), *changes, **options) as second:
+                assert re.search(reason, second.failure())
+            wait_until(lambda reason=reason: re.search(reason, first.log()))
+        with launch_on(hosts[1], *flags, *node(hosts, 1)) as second:
+            assert "ready to roll" in first.process.stdout.readline()
+            first.process.terminate()
+            assert "was lost" in second.failure()
+
+
+def test_a_rank_that_never_arrives_is_named_on_every_host(hosts, folder):
+    flags = folder, "--dp-size", 3, "--dist-timeout"
+    with (
+        launch_on(hosts[1], *flags, 100, *node(hosts, 2, nodes=3)) as third,
+        Launch(*flags, 12, *node(hosts, 0, nodes=3), "--port", 0) as first,
+    ):
+        for launch in (first, third):
+            assert "rank 1 (node 1) did not arrive within 12 s" in launch.failure()
+
+
+def test_a_first_host_that_never_answers_is_named(hosts, folder):
+    with launch_on(hosts[1], folder, *layout(2), *node(hosts, 1), "--dist-timeout", 1) as second:
+        assert f"{hosts[0].address}:5000 did not answer within 1 s" in second.failure()
+
+
+@pytest.mark.slow
+def test_a_cut_cable_ends_both_hosts(hosts, folder):
+    flags = folder, *layout(2)
+    with (
+        launch_on(hosts[1], *flags, *node(hosts, 1)) as second,
+        Server(*flags, *node(hosts, 0)) as first,
+        first.stream("/generate", generate_body([5], 10_000)) as events,
+    ):
+        next(events)
+        with hosts[1].entered():
+            ip("link set eth0 down")
+        assert list(events)[-1]["error"]["type"] == "server_error"
+        assert "rank 1 (node 1) has gone" in first.failure() and "was lost" in second.failure()
+
+
+def test_under_torchrun(hosts, folder):
+    def torchrun(rank):
+        place = "--nnodes", 2, "--node-rank", rank, "--master-addr", hosts[0].address
+        program = *TORCHRUN, *place, "--nproc-per-node", 2, "-m", "outrider"
+        return {"program": program, "env": os.environ | {"OUTRIDER_CLUSTER_KEY": KEY}}
+
+    flags = folder, *layout(4, 2, 2)
+    with launch_on(hosts[1], *flags, **torchrun(1)), Server(*flags, **torchrun(0)) as first:
+        assert_serves_one_ranks_answers(first, folder, groups=2)
+        processes = psutil.Process(first.process.pid).children(recursive=True)
+        assert first.info()["nnodes"] == 2
+    assert not psutil.wait_procs(processes, 60)[1]
