@@ -42,12 +42,18 @@ def check_columns(rows: int, dtype: type[np.generic], **columns: np.ndarray[Any,
 
 def total(counts: Int32) -> int:
     """How many entries a ragged column holds, given each row's count."""
-    if len(counts) and counts.min() < 0:
+    if not np.count_nonzero(counts):
+        return 0
+    # One pass does for both, since as unsigned a negative count exceeds any real total.
+    if (entries := int(np.add.reduce(counts.view(np.uint32), dtype=np.int64))) >= 1 << 31:
         raise ValueError("a count is negative")
-    return int(counts.sum())
+    return entries
 
 
 def runs(counts: Int32) -> tuple[Int64, Int64]:
     """For runs of these lengths, end to end: each entry's run, and its place in that run."""
-    owners = np.repeat(np.arange(len(counts)), counts)
+    owners = np.arange(len(counts))
+    if (counts == 1).all():
+        return owners, np.zeros_like(owners)
+    owners = owners.repeat(counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]

@@ -1,12 +1,11 @@
 """The scheduler's time for a step, with many DP groups and workers that take no time.
 
-The real service loop runs, with its codec, over a stand-in for its socket. Requests keep ending and
-arriving, and their lengths differ, so every step also admits rows, gives pages and caches them.
+The real service loop runs, with its codec, over a stand-in for its socket. Lengths differ, so every
+step gives pages and caches them. With turnover, requests also keep ending and arriving.
 """
 
 import argparse
 import gc
-import statistics
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -33,7 +32,7 @@ from outrider.scheduler.service import Scheduler
 from outrider.selftest.checkpoints import REAL, write_description
 
 ROWS = 128  # In each group.
-PROMPT_TOKENS, OUTPUT_TOKENS = (200, 400), (500, 1500)
+PROMPT_TOKENS, OUTPUT_TOKENS, ROOM_TOKENS = (200, 400), (500, 1500), 4096
 WARM_STEPS = 30
 PEER = Process(Role.WORKER, 0, 1)
 
@@ -65,10 +64,8 @@ class InstantWorker:
 
     def run(self, plan: Plan) -> Result:
         for admit in plan.admit:
-            self._lengths[admit.slot], self._admissions[admit.slot] = (
-                len(admit.tokens),
-                admit.admission,
-            )
+            self._lengths[admit.slot] = len(admit.tokens)
+            self._admissions[admit.slot] = admit.admission
         header, prefilled = plan.header, int32(c.slot for c in plan.chunks if c.samples)
         slots = np.concatenate([prefilled, plan.decodes])
         drafted = np.full(len(slots), header.verify_k, np.int32)
@@ -88,28 +85,22 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=600)
     args, flags = parser.parse_known_args()
     logs.configure("warning", "benchmark")
-    print("groups  requests  mean ms  median ms  99th ms  us a request")
+    print("Milliseconds a step: the mean, and the 99th percentile")
+    print(f"groups  requests{'steady':>16}{'with turnover':>16}")
     for groups in args.groups:
-        times = sorted(step_times(_settings(groups, flags), args.steps))
-        mean, median, high = (
-            statistics.mean(times),
-            statistics.median(times),
-            times[len(times) * 99 // 100],
-        )
-        each = 1000 * mean / (groups * ROWS)
-        print(f"{groups:>6}{groups * ROWS:>10}{mean:>9.2f}{median:>11.2f}{high:>9.2f}{each:>14.2f}")
+        runs = (step_times(_settings(groups, flags), args.steps, each) for each in (False, True))
+        cells = (f"{np.mean(times):>10.2f}{np.percentile(times, 99):>6.1f}" for times in runs)
+        print(f"{groups:>6}{groups * ROWS:>10}{''.join(cells)}")
 
 
-def step_times(settings: Settings, steps: int) -> list[float]:
+def step_times(settings: Settings, steps: int, turnover: bool) -> list[float]:
     """In milliseconds, from when every group is full."""
     groups, random = settings.topology.dp_groups, Random(0)
-    capacity = Capacity(CacheGroups(FullCache(ROWS * 2048 // settings.page_size, 1), ()), "")
+    capacity = Capacity(CacheGroups(FullCache(ROWS * ROOM_TOKENS // settings.page_size, 1), ()), "")
     core, wire = Core(Limits.of(settings, capacity), epoch=1), Wire()
     server: Any = wire
-    scheduler, workers = (
-        Scheduler(PEER, settings, server, core),
-        list(map(InstantWorker, range(groups))),
-    )
+    scheduler = Scheduler(PEER, settings, server, core)
+    workers = [InstantWorker(group) for group in range(groups)]
     results: list[bytes] = []
     keys, times, full_at = 0, list[float](), steps
     gc.freeze()  # As the service does.
@@ -119,7 +110,10 @@ def step_times(settings: Settings, steps: int) -> list[float]:
             full_at = len(times) + 1
         missing = groups * ROWS - running - sum(len(group.waiting) for group in core.groups)
         for key in range(keys, keys := keys + missing):
-            wire.arrived.append(encode(_request(key, groups, random, midway=key < groups * ROWS)))
+            tokens = random.randint(*OUTPUT_TOKENS) if turnover else ROOM_TOKENS
+            if turnover and key < groups * ROWS:  # As if it had run for some time already.
+                tokens = random.randint(2, tokens)
+            wire.arrived.append(encode(_request(key, groups, random, tokens)))
         wire.arrived, results = wire.arrived + results[:groups], results[groups:]
         started = time.perf_counter()
         scheduler.turn()
@@ -131,24 +125,12 @@ def step_times(settings: Settings, steps: int) -> list[float]:
     return times[-steps:]
 
 
-def _request(key: int, groups: int, random: Random, midway: bool) -> Submit:
+def _request(key: int, groups: int, random: Random, tokens: int) -> Submit:
     prompt = int32(random.choices(range(1000), k=random.randint(*PROMPT_TOKENS)))
-    tokens = random.randint(*OUTPUT_TOKENS)
-    rules = OutputRules(
-        random.randint(2, tokens) if midway else tokens, (2,), (), False, True, False
-    )
-    sampling = Sampling(key, 1, 1, 1, 0, 1, 0, 0, 0)
+    rules = OutputRules(tokens, (2,), (), False, True, False)
+    sampling, anywhere = Sampling(key, 1, 1, 1, 0, 1, 0, 0, 0), tuple(range(groups))
     return Submit(
-        key,
-        0,
-        prompt,
-        len(prompt),
-        sampling,
-        rules,
-        Delivered.nothing(),
-        tuple(range(groups)),
-        "",
-        {},
+        key, 0, prompt, len(prompt), sampling, rules, Delivered.nothing(), anywhere, "", {}
     )
 
 

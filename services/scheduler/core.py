@@ -77,10 +77,11 @@ class Core:
         if len(allowed) == 1:
             return allowed[0]
         hashes = request.reusable_hashes(self.limits)
+        loads = {group: len(group.rows) + len(group.waiting) for group in allowed}
+        roomy = [group for group, load in loads.items() if load < self.limits.max_running]
 
-        def cost(group: Group) -> tuple[bool, int, int]:
-            load = len(group.rows) + len(group.waiting)
-            work = REQUEST_TOKENS * load - group.cached_tokens(hashes)
-            return load >= self.limits.max_running, work, -group.pools[0].unused
+        def cost(group: Group) -> tuple[int, int]:
+            work = REQUEST_TOKENS * loads[group] - group.cached_tokens(hashes)
+            return work, -group.pools[0].unused
 
-        return min(allowed, key=cost)
+        return min(roomy or allowed, key=cost)

@@ -53,13 +53,9 @@ class Group:
     def cached_tokens(self, hashes: list[bytes]) -> int:
         return len(self._memory.match(self.index, hashes)) * self._limits.page_size
 
-    def make_room(self, needs: dict[int, int]) -> bool:
-        """Gives these slots so many more pages, the oldest first. False if there were too few."""
+    def ration(self, needs: dict[int, int]) -> None:
+        """These slots need more pages than there are. The oldest get theirs."""
         pool, rows = self.pools[0], self.rows
-        if sum(needs.values()) <= pool.available:
-            for slot, pages in needs.items():
-                self._memory.grow(rows[slot], pages)
-            return True
         for slot in [slot for slot in rows if slot in needs]:
             while slot in rows and needs[slot] > pool.available:
                 if self._memory.is_draining(self.index):  # Pages are on their way: sit this out.
@@ -67,7 +63,6 @@ class Group:
                 self._preempt(next(reversed(rows)))
             if slot in rows and needs[slot] <= pool.available:
                 self._memory.grow(rows[slot], needs[slot])
-        return False
 
     def plan_prefills(self, may_admit: bool) -> Prefills:
         if not self.prefilling and not self.waiting:

@@ -4,12 +4,17 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from itertools import chain
 
-from outrider.protocol.base import Int32
+import numpy as np
+
+from outrider.protocol.base import Int32, runs
 from outrider.protocol.steps import Pages
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.pages import Grants, PagePool
 from outrider.scheduler.requests import Row, RowTable
 from outrider.scheduler.windows import Window
+
+# A running row's output enters the prefix cache in runs of this length, which is cheaper.
+PUBLISHING_LAG_TOKENS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +38,8 @@ class Memory:
         self._draining: deque[_Draining] = deque()
         self._grants = Grants(limits.groups, limits.group_slots)
         self._newest_step = 0
+        # A window's pages would have slid away by then.
+        self._publishing_lag = 0 if self._windows else PUBLISHING_LAG_TOKENS // limits.page_size
 
     def is_draining(self, group: int) -> bool:
         return any(ended.group == group for ended in self._draining)
@@ -67,6 +74,28 @@ class Memory:
         """By so many."""
         self._grant(row, self.full[row.group].allocate(pages))
 
+    def grow_all(self, slots: Int32, counts: Int32) -> list[int]:
+        """The same for many rows, in ascending slots. Returns the groups that lack the room.
+
+        No row of such a group grows.
+        """
+        table, groups = self._table, slots // self._limits.group_slots
+        needs = np.bincount(groups, counts).astype(int).tolist()
+        short = [group for group, need in enumerate(needs) if need > self.full[group].available]
+        pages: list[int] = []
+        for group, need in enumerate(needs):
+            if need and group not in short:
+                pages += self.full[group].allocate(need)
+        if short:
+            slots, counts = (column[~np.isin(groups, short)] for column in (slots, counts))
+        owners, places = slots.repeat(counts), runs(counts)[1]
+        for slot, page in zip(owners.tolist(), pages, strict=True):
+            table.rows[slot].pages.append(page)
+        indices = table.capacity[owners] // self._limits.page_size + places
+        self._grants.add_columns(owners, indices, pages)
+        table.capacity[slots] += counts * self._limits.page_size
+        return short
+
     def take_grants(self, step: int, slots: Int32, widths: Int32) -> list[tuple[Pages, ...]]:
         """For each group's plan, in a step that writes so much of these rows.
 
@@ -78,10 +107,14 @@ class Memory:
         grants = self._grants, *(window.grants for window in self._windows)
         return list(zip(*(each.take() for each in grants), strict=True))
 
-    def settle(self, slots: Int32) -> None:
-        """These rows have computed more."""
+    def settle(self, slots: Int32, prefilled: int) -> None:
+        """These rows have computed more, so many of the first by prefilling."""
         if self._limits.prefix_cache:
-            self._publish(slots)
+            table = self._table
+            due = table.computed[slots] // self._limits.page_size - table.published[slots]
+            due[prefilled:] -= self._publishing_lag
+            for slot in slots[due > 0].tolist():
+                self._publish(table.rows[slot])
         for window in self._windows:
             window.slide(slots)
 
@@ -90,6 +123,8 @@ class Memory:
             pool.flush()
 
     def release(self, row: Row) -> None:
+        if self._limits.prefix_cache:
+            self._publish(row)
         pages = [row.pages, *(window.held.pop(row.slot) for window in self._windows)]
         if self._table.pending_width[row.slot]:
             self._draining.append(_Draining(self._newest_step, row.group, pages))
@@ -109,27 +144,27 @@ class Memory:
             for cache, pool in enumerate(pools):
                 pool.audit()
                 held = Counter(chain(*(pages[cache] for pages in holdings)))
-                assert held == pool.holders, "the holders of a page are miscounted"
+                assert held == pool.held(), "the holders of a page are miscounted"
             for row in rows:
                 full = self._table.computed[row.slot] // self._limits.page_size
                 unwritten = row.pages[max(full, self._table.published[row.slot]) :]
                 shared = [page for page in unwritten if pools[0].holders[page] > 1]
                 assert not shared, "a page to be written is shared"
 
-    def _publish(self, slots: Int32) -> None:
-        """Offers the prefix cache the pages that these rows have now computed in full."""
-        table, size = self._table, self._limits.page_size
-        slots = slots[table.computed[slots] // size > table.published[slots]]
-        starts, ends = table.published[slots], table.computed[slots] // size
-        table.published[slots] = ends
-        for slot, start, end in zip(slots.tolist(), starts.tolist(), ends.tolist(), strict=True):
-            row = table.rows[slot]
-            hashes, pool = row.request.hashes, self.full[row.group]
-            hashes.extend(table.tokens[slot, : end * size])
-            for page in range(start, end):
-                pool.publish(row.pages[page], hashes.hashes[page])
-                for window in self._windows:
-                    window.publish(slot, page, hashes.hashes[page])
+    def _publish(self, row: Row) -> None:
+        """Offers the prefix cache the pages that the row has computed in full."""
+        table, size, hashes = self._table, self._limits.page_size, row.request.hashes
+        start, end = int(table.published[row.slot]), int(table.computed[row.slot]) // size
+        if end <= start:
+            return
+        table.published[row.slot] = end
+        hashes.extend(table.tokens[row.slot, : end * size])
+        publish = self.full[row.group].publish
+        for page, page_hash in zip(row.pages[start:end], hashes.hashes[start:end], strict=True):
+            publish(page, page_hash)
+        for window in self._windows:
+            for index in range(start, end):
+                window.publish(row.slot, index, hashes.hashes[index])
 
     def _release(self, group: int, pages: list[list[int]]) -> None:
         for pool, own in zip(self.pools[group], pages, strict=True):

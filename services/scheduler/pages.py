@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from outrider.protocol.base import Int32
+from outrider.protocol.base import Int32, Int64
 from outrider.protocol.control import PageCounts
 from outrider.protocol.steps import Pages
 
@@ -42,17 +42,23 @@ class Grants:
         self._group_slots = group_slots
         self._groups = np.arange(groups + 1)
         self._entries: list[int] = []  # A slot, an index and a page for each.
+        self._blocks: list[Int32] = []  # Earlier ones, as rows.
         self._none = Pages(*np.zeros((3, 0), np.int32))
 
     def add(self, slot: int, first_index: int, pages: list[int]) -> None:
         for index, page in enumerate(pages, first_index):
             self._entries += slot, index, page
 
+    def add_columns(self, slots: Int32, indices: Int64, pages: list[int]) -> None:
+        self._close_block()
+        self._blocks.append(np.array([slots, indices, pages], np.int32).T)
+
     def take(self) -> list[Pages]:
         """For each DP group."""
-        if not self._entries:
+        self._close_block()
+        if not self._blocks:
             return [self._none] * (len(self._groups) - 1)
-        entries, self._entries = np.array(self._entries, np.int32).reshape(-1, 3), []
+        entries, self._blocks = np.concatenate(self._blocks), []
         groups, entries[:, 0] = np.divmod(entries[:, 0], self._group_slots)
         order = groups.argsort(kind="stable")
         slots, indices, pages = entries[order].T
@@ -61,22 +67,24 @@ class Grants:
             Pages(slots[a:b], indices[a:b], pages[a:b]) if a < b else self._none for a, b in cuts
         ]
 
+    def _close_block(self) -> None:
+        if self._entries:
+            self._blocks.append(np.array(self._entries, np.int32).reshape(-1, 3))
+            self._entries = []
+
 
 class PagePool:
     def __init__(self, total: int) -> None:
         self.total = total
-        self.holders: dict[int, int] = {}
+        self.available = total
+        self.holders = [0]  # By page, up to the last that was touched.
         self._touched = 0  # Pages above this have never been used, so they take no memory.
         self._free: list[int] = []
         self._trimmed = 0  # This many at the start of `_free` take no memory either.
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._minor: OrderedDict[int, None] = OrderedDict()  # Among the idle.
         self._by_hash: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
-
-    @property
-    def available(self) -> int:
-        return self.total - len(self.holders)
+        self._hash_of = [b""]  # By page too; empty for one that cannot be found.
 
     @property
     def unused(self) -> int:
@@ -87,8 +95,20 @@ class PagePool:
 
     def allocate(self, count: int) -> list[int]:
         assert count <= self.available
-        pages = [self._take() for _ in range(count)]
-        self.holders.update(dict.fromkeys(pages, 1))
+        self.available -= count
+        kept = max(0, len(self._free) - count)
+        pages = self._free[kept:][::-1]
+        del self._free[kept:]
+        self._trimmed = min(self._trimmed, kept)
+        if len(pages) < count:
+            fresh = min(count - len(pages), self.total - self._touched)
+            pages += range(self._touched + 1, self._touched + 1 + fresh)
+            self._touched += fresh
+            self.holders += [0] * fresh
+            self._hash_of += [b""] * fresh
+            pages += (self._evict(self._stalest()) for _ in range(count - len(pages)))
+        for page in pages:
+            self.holders[page] = 1
         return pages
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
@@ -108,23 +128,30 @@ class PagePool:
 
     def hold(self, pages: Iterable[int]) -> None:
         for page in pages:
-            self._idle.pop(page, None)
-            self._minor.pop(page, None)
-            self.holders[page] = self.holders.get(page, 0) + 1
+            if not self.holders[page]:
+                del self._idle[page]
+                self._minor.pop(page, None)
+                self.available -= 1
+            self.holders[page] += 1
 
     def publish(self, page: int, page_hash: bytes) -> None:
         """Makes a held, fully computed page findable, unless an equal one is held too."""
-        if (equal := self._by_hash.get(page_hash, page)) in self._idle:  # It may be evicted next.
-            self._free.append(self._evict(equal))
-        if self._by_hash.setdefault(page_hash, page) == page:
-            self._hash_of[page] = page_hash
+        if (equal := self._by_hash.setdefault(page_hash, page)) != page:
+            if self.holders[equal]:
+                return
+            self._free.append(self._evict(equal))  # It might have been evicted next.
+            self._by_hash[page_hash] = page
+        self._hash_of[page] = page_hash
 
     def release(self, pages: Sequence[int], minor: bool = False) -> None:
         # Last page first: a prefix then outlives its continuations, which are useless without it.
+        holders = self.holders
         for page in reversed(pages):
-            if holders := self.holders.pop(page) - 1:
-                self.holders[page] = holders
-            elif page in self._hash_of:
+            holders[page] -= 1
+            if holders[page]:
+                continue
+            self.available += 1
+            if self._hash_of[page]:
                 self._idle[page] = None
                 if minor:
                     self._minor[page] = None
@@ -136,7 +163,7 @@ class PagePool:
         self._idle.clear()
         self._minor.clear()
         self._by_hash.clear()
-        self._hash_of.clear()
+        self._hash_of = [b""] * len(self._hash_of)
 
     def take_untrimmed(self, least: int) -> list[int]:
         """Free pages that still take memory, if there are enough to be worth giving it back."""
@@ -146,26 +173,24 @@ class PagePool:
         self._free.sort(reverse=True)  # Low pages first again, which keeps the used ones together.
         return pages
 
-    def audit(self) -> None:
-        places = [*self._free, *self._idle, *self.holders]
-        assert sorted(places) == list(range(1, self._touched + 1)), "a page is lost or listed twice"
-        assert {page: h for h, page in self._by_hash.items()} == self._hash_of
-        assert self._minor.keys() <= self._idle.keys()
-        assert self._idle.keys() <= self._hash_of.keys(), "an idle page cannot be found"
-        assert self._hash_of.keys().isdisjoint(self._free), "a free page can still be found"
+    def held(self) -> dict[int, int]:
+        return {page: holders for page, holders in enumerate(self.holders) if holders}
 
-    def _take(self) -> int:
-        if self._free:
-            self._trimmed = min(self._trimmed, len(self._free) - 1)
-            return self._free.pop()
-        if self._touched < self.total:
-            self._touched += 1
-            return self._touched
-        return self._evict(
-            next(iter(self._minor if 2 * len(self._minor) > len(self._idle) else self._idle))
-        )
+    def audit(self) -> None:
+        held, findable = self.held(), {page: h for page, h in enumerate(self._hash_of) if h}
+        places = [*self._free, *self._idle, *held]
+        assert sorted(places) == list(range(1, self._touched + 1)), "a page is lost or listed twice"
+        assert self.available == self.total - len(held)
+        assert {page: h for h, page in self._by_hash.items()} == findable
+        assert self._minor.keys() <= self._idle.keys()
+        assert self._idle.keys() <= findable.keys(), "an idle page cannot be found"
+        assert findable.keys().isdisjoint(self._free), "a free page can still be found"
+
+    def _stalest(self) -> int:
+        return next(iter(self._minor if 2 * len(self._minor) > len(self._idle) else self._idle))
 
     def _evict(self, page: int) -> int:
         self._minor.pop(page, None)
-        del self._idle[page], self._by_hash[self._hash_of.pop(page)]
+        del self._idle[page], self._by_hash[self._hash_of[page]]
+        self._hash_of[page] = b""
         return page

@@ -45,7 +45,7 @@ class Replica:
         if len(self.flights) >= self._limits.depth:
             return {}
         decodes, lengths, short = self._plan_decodes()
-        prefills = [group.plan_prefills(group not in short) for group in self.groups]
+        prefills = [group.plan_prefills(group.index not in short) for group in self.groups]
         placed = zip(self.groups, prefills, strict=True)
         chunks = [(group.first_slot + c.slot, c) for group, own in placed for c in own.chunks]
         if not chunks and not len(decodes):
@@ -102,7 +102,7 @@ class Replica:
     def _retire(self, step: Step, result: Result) -> None:
         table, prefilled = self.table, step.slots[: len(step.chunks)].tolist()
         alive = table.admission[step.slots] == step.admissions
-        table.pending_width[step.slots[alive]] -= step.widths[alive]
+        table.pending_width[step.slots] -= step.widths * alive
         self._lengths.observe(step.summary, result)
         self._fail(error for error in result.errors if error.slot in prefilled)
         alive = table.admission[step.slots] == step.admissions
@@ -117,7 +117,7 @@ class Replica:
                 request.score_from += len(scored.scores.token_ids)
                 self._outbox.notify(PromptScored(request.submit.key, scored.scores))
         ended = self._commit(result)
-        self.memory.settle(step.slots[alive])
+        self.memory.settle(step.slots[alive], int(alive[: len(prefilled)].sum()))
         for slot in ended.tolist():
             self.vacate(slot)
         self._fail(result.errors)  # A decode row's good tokens come first, and may have ended it.
@@ -151,7 +151,7 @@ class Replica:
         ended: Int32 = slots[ends]
         return ended
 
-    def _plan_decodes(self) -> tuple[Int32, Lengths, list[Group]]:
+    def _plan_decodes(self) -> tuple[Int32, Lengths, list[int]]:
         """The slots that decode, given pages for it; how far; and the groups that lacked a page."""
         table, limits = self.table, self._limits
         wanted = table.decoding & (table.length + table.pending_samples < table.limit)
@@ -161,14 +161,13 @@ class Replica:
         lengths = self._lengths.choose(rows, self._drafted, prefilling)
         reach = table.computed + table.pending_width + (lengths.verify_k + 1 + lengths.draft_k)
         reach = np.minimum(reach, limits.max_tokens)
-        growing = np.flatnonzero(wanted & (reach > table.capacity))
+        growing = np.flatnonzero(wanted & (reach > table.capacity)).astype(np.int32)
         pages = -((table.capacity[growing] - reach[growing]) // limits.page_size)
-        needs = list(zip(growing.tolist(), pages.tolist(), strict=True))
-        short = [
-            group
-            for group, (a, b) in zip(self.groups, table.cuts(growing), strict=True)
-            if a < b and not group.make_room(dict(needs[a:b]))
-        ]
+        short = self.memory.grow_all(growing, pages) if len(growing) else []
+        for index in short:
+            own = growing // limits.group_slots == index
+            needs = zip(growing[own].tolist(), pages[own].tolist(), strict=True)
+            self.groups[index].ration(dict(needs))
         ready = np.flatnonzero(wanted & table.decoding & (reach <= table.capacity))
         return ready.astype(np.int32), lengths if len(ready) else Lengths(0, 0), short
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from outrider.lazy_memory import reserve
-from outrider.protocol.base import Int32, Int64, Mask, runs
+from outrider.protocol.base import Int32, Mask, runs
 from outrider.protocol.requests import Submit
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.pages import PageHashes
@@ -49,12 +49,10 @@ class RowTable:
 
     def __init__(self, limits: Limits) -> None:
         size, max_tokens = limits.groups * limits.group_slots, limits.max_tokens
-        self.starts: Int32 = np.arange(
-            0, size + 1, limits.group_slots, dtype=np.int32
-        )  # And the end.
+        self._bounds = np.arange(0, size + 1, limits.group_slots, dtype=np.int32)
         self.rows: dict[int, Row] = {}
         self.slot_of: dict[int, int] = {}
-        self._vacant = [list(range(b - 1, a, -1)) for a, b in pairwise(self.starts.tolist())]
+        self._vacant = [list(range(b - 1, a, -1)) for a, b in pairwise(self._bounds.tolist())]
         # Raised whenever the slot is vacated, so that late results match nothing.
         self.admission = np.zeros(size, np.int64)
         self.key = np.zeros(size, np.int64)
@@ -70,9 +68,9 @@ class RowTable:
         self.tokens: Int32 = np.frombuffer(memory, np.int32).reshape(size, max_tokens + 1)
         self._stop_counts = np.zeros(limits.vocab_size, np.int32)
 
-    def cuts(self, slots: Int32 | Int64) -> list[tuple[int, int]]:
+    def cuts(self, slots: Int32) -> list[tuple[int, int]]:
         """Where each group's part of these ascending slots starts and stops."""
-        return list(pairwise(slots.searchsorted(self.starts).tolist()))
+        return list(pairwise(slots.searchsorted(self._bounds).tolist()))
 
     def add(self, request: Request, group: int, computed: int) -> Row:
         slot, submit = self._vacant[group].pop(), request.submit
@@ -99,17 +97,18 @@ class RowTable:
 
     def commit(self, slots: Int32, counts: Int32, token_ids: Int32) -> tuple[Int32, Mask]:
         """Appends a run of tokens to each row, up to its end: what each took, and if it ended."""
-        owners, places = runs(counts)
+        (owners, places), lengths = runs(counts), self.length[slots]
+        room = self.limit[slots] - lengths
         # Even a request for no tokens samples one, which shows that its prompt has been scored.
-        taken = np.minimum(counts, np.maximum(1, self.limit[slots] - self.length[slots]))
-        ended: Mask = self.length[slots] + taken >= self.limit[slots]
+        taken = np.minimum(counts, np.maximum(1, room))
+        ended: Mask = taken >= room
         for index in np.flatnonzero(self._stop_counts[token_ids]):
             row = owners[index]
             if token_ids[index] in self.rows[int(slots[row])].request.submit.rules.stop_token_ids:
                 taken[row], ended[row] = min(taken[row], places[index] + 1), True
         kept = places < taken[owners]
-        rows = slots[owners[kept]]
-        self.tokens[rows, self.length[rows] + places[kept]] = token_ids[kept]
-        self.length[slots] += taken
-        self.computed[slots] = self.length[slots] - 1
+        ends = slots * np.int64(self.tokens.shape[1]) + lengths
+        self.tokens.put((ends[owners] + places)[kept], token_ids[kept])
+        self.length[slots] = lengths = lengths + taken
+        self.computed[slots] = lengths - 1
         return taken, ended

@@ -193,7 +193,7 @@ def test_only_the_global_layers_pages_grow(families):
     launch = engine.runner.launch
 
     def watched(plan):
-        held.append([len(pool.holders) for pool in engine.core.memory.pools])
+        held.append([len(pool.held()) for pool in engine.core.groups[0].pools])
         return launch(plan)
 
     engine.runner.launch = watched
