@@ -36,9 +36,7 @@ class Balancer:
         self._topology = topology
         self._censuses: dict[int, _Census] = {}
         self._tickets = self._steps = 0
-        self._counted = np.zeros(
-            (len(start.layers), start.experts), np.int64
-        )  # When last balanced.
+        self._counted = np.zeros((len(start.layers), start.experts), np.int64)  # And acted on.
         self._due: deque[tuple[int, Int64]] = deque()
         self._outgoing: list[CountExperts | Place | Answer] = []
 

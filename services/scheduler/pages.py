@@ -180,7 +180,7 @@ class PagePool:
         held, findable = self.held(), {page: h for page, h in enumerate(self._hash_of) if h}
         places = [*self._free, *self._idle, *held]
         assert sorted(places) == list(range(1, self._touched + 1)), "a page is lost or listed twice"
-        assert self.available == self.total - len(held)
+        assert self.available == self.total - len(held) and type(self.available) is int
         assert {page: h for h, page in self._by_hash.items()} == findable
         assert self._minor.keys() <= self._idle.keys()
         assert self._idle.keys() <= findable.keys(), "an idle page cannot be found"

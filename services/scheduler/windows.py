@@ -61,8 +61,8 @@ class Window:
         ends = -(-np.minimum(reach, self._limits.max_tokens) // self._limits.page_size)
         growing = ends > self._end[slots]
         for slot, end in zip(slots[growing].tolist(), ends[growing].tolist(), strict=True):
-            pages = self._pool(slot).allocate(end - self._end[slot])
-            self.grants.add(slot, int(self._end[slot]), pages)
+            pages = self._pool(slot).allocate(end - (start := int(self._end[slot])))
+            self.grants.add(slot, start, pages)
             self.held[slot] += pages
             self._end[slot] = end
 

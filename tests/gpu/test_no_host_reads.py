@@ -78,6 +78,21 @@ def test_nor_inside_a_step_that_speculates(tmp_path, family, drafter, mode):
     assert (platform.recorded, platform.launched) == at_start, "start-up left something to do"
 
 
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "mimo_v2_flash"])
+@pytest.mark.parametrize("kind", [backend.TritonKernels, backend.DeterministicTritonKernels])
+@pytest.mark.parametrize("layout", ["", "--ep-size 2 --ep-num-redundant-experts 2"])
+def test_nor_on_one_of_several_ranks(tmp_path, family, kind, layout):
+    flags = "--load-format", "dummy", "--cuda-graph-bs", 1, 32, "--speculative-algorithm", "NEXTN"
+    flags += "--tp-size", 2, "--chunked-prefill-size", 200, *layout.split()
+    flags += ("--enable-deterministic-inference",) * (kind is not backend.TritonKernels)
+    kernels = kind(platform := Checked(), torch.bfloat16)
+    engine = gpu_engine(kernels, write_description(tmp_path, TINY[family]), *flags)
+    at_start = platform.recorded, set(platform.launched)
+    with guarded():
+        run_traffic(engine)
+    assert (platform.recorded, platform.launched) == at_start, "start-up left something to do"
+
+
 @pytest.mark.parametrize(
     "fault",
     [

@@ -3,6 +3,7 @@ import math
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -11,15 +12,16 @@ import torch
 
 from outrider.checkpoint.families import DIALECTS
 from outrider.cli import main
-from outrider.selftest import command, families
+from outrider.selftest import collectives, command, families
 from outrider.selftest.checkpoints import TINY
 from outrider.selftest.kernels import check_kernels, worst_error
 from outrider.selftest.timing import Peaks
 from outrider.worker.kernels.interface import Kernels
 from outrider.worker.kernels.native.backend import NativeKernels
 from outrider.worker.kernels.select import KernelChoice
+from outrider.worker.parallel.groups import Alone
 from tests.support.server import OUTRIDER, run_outrider
-from tests.worker.cases import HOST, interpreted
+from tests.worker.cases import HOST, REFERENCE, interpreted
 
 SMALL = command.scale_for(KernelChoice("triton", HOST, torch.float32, 1, False, 16))
 NOT_KERNELS = {"record"}
@@ -54,6 +56,28 @@ def test_it_passes_offline_and_names_every_kernel_and_family():
     report = check_json(subprocess.run(words, capture_output=True, text=True, env=offline))
     assert report["ok"] and report["kernel_backend"] == "native"
     assert set(TINY) == {dialect.model_type for dialect in DIALECTS.values()}
+
+
+def test_with_ranks_it_checks_every_collective_over_every_transport():
+    done = run_outrider("selftest", "--tp-size", 2, "--json")
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    names = "all_reduce", "all_gather", "reduce_scatter", "all_to_all"
+    passed = {
+        (c["name"], c["transport"]) for c in report["collectives"] if c["ok"] and c["time_us"]
+    }
+    assert passed >= set(product(names, ["gloo", "gloo, in rank order", "shared memory"]))
+    assert [family["ok"] for family in report["families"]] == [True, True]
+
+
+def test_a_wrong_collective_is_a_mismatch():
+    class Doubling(Alone):
+        def all_reduce(self, x):
+            return 2 * x
+
+    with mock.patch.object(collectives.dist, "all_reduce"):
+        reports = list(collectives._check_group(REFERENCE, "", Doubling()))
+    assert {report.name for report in reports if not report.ok} == {"all_reduce"}
 
 
 @pytest.mark.slow

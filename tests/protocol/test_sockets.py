@@ -4,6 +4,7 @@ import msgpack
 import pytest
 import zmq
 
+from outrider.protocol import curve
 from outrider.protocol.codec import ProtocolError, decode, encode
 from outrider.protocol.control import Hello, Role
 from outrider.protocol.requests import Flush, Query
@@ -81,3 +82,26 @@ def test_junk_and_strangers_are_dropped_and_the_link_goes_on(link):
         client.send(Query(2))
         link.serve_until(lambda: link.server.dropped == 2 and len(link.received) == 2)
     assert link.received[1][1] == Query(2)
+
+
+def test_a_rank_is_connected_only_once_and_its_departure_is_seen(link):
+    client = link.connect()
+    with pytest.raises(ProtocolError, match="rank 0 is connected already"):
+        link.connect()
+    client.socket.close()
+    wait_until(lambda: link.server.wait(1) or link.server.departed)
+    assert link.server.departed == [this_process(Role.WORKER, 0)] and link.connect()
+
+
+def test_only_the_right_key_gets_through(link):
+    secured = Link(link.context, key="the right key")
+    for key in ("another key", ""):
+        with pytest.raises(ProtocolError, match="--cluster-key differs"):
+            secured.connect(key=key)
+    with link.context.socket(zmq.DEALER) as stranger:  # It knows the listener's public key.
+        stranger.curve_serverkey = curve._key_pair("the right key")[0]
+        stranger.curve_publickey, stranger.curve_secretkey = zmq.curve_keypair()
+        events = stranger.get_monitor_socket(zmq.Event.HANDSHAKE_FAILED_AUTH)
+        stranger.connect(secured.address)
+        assert events.poll(60_000)
+    assert secured.received == [] and secured.connect(key="the right key")

@@ -13,6 +13,7 @@ from outrider.config.notices import notices
 from outrider.config.resolve import PACKAGE_VARIABLE
 from outrider.errors import UserError
 from outrider.worker.building import measure
+from tests.parallel.threads import Cluster
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import settings_for
 from tests.support.oracle import Oracle
@@ -31,21 +32,47 @@ def check_answer(server, folder):
 
 
 def test_the_manual_shows_the_example():
-    assert (EXAMPLE / "outrider_example/__init__.py").read_text() in (
-        ROOT / "docs/plugins.md"
-    ).read_text()
+    for module in EXAMPLE.glob("outrider_example/*.py"):
+        assert module.read_text() in (ROOT / "docs/plugins.md").read_text()
 
 
-def test_an_installed_package_adds_an_architecture(tmp_path):
-    source, site = shutil.copytree(EXAMPLE, tmp_path / "source"), tmp_path / "site"
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """Where the example is installed."""
+    source = shutil.copytree(EXAMPLE, tmp_path_factory.mktemp("plugin") / "source")
+    site = source.with_name("site")
     options = "--no-build-isolation", "--no-index", "--quiet", "--target", site
     subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
+    return site
+
+
+def test_an_installed_package_adds_an_architecture(tmp_path, site):
     folder = write_checkpoint(tmp_path / "model", "mistral", sliding_window=9)
     with pytest.raises(UserError, match="unsupported architecture 'MistralForCausalLM'"):
         settings_for(folder)
     with Server(folder, "--dtype", "float32", env=os.environ | {"PYTHONPATH": str(site)}) as server:
         check_answer(server, folder)
         assert [group["window"] for group in server.info()["kv_groups"]] == [None, 9]
+
+
+def test_an_installed_package_adds_a_dispatcher(families, site):
+    flags = "--tp-size", 4, "--attn-dp-size", 2, "--moe-a2a-backend", "Example"
+    folder, environment = families["deepseek_v3"], os.environ | {"PYTHONPATH": str(site)}
+    with Server(folder, *flags, env=environment) as server:
+        check_answer(server, folder)
+        assert server.info()["target_moe"]["dispatcher"] == "example"
+
+
+def test_a_vendors_name_finds_its_plug_in_and_a_broken_one_is_named(
+    families, tmp_path, monkeypatch
+):
+    (metadata := tmp_path / "vendor-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: vendor\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("[outrider.dispatchers]\ndeepep = absent:Dispatcher")
+    monkeypatch.syspath_prepend(tmp_path)
+    flags = families["deepseek_v3"], "--tp-size", 2, "--moe-a2a-backend", "deepep"
+    with pytest.raises(UserError, match=r"absent:Dispatcher.*No module named 'absent'"):
+        Cluster(*flags)
 
 
 def test_a_replacement_can_multiply_the_request_limit_by_the_context(families):

@@ -49,11 +49,13 @@ def test_a_token_that_is_not_finite_still_gets_distinct_experts(kernels, routing
     assert weights[0].isnan().all() and weights[2].isfinite().all()
 
 
-def experts(kernels, format, x, ids):
+def experts(kernels, format, x, ids, one_in=None):
     gate_up, down = (
         pack(kernels, *(Rows.of(noise(*shape, seed=e) / 8).to(format) for e in range(5)))
         for shape in ((2 * 16, 80), (80, 16))
     )
+    if one_in:
+        return kernels.some_experts(x, ids, gate_up, down, one_in)
     return kernels.experts(x, ids, gate_up, down)
 
 
@@ -66,6 +68,15 @@ def test_experts_match_the_reference_whoever_else_visits_them(kernels, format):
     assert_close(whole, experts(REFERENCE, format, x, ids), atol=tolerance, rtol=1e-5)
     for span in (slice(0, 0), slice(7, 8), slice(14, 23)):
         assert torch.equal(experts(kernels, format, x[span], ids[span]), whole[span])
+
+
+@pytest.mark.parametrize("one_in", [1, 8])
+def test_routes_to_other_ranks_give_zeros_and_change_nothing_else(kernels, one_in):
+    x, ids = noise(40, 80), ints([token % 5, token % 3] for token in range(40))
+    whole = experts(kernels, FORMATS[0], x, ids)
+    for here in (noise(40, 2) > 0, noise(40, 2) > 9):
+        outputs = experts(kernels, FORMATS[0], x, ids.where(here, 5), one_in)
+        assert torch.equal(outputs, whole * here[..., None])
 
 
 @pytest.mark.parametrize(("tokens", "shared"), [(0, True), (3, True), (3, False)])

@@ -6,6 +6,8 @@ import torch
 
 from outrider.protocol.base import int32
 from outrider.protocol.steps import Chunk, Header, Pages, Pass, Plan
+from outrider.scheduler.simulator.run import simulate
+from outrider.scheduler.simulator.worker import FakeWorker
 from outrider.worker.layout import lay_out, lay_out_drafts
 from tests.support.engine import Engine
 
@@ -55,6 +57,32 @@ def test_any_mix_of_rows_and_padding_is_laid_out_in_order():
         for step in passes:
             assert step.slots.tolist() == decodes + [0] * padding
             assert step.offsets.diff().tolist() == [step.width] * len(decodes) + [0] * padding
+
+
+def test_every_group_lays_out_what_its_peers_expect_of_it(monkeypatch):
+    """On the real scheduler's plans, for the simulator's random traffic."""
+    run, kinds = FakeWorker.run, set()
+
+    def checking(worker, plan):
+        header, index = plan.header, worker._dp_group % len(plan.header.passes[0].group_tokens)
+        layout = lay_out(plan, index)
+        inputs = layout.shape.unpack(torch.from_numpy(layout.packed))
+        shape, packed = lay_out_drafts(plan, worker._limits.speculation.widths)
+        drafts = shape.unpack(torch.from_numpy(packed), header.passes[1:])
+        sizes = [*layout.shape.pass_tokens, *shape.pass_tokens]
+        assert sizes == [each.group_tokens[index] for each in header.passes]
+        assert min(*layout.shape.sections, *shape.sections, *sizes) >= 0
+        for step, size in zip([inputs, *drafts], sizes, strict=True):
+            assert step.offsets[0] == 0 <= step.offsets[-1] <= size
+            assert (step.offsets.diff() >= 0).all()
+        if index:
+            kinds.add((bool(len(layout.slots)), header.replay, bool(drafts)))
+        return run(worker, plan)
+
+    monkeypatch.setattr(FakeWorker, "run", checking)
+    for seed in range(40):
+        simulate(seed)
+    assert len(kinds) == 8, "idle or not, replayed or not, drafting or not"
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])

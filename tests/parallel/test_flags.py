@@ -1,0 +1,147 @@
+"""From the flags about ranks, hosts and experts to settings, or to a refusal."""
+
+import re
+from itertools import product
+
+import pytest
+from msgspec.structs import astuple
+
+from outrider.config import flags
+from outrider.config.arguments import parse
+from outrider.config.hosts import KEY_VARIABLE, launchers, remote_endpoints
+from outrider.errors import UserError
+from outrider.protocol.settings import MoeBackends
+from tests.config.test_plan import plan, published  # noqa: F401
+from tests.config.test_resolve import outcome
+from tests.parallel.conftest import MTP, layout
+from tests.support.engine import settings_for
+from tests.support.server import run_outrider
+
+VALUES = {
+    flags.DIST_INIT_ADDR: "127.0.0.1:5000",
+    flags.MASTER_ADDR: "127.0.0.1",
+    flags.DISPATCHER: "all_to_all",
+    flags.DRAFT_DISPATCHER: "deepep",
+    flags.MOE_RUNNER: "flashinfer_trtllm",
+    flags.DRAFT_MOE_RUNNER: "torch",
+    flags.EXPERT_LOCATION: "round_robin",
+    flags.EXPERT_DISPATCH: "static",
+    flags.EPLB_ALGORITHM: "deepseek_hierarchical",
+    flags.EPLB_CONFIG: '{"step_interval": 7}',
+    flags.RECORD_EXPERTS: "stat",
+}
+
+
+@pytest.fixture(scope="module")
+def folder(targets):
+    return targets("deepseek_v3").folder
+
+
+@pytest.mark.parametrize(
+    "flag", [*flags.SECTIONS["Ranks and hosts"], *flags.SECTIONS["Experts"]], ids=lambda f: f.name
+)
+def test_no_flag_is_ignored_silently(folder, tiny, flag):
+    words = flag.name, *([] if flag.takes == "nothing" else [VALUES.get(flag, 4)])
+    for base in ([tiny], [folder], [folder, *MTP, "--tp-size", 2]):
+        try:
+            settings, lines = outcome(*base, *words)
+        except UserError as error:
+            assert flag.name in str(error) or flag is flags.NNODES
+        else:
+            assert settings != outcome(*base)[0] or any(flag.name in line for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("line", "sizes"),
+    [
+        ("--tp-size 8 --dp-size 2 --enable-dp-attention --ep-size 8", (8, 2, 8, 1, 1)),
+        ("--tp 8 --attn-dp-size 2", (8, 2, 1, 1, 1)),
+        ("--tp 4 --attn-dp-size 2 --dp-size 2", (4, 2, 1, 2, 1)),
+        ("--data-parallel-size 3", (1, 1, 1, 3, 1)),
+        ("-tp 4 --enable-expert-parallel --nnodes 2", (4, 1, 4, 1, 2)),
+        ("--tp 4 --moe-a2a-backend DeepEP", (4, 1, 4, 1, 1)),
+    ],
+)
+def test_spellings(folder, line, sizes):
+    assert astuple(settings_for(folder, *line.split()).topology) == sizes
+
+
+def test_every_refused_layout_comes_with_some_that_work(folder, tiny):
+    refused = 0
+    for model, *sizes in product([folder, tiny], [1, 2, 3, 6, 8, 32], [1, 2, 3], [1, 3, 4]):
+        try:
+            settings_for(model, *layout(*sizes))
+        except UserError as error:
+            refused += 1
+            for nearest in str(error).split("The nearest that do: ")[1].split("; "):
+                assert settings_for(model, *nearest.split()).topology.tp_size == int(
+                    nearest.split()[1]
+                )
+    assert 70 < refused < 100
+
+
+def test_a_layout_is_refused_before_anything_starts(folder):
+    done = run_outrider("serve", folder, "--tp-size", 7, "--port", 0)
+    assert done.stderr == (
+        "outrider: error: --tp-size 7 does not divide: 8 attention heads cannot be split among 7 "
+        "ranks. The nearest that do: --tp-size 8; --tp-size 4; --tp-size 2\n"
+    )
+
+
+@pytest.mark.parametrize("vendor", ["deepep", "mori", "mooncake", "ascend_fuseep"])
+def test_a_vendors_dispatcher_falls_back_with_a_warning(folder, vendor):
+    settings, lines = outcome(folder, *layout(2, 1, 2), *MTP, "--moe-a2a-backend", vendor)
+    assert settings.target_moe == settings.draft_moe == MoeBackends("all_to_all", "native")
+    assert lines == [
+        f"--moe-a2a-backend {vendor} becomes all_to_all, since no plug-in supplies it."
+    ]
+
+
+def test_the_draft_has_back_ends_of_its_own(folder):
+    target = "--moe-a2a-backend", "all_to_all", "--moe-runner-backend", "torch"
+    draft = "--speculative-moe-a2a-backend", "none", "--speculative-moe-runner-backend", "triton"
+    settings = settings_for(folder, "--tp-size", 2, *MTP, *target, *draft)
+    assert settings.target_moe == MoeBackends("all_to_all", "torch")
+    assert settings.draft_moe == MoeBackends("none", "native")
+    with pytest.raises(UserError, match="'deepp': no plug-in supplies it; expected one of none"):
+        settings_for(folder, "--moe-a2a-backend", "deepp")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--dist-init-addr 10.0.0.1:5000", "off loopback.*openssl rand -hex 32"),
+        ("--dist-init-addr 10.0.0.1:5000 --cluster-key short", "under 16 characters"),
+        ("--dist-init-addr 0.0.0.0:5000", "the address at which others reach node 0"),
+        ("--dist-init-addr 127.0.0.1:5000 --node-rank 2", "needs --nnodes 3"),
+        ("", "needs --dist-init-addr"),
+    ],
+)
+def test_hosts_that_cannot_meet_are_refused(monkeypatch, line, message):
+    monkeypatch.delenv(KEY_VARIABLE, raising=False)
+    with pytest.raises(UserError, match=message):
+        remote_endpoints(parse(["--nnodes", "2", *line.split()]))
+
+
+def test_torchrun_on_one_host_needs_no_key_and_must_not_be_contradicted(monkeypatch):
+    given = {"RANK": 1, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_PORT": 29500}
+    for name, value in (given | {"TORCHELASTIC_RUN_ID": "x", "MASTER_ADDR": "far"}).items():
+        monkeypatch.setenv(name, str(value))
+    assert launchers(parse([])).ranks(4) == range(2, 4)
+    assert [e.address for e in remote_endpoints(parse([]))] == ["tcp://127.0.0.1:29501"]
+    with pytest.raises(UserError, match="--nnodes contradicts torchrun"):
+        launchers(parse(["--nnodes", "2"]))
+
+
+def test_the_plan_shows_each_ranks_share(plan, published):  # noqa: F811
+    words = published("MiMo-V2-Flash"), "--device-memory", "80GiB"
+    report = plan(*words, *layout(8, 2, 8))
+    assert 1 < 8 * report["weight_bytes_per_rank"] / report["parameters"] < 1.04
+    assert report["kv_bytes_per_token"] == 9 * 2 * (192 + 128)
+    assert report["ranks"][5] == {
+        **{"rank": 5, "node": 0, "dp_group": 1, "heads": "16-31", "kv_heads": "1, 2-3"},
+        **{"expert_slots": "160-191", "expert_columns": "0-2047", "vocabulary": "38144-76287"},
+    }
+    copied = [rank["kv_heads"] for rank in plan(*words, "--tp-size", 8)["ranks"]]
+    assert copied[:3] == ["0", "0, 1", "1, 2"]
+    assert re.search("does not fit", plan(*words, "--tp-size", 2)["error"])
