@@ -37,6 +37,10 @@ class Topology(Struct, frozen=True):
     def replica_ranks(self, replica: int) -> range:
         return part(self.ranks, replica, self.replicas)
 
+    def local_rank(self, rank: int) -> int:
+        """Its number on its host."""
+        return rank % max(1, self.node_size)
+
     def expert_set(self, rank: int) -> int:
         return rank % self.tp_size // self.expert_slices
 

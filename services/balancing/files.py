@@ -119,7 +119,7 @@ def _numbers(value: object, key: str, dimensions: Sequence[int]) -> Loads:
 
 def _by_layer(table: Loads, key: str, expected: Expected) -> Rows:
     sparse = [layer for layer in expected.layers if layer < expected.depth]
-    if len(table) in (expected.depth, expected.depth + 1):
+    if expected.depth <= len(table) <= max(expected.depth, *expected.layers) + 1:
         return {layer: table[layer] for layer in expected.layers if layer < len(table)}
     if len(table) == len(sparse):
         return dict(zip(sparse, table, strict=True))

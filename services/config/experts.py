@@ -27,11 +27,16 @@ _VLLM_KEYS: Mapping[str, Flag[Any]] = {
     "policy": flags.EPLB_ALGORITHM,
     "step_interval": flags.EPLB_STEPS,
 }
+_IDLE_KEYS = {
+    "window_size": "each rebalancing uses the loads since the last",
+    "log_balancedness": "see /expert_load",
+    "use_async": "one layer moves between two steps",
+}
 _IN_ORDER = "trivial", "linear"
 
 
 def with_eplb_config(args: Arguments) -> Arguments:
-    settings = args.get(flags.EPLB_CONFIG, {})
+    settings = {k: v for k, v in args.get(flags.EPLB_CONFIG, {}).items() if k not in _IDLE_KEYS}
     return with_object(args, flags.EPLB_CONFIG, settings, _VLLM_KEYS)
 
 
@@ -107,6 +112,8 @@ def expert_notices(args: Arguments, settings: Settings, sparse: tuple[bool, bool
                 yield f"{flag.name} changes nothing: {model} has no experts."
             elif flag is runner and asked not in ("auto", chosen.runner):
                 yield f"{flag.name} {asked} becomes the built-in {chosen.runner} kernels."
+            elif flag is runner and asked == "torch" != settings.kernel_backend:
+                yield f"{flag.name} torch: no step is recorded, and answers vary with the batch."
             elif flag is dispatcher and topology.tp_size == 1:
                 yield f"{flag.name} changes nothing: every expert is on the one rank."
             elif flag is dispatcher and asked != chosen.dispatcher:
@@ -120,6 +127,8 @@ def expert_notices(args: Arguments, settings: Settings, sparse: tuple[bool, bool
     for unused in (*placing_flags, flags.EPLB_ALGORITHM):
         if unused in args and topology.ep_size == 1:
             yield f"{unused.name} changes nothing without --ep-size."
+    for key in sorted(_IDLE_KEYS.keys() & args.get(flags.EPLB_CONFIG, {})):
+        yield f"{flags.EPLB_CONFIG.name}: {key} changes nothing: {_IDLE_KEYS[key]}."
     if flags.EPLB_STEPS in args and not settings.balancing.enabled:
         yield f"{flags.EPLB_STEPS.name} changes nothing without --enable-eplb."
     if flags.RECORD_EXPERTS in args and not any(sparse):

@@ -166,10 +166,11 @@ def _refusal(settings: Settings, footprint: Footprint) -> str:
     taken = f"{whose} weights take {gib(footprint.fixed_bytes)}"
     if reserved := _reserved(settings, footprint):
         taken += f" and its window layers' KV {gib(reserved)}"
+    more_ranks = "A larger --tp-size gives each GPU less. " * (settings.device != "cpu")
     return (
         f"the model does not fit: {taken}, and --mem-fraction-static "
         f"{settings.mem_fraction_static} of the {gib(settings.memory_bytes)} available "
-        f"({settings.device}) leaves no room for KV. It would fit with "
+        f"({settings.device}) leaves no room for KV. {more_ranks}It would fit with "
         + ", or ".join(_remedies(settings, footprint))
     )
 

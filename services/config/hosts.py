@@ -6,6 +6,8 @@ import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import structlog
+
 from outrider.config import flags
 from outrider.config.arguments import Arguments
 from outrider.errors import UserError
@@ -19,6 +21,8 @@ _MAKING_A_KEY = (
     + KEY_VARIABLE
 )
 _ADDRESS_FLAGS = flags.DIST_INIT_ADDR, flags.MASTER_ADDR, flags.MASTER_PORT
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +62,8 @@ def remote_endpoints(args: Arguments) -> tuple[Endpoint, ...]:
     ip = ipaddress.ip_address(min(entries, key=lambda e: e[0] != socket.AF_INET)[4][0])
     if ip.is_unspecified:
         raise UserError(f"--dist-init-addr {host}: give the address at which others reach node 0")
+    if ip.is_loopback and found.nodes > 1 and host not in ("localhost", str(ip)):
+        log.warning(f"{host} is {ip} here, which no other host can reach; give node 0's address")
     key = args.get(flags.CLUSTER_KEY, os.environ.get(KEY_VARIABLE, "").strip())
     if not key and not ip.is_loopback:
         raise UserError(f"{host} is off loopback, so links there need a key: {_MAKING_A_KEY}")

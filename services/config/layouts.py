@@ -52,6 +52,8 @@ def check_layout(
             return f"{processes} hosts or torchrun processes need a multiple of {processes} ranks"
         if whole and t.ep_size != t.tp_size:
             return "an all-to-all dispatcher needs --ep-size equal to --tp-size"
+        if t is not topology and topology.ep_size > 1 == t.ep_size and has_experts(layers):
+            return "other flags may need several sets of experts"
         return next(_problems(t, kinds, spare), "")
 
     if not (found := problem(topology)):
@@ -108,7 +110,8 @@ def _problems(t: Topology, layers: Sequence[LayerSpec], spare: int) -> Iterator[
                 yield f"an expert of width {mlp.width} cannot be cut into {t.expert_slices} slices"
             if (mlp.count + spare) % t.ep_size:
                 copies = f" and {spare} copies (--ep-num-redundant-experts)" * (spare > 0)
-                yield f"{mlp.count} experts{copies} cannot form {t.ep_size} equal sets"
+                fix = f" ({spare + -(mlp.count + spare) % t.ep_size} copies would)"
+                yield f"{mlp.count} experts{copies} cannot form {t.ep_size} equal sets{fix}"
 
 
 def _divisors(number: int) -> list[int]:

@@ -53,6 +53,11 @@ def _rank_notices(args: Arguments, settings: Settings) -> Iterator[str]:
     topology = settings.topology
     if args.get(flags.DP_ATTENTION, False) and topology.attn_dp_size == 1:
         yield "--enable-dp-attention changes nothing without --dp-size."
+    if args.get(flags.EXPERT_PARALLEL, False) and topology.replicas > 1:
+        yield (
+            "--dp-size counts replicas, each with all the experts. For vLLM's meaning, give "
+            f"--tp-size {topology.ranks} --attn-dp-size {topology.dp_groups}."
+        )
     shares_memory = settings.kernel_backend == "native" and topology.tp_size > 1
     if flags.DISABLE_SHARED_MEMORY in args and not shares_memory:
         yield f"{flags.DISABLE_SHARED_MEMORY.name} changes nothing: no ranks would share memory."

@@ -15,7 +15,14 @@ from outrider.checkpoint import generation, hub
 from outrider.checkpoint.files import read_json, read_optional_json, user_path, without_nulls
 from outrider.checkpoint.plugins import find_plugin, read_with
 from outrider.checkpoint.quantisation import read_quantisation
-from outrider.checkpoint.shards import StoredTensor, count_mtp_layers, list_tensors, tensor_names
+from outrider.checkpoint.shards import (
+    StoredTensor,
+    count_mtp_layers,
+    has_weights,
+    list_tensors,
+    sampled_digest,
+    tensor_names,
+)
 from outrider.checkpoint.spec import architecture_of, read_built_in, read_spec
 from outrider.config import flags
 from outrider.config.arguments import Arguments
@@ -50,7 +57,7 @@ def listen_address(args: Arguments) -> tuple[str, int]:
 def inspect_machine(args: Arguments) -> Machine:
     topology = requested_topology(args)
     own = launchers(args).ranks(topology.ranks)
-    first = args.get(flags.BASE_GPU_ID, 0) + own.start % max(1, topology.node_size)
+    first = args.get(flags.BASE_GPU_ID, 0) + topology.local_rank(own.start)
     return inspect(args.get(flags.DEVICE, "auto"), first, max(1, len(own)))
 
 
@@ -166,12 +173,16 @@ def with_files(described: Settings) -> Settings:
         )
     if described.load_format == "dummy":
         return described
+    sampled: list[str] = []
     if isinstance(head := described.drafter, HeadSpec):
         head_folder = hub.fetch_head_weights(head.path, Path(head.folder))
         drafter = msgspec.structs.replace(head, folder=str(head_folder))
         described = msgspec.structs.replace(described, drafter=drafter)
+        sampled += [sampled_digest(head_folder)] if has_weights(head_folder) else []
     folder = hub.fetch_weights(described.model_path, Path(described.model_folder))
-    fingerprint = _fingerprint(described.model, list_tensors(folder))
+    fingerprint = _fingerprint(
+        described.model, list_tensors(folder), *sampled, sampled_digest(folder)
+    )
     return msgspec.structs.replace(described, model_folder=str(folder), fingerprint=fingerprint)
 
 
@@ -253,7 +264,7 @@ def _chat_template(args: Arguments, tokenizer_folder: Path) -> str:
     return template
 
 
-def _fingerprint(model: ModelSpec, tensors: Mapping[str, StoredTensor]) -> str:
-    """Covers the configuration and each tensor's name, type and shape, but not its values."""
+def _fingerprint(model: ModelSpec, tensors: Mapping[str, StoredTensor], *sampled: str) -> str:
+    """Covers the configuration and each tensor's name, type and shape, and a sample of values."""
     layout = sorted((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
-    return hashlib.sha256(msgspec.json.encode([model, layout])).hexdigest()[:16]
+    return hashlib.sha256(msgspec.json.encode([model, layout, sampled])).hexdigest()[:16]

@@ -82,7 +82,7 @@ def derive_sizes(
 
 def _divided(args: Arguments, flag: Flag[int], groups: int, usual: int) -> int:
     """A group's share of a replica's limit. Experts see every group's tokens in one step."""
-    return -(-args.get(flag, 0) // groups) if flag in args else usual // min(groups, 8)
+    return -(-args.get(flag, 0) // groups) if flag in args else max(usual // groups, 16)
 
 
 def _chunk_tokens(args: Arguments, context: int, groups: int, usual: int) -> int:

@@ -61,7 +61,10 @@ def _serve(module: str, lifeline: socket.socket) -> NoReturn:
         os._exit(1)
     threading.Thread(target=_follow_launcher, args=(lifeline, job.run_folder), daemon=True).start()
     has_peers = job.role is Role.WORKER and job.settings.topology.ranks > 1
-    logs.configure(job.settings.log_level, job.role.value, {"rank": job.rank} if has_peers else {})
+    level = job.settings.log_level
+    if has_peers and job.settings.topology.local_rank(job.rank) and level != "debug":
+        level = "error"  # It would only repeat what the host's first rank says.
+    logs.configure(level, job.role.value, {"rank": job.rank} if has_peers else {})
 
     def started() -> None:
         gc.freeze()  # What start-up built stays, so later collections need not walk it.

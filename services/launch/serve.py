@@ -54,6 +54,8 @@ def serve(words: Sequence[str]) -> None:
         ranks = launcher.ranks(settings.topology.ranks)
         log.info("Joining the first host", address=remote[0].address, ranks=list(ranks))
         _supervise(settings, ranks, remote, listeners=())
+    for endpoint in remote:
+        log.info("Other launchers join here", address=endpoint.address)
     with _bind(*listen_address(args)) as listener:
         settings = msgspec.structs.replace(_settle(words, args), port=listener.getsockname()[1])
         with _explaining(settings.host, settings.port):

@@ -15,6 +15,9 @@ from outrider.scheduler.steps import Step
 
 # In choosing a group, each request that it already has outweighs so many cached prompt tokens.
 REQUEST_TOKENS = 256
+# However much it has cached, a group is passed over with more requests than this over the idlest's.
+# Otherwise one long system prompt would keep every request in the group that first computed it.
+SLACK_REQUESTS, SLACK_SHARE = 2, 0.25
 
 
 class Core:
@@ -78,7 +81,8 @@ class Core:
             return allowed[0]
         hashes = request.reusable_hashes(self.limits)
         loads = {group: len(group.rows) + len(group.waiting) for group in allowed}
-        roomy = [group for group, load in loads.items() if load < self.limits.max_running]
+        most = (1 + SLACK_SHARE) * min(loads.values()) + SLACK_REQUESTS
+        roomy = [g for g, load in loads.items() if load <= most and load < self.limits.max_running]
 
         def cost(group: Group) -> tuple[int, int]:
             work = REQUEST_TOKENS * loads[group] - group.cached_tokens(hashes)

@@ -32,7 +32,7 @@ usage: outrider selftest [--json] [FLAG ...]
 
 Checks each kernel against the reference, times it, and serves a tiny model of each family with
 graphs on and off. It needs no network, and exits with 1 on any mismatch. --json prints one object.
-With --tp-size it checks and times the collectives instead, and serves two models on those ranks.
+With --tp-size it checks and times the collectives instead, and serves tiny models on those ranks.
 These flags of outrider serve choose what is tested; --dtype is bfloat16 unless given:
 
 """ + "\n".join(f"  {flag.name}" for flag in FLAGS)

@@ -68,11 +68,15 @@ def check_families(
 def check_layouts(
     flags: Sequence[str], dtype: str, exact: bool, longest: int, ranks: int
 ) -> Iterator[FamilyReport]:
-    """One model with every matrix sliced, and one with DP attention and whole experts."""
-    groups = 2 if ranks % 2 == 0 else ranks
-    layouts = "", f"--attn-dp-size {groups} --moe-a2a-backend all_to_all"
-    for (name, config), layout in zip(tiny_for_ranks(ranks).items(), layouts, strict=True):
-        yield _check(name, config, [*flags, *layout.split()], dtype, exact, longest)
+    """Every matrix sliced; then DP attention with each dispatcher, and experts that keep moving."""
+    groups, models = 2 if ranks % 2 == 0 else ranks, tiny_for_ranks(ranks)
+    moving = f"--ep-num-redundant-experts {ranks} --enable-eplb --eplb-rebalance-num-iterations 1"
+    for name, layout in (
+        ("glm_moe_dsa", ""),
+        ("mimo_v2_flash", f"--attn-dp-size {groups} --moe-a2a-backend all_to_all"),
+        ("mimo_v2_flash", f"--attn-dp-size {groups} --ep-size {ranks} {moving}"),
+    ):
+        yield _check(name, models[name], [*flags, *layout.split()], dtype, exact, longest)
 
 
 def _check(
@@ -128,6 +132,7 @@ def _serve(
             errors = [
                 e for pair in zip(prompts, together, strict=True) for e in reference.errors(*pair)
             ]
+            server.call("/health")
             runs.append(Run(mode, summarise(errors), round(server.ready_s, 1), batch_ms))
             answers += [together, [*together[:-1], *alone]]
     return runs, all(answer == answers[0] for answer in answers)

@@ -105,7 +105,13 @@ class Runner:
 
     def rehearse(self, shape: Shape | DraftShape) -> None:
         """Runs a step of nothing but padding, which compiles its kernels and takes its memory."""
-        self._step(shape, self._padding(shape), self._alike(shape, False))()
+        peers = self._alike(shape, False)
+        if isinstance(shape, Shape) and shape.tokens > shape.samples:
+            # As in a real prefill, groups differ in size, which takes other collectives.
+            tokens = tuple(n - group % 2 for group, n in enumerate(peers[0].tokens))
+            shape = replace(shape, tokens=tokens[self._ranks.local_group])
+            peers = [Peers(tokens, False)]
+        self._step(shape, self._padding(shape), peers)()
 
     def rehearse_replays(self) -> None:
         """Runs each recording once on its padding rows, since a graph is uploaded at first use."""

@@ -67,7 +67,7 @@ def test_with_ranks_it_checks_every_collective_over_every_transport():
         (c["name"], c["transport"]) for c in report["collectives"] if c["ok"] and c["time_us"]
     }
     assert passed >= set(product(names, ["gloo", "gloo, in rank order", "shared memory"]))
-    assert [family["ok"] for family in report["families"]] == [True, True]
+    assert [family["ok"] for family in report["families"]] == [True] * 3
 
 
 def test_a_wrong_collective_is_a_mismatch():

@@ -62,6 +62,15 @@ def test_static_dispatch_takes_the_nearest_copy():
     assert (slots[spread] == np.arange(6)[:, None]).all() and (spread[0] == 4).mean() == 0.5
 
 
+@pytest.mark.parametrize("sets", [16, 32])
+def test_static_dispatch_keeps_the_balance(sets):
+    loads, topology = skewed(256, 0), Topology(sets, sets, sets, nnodes=sets // 8)
+    slots = placing.balanced(loads, 288, sets, FLAT)
+    owners = choices(slots, topology, 0, static=True) // (288 // sets)
+    totals = np.bincount(owners.flatten(), loads.repeat(sets))
+    assert totals.max() < 1.15 * totals.mean()
+
+
 def test_the_balancer_moves_one_layer_a_step_by_the_latest_loads_and_only_if_it_helps():
     start = Placement((1, 2, 3), 4, ((0, 1, 2, 3),) * 3, False)
     balancer, totals = Balancer(start, FLAT, Topology(2, 2, 2)), np.zeros((3, 4), np.int64)

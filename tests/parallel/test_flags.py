@@ -15,6 +15,7 @@ from tests.config.test_plan import plan, published  # noqa: F401
 from tests.config.test_resolve import outcome
 from tests.parallel.conftest import MTP, layout
 from tests.support.engine import settings_for
+from tests.support.families import save_checkpoint
 from tests.support.server import run_outrider
 
 VALUES = {
@@ -131,6 +132,18 @@ def test_torchrun_on_one_host_needs_no_key_and_must_not_be_contradicted(monkeypa
     assert [e.address for e in remote_endpoints(parse([]))] == ["tcp://127.0.0.1:29501"]
     with pytest.raises(UserError, match="--nnodes contradicts torchrun"):
         launchers(parse(["--nnodes", "2"]))
+
+
+@pytest.mark.parametrize("ranks", [32, 64])
+def test_wide_layouts_fit_with_the_default_limits(plan, published, ranks):  # noqa: F811
+    words = published("DeepSeek-R1"), "--device-memory", "80GiB", "--speculative-algorithm", "NEXTN"
+    assert plan(*words, *layout(ranks, ranks, ranks))["max_total_tokens"] > 100_000
+
+
+def test_the_fingerprint_tells_weights_of_one_shape_apart(targets, tmp_path):
+    target = targets("llama")
+    other = save_checkpoint(tmp_path, target.config, {n: t * 2 for n, t in target.tensors.items()})
+    assert settings_for(target.folder).fingerprint != settings_for(other).fingerprint
 
 
 def test_the_plan_shows_each_ranks_share(plan, published):  # noqa: F811

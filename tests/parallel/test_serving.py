@@ -126,6 +126,13 @@ def test_requests_go_to_their_cached_prefix_and_otherwise_by_load(pair):
         pair.wait_idle()
 
 
+def test_a_common_prefix_spreads_to_every_group(pair):
+    pair.generate(shared := prompt("system", 3000), 1, routed_dp_rank=0)
+    batch = generate_body([[*shared, n] for n in range(6)], 500)
+    groups = [reply["meta_info"]["dp_rank"] for reply in pair.json("/generate", batch)]
+    assert groups[:3] == [0, 0, 0] and groups.count(1) >= 2
+
+
 def test_pinning_a_request(pair):
     header = {"x-data-parallel-rank": "1"}
     for fields, headers in [({"data_parallel_rank": 1}, {}), ({"routed_dp_rank": 0}, header)]:

@@ -15,23 +15,13 @@ from outrider.worker.experts.interface import DispatchContext, Dispatcher, Local
 from outrider.worker.kernels.interface import Batch, Routes
 
 
-class Gathering:
-    """Every rank sees every token. Routes return unsummed, so placement changes no bit."""
+class _Exchange:
+    """What the built-in dispatchers share."""
 
     def __init__(self, context: DispatchContext) -> None:
-        self.kernels, self.attention, self.replica = (
-            context.kernels,
-            context.attention,
-            context.replica,
-        )
+        self.kernels = context.kernels
+        self.attention, self.replica = context.attention, context.replica
         self.sets = context.settings.topology.ep_size
-
-    def __call__(
-        self, x: Tensor, routes: Routes, shared: Tensor | None, batch: Batch, experts: LocalExperts
-    ) -> Tensor:
-        counts = self.counts(batch)
-        outputs = experts(self.gather(x, counts), self.gather(routes.ids, counts), self.sets)
-        return self.finish(self.replica.reduce_scatter(outputs, counts), routes, shared)
 
     def counts(self, batch: Batch) -> list[int]:
         return [n for tokens in batch.peers.tokens for n in part_sizes(tokens, self.attention.size)]
@@ -53,7 +43,18 @@ class Gathering:
         return self.attention.all_gather(summed, counts)
 
 
-class Summing(Gathering):
+class Gathering(_Exchange):
+    """Every rank sees every token. Routes return unsummed, so placement changes no bit."""
+
+    def __call__(
+        self, x: Tensor, routes: Routes, shared: Tensor | None, batch: Batch, experts: LocalExperts
+    ) -> Tensor:
+        counts = self.counts(batch)
+        outputs = experts(self.gather(x, counts), self.gather(routes.ids, counts), self.sets)
+        return self.finish(self.replica.reduce_scatter(outputs, counts), routes, shared)
+
+
+class Summing(_Exchange):
     """Each rank sums its own experts' outputs first, and so sends one row for a token."""
 
     def __call__(
@@ -73,14 +74,14 @@ class Summing(Gathering):
         return self.attention.all_gather(summed, counts)
 
 
-def gathering(context: DispatchContext) -> Gathering:
+def gathering(context: DispatchContext) -> Dispatcher:
     """`none`. With one set of experts, every token's terms come from the same ranks anyway."""
     settings = context.settings
     placed = settings.topology.ep_size > 1
     return (Gathering if placed and settings.enable_deterministic_inference else Summing)(context)
 
 
-class AllToAll(Gathering):
+class AllToAll(_Exchange):
     """Each route goes only to the rank of its expert, once the host has read how many there are.
 
     A recorded step cannot read that, and needs room for every token at every rank. The least that
@@ -97,16 +98,17 @@ class AllToAll(Gathering):
         if batch.peers.recorded:
             return self._at_full_capacity(x, routes, shared, batch, experts)
         replica, ids = self.replica, self.own(routes.ids)
-        slots = ids.flatten()
+        # Only a rehearsal has padding here, and it should take the memory that real routes do.
+        slots, total = ids.flatten(), len(experts.slots) * replica.size
+        slots = slots.where(slots < total, torch.arange(len(slots), device=x.device).int() % total)
         owners, order = (slots // len(experts.slots)).sort(stable=True)
-        counts = owners.bincount(minlength=replica.size)[None, : replica.size].int()
+        counts = owners.bincount(minlength=replica.size)[None].int()
         table = replica.all_gather(counts, [1] * replica.size).tolist()
         sent, received = table[replica.rank], [row[replica.rank] for row in table]
-        order = order[: sum(sent)]  # Padding is last, and stays here.
         visitors = replica.all_to_all(self.own(x)[order // ids.shape[1]], sent, received)
         visited = replica.all_to_all(slots[order, None], sent, received)
         returned = replica.all_to_all(experts(visitors, visited, 1), received, sent)
-        outputs = torch.zeros(*ids.shape, x.shape[1], dtype=x.dtype, device=x.device)
+        outputs = torch.empty(*ids.shape, x.shape[1], dtype=x.dtype, device=x.device)
         outputs.view(-1, 1, x.shape[1])[order] = returned
         return self.finish(outputs, routes, shared)
 

@@ -146,7 +146,13 @@ class _AllExperts:
         return self.runner.experts(x, slots, self.gate_up, self.down)
 
 
-class _SomeExperts(_AllExperts):
+@dataclass(frozen=True, slots=True)
+class _SomeExperts:
+    runner: Kernels
+    gate_up: Matrix
+    down: Matrix
+    slots: range
+
     def __call__(self, x: Tensor, slots: Tensor, one_in: int) -> Tensor:
         ids = number_within(self.runner, slots, self.slots)
         return self.runner.some_experts(x, ids, self.gate_up, self.down, one_in)

@@ -32,7 +32,7 @@ class KernelChoice:
     def of(settings: Settings, rank: int) -> "KernelChoice":
         return KernelChoice(
             settings.kernel_backend,
-            device_for(settings.device, settings.base_gpu_id + rank % settings.topology.node_size),
+            device_for(settings.device, settings.base_gpu_id + settings.topology.local_rank(rank)),
             getattr(torch, settings.dtype),
             settings.cpu_threads,
             settings.enable_deterministic_inference,

@@ -25,6 +25,7 @@ from outrider.worker.parallel.shared_memory import SharedGroup, share_region
 
 SPIN_US = 500  # Only where every thread has a core of its own.
 LOADING_TIME = timedelta(days=1)
+COLLECTIVE_TIME = timedelta(minutes=10)  # A rank may wait for another group's whole prefill.
 
 log = structlog.get_logger()
 
@@ -86,14 +87,14 @@ def join(joining: Joining, meet: Meet, kernels: Kernels, hosted: Sequence[Store]
             store=PrefixStore("torch", store),
             rank=rank,
             world_size=size,
-            timeout=joining.timeout,
+            timeout=COLLECTIVE_TIME,
             device_id=kernels.device if on_gpu else None,
         )
         assert dist.group.WORLD
         replica = _group(joining, store, kernels, dist.group.WORLD)
         attention = replica if topology.attn_dp_size == 1 else Alone()
         if 1 < topology.group_size < size:
-            own, _ = dist.new_subgroups(topology.group_size, timeout=joining.timeout)  # type: ignore[no-untyped-call]
+            own, _ = dist.new_subgroups(topology.group_size, timeout=COLLECTIVE_TIME)  # type: ignore[no-untyped-call]
             attention = _group(joining, store, kernels, own)
     except RuntimeError as error:
         raise UserError(
