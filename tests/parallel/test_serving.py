@@ -127,8 +127,8 @@ def test_requests_go_to_their_cached_prefix_and_otherwise_by_load(pair):
 
 
 def test_a_common_prefix_spreads_to_every_group(pair):
-    pair.generate(shared := prompt("system", 3000), 1, routed_dp_rank=0)
-    batch = generate_body([[*shared, n] for n in range(6)], 500)
+    pair.generate(shared := prompt("system", 1500), 1, routed_dp_rank=0)
+    batch = generate_body([[*shared, n] for n in range(6)], 40)
     groups = [reply["meta_info"]["dp_rank"] for reply in pair.json("/generate", batch)]
     assert groups[:3] == [0, 0, 0] and groups.count(1) >= 2
 

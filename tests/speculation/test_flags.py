@@ -131,7 +131,7 @@ def test_what_is_mapped_says_so(targets):
     settings, lines = outcome(mimo, "--speculative-algorithm", "NEXTN", *again)
     assert settings.drafter == MtpSpec(3, False) and len(lines) == 2
     _, (line,) = outcome(mimo, "-sc", '{"method": "mtp", "moe_backend": "triton"}')
-    assert "moe_backend changes nothing" in line
+    assert "--speculative-moe-runner-backend changes nothing" in line
 
 
 @pytest.mark.parametrize(

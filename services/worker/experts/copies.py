@@ -15,7 +15,9 @@ def choices(slots: Int32, topology: Topology, replica: int, static: bool) -> Int
     """
     order, counts = np.argsort(slots, kind="stable"), np.bincount(slots)
     turns = np.arange(topology.tp_size if static else TURNS)
-    table: Int32 = order[(counts.cumsum() - counts)[:, None] + turns % counts[:, None]]
+    # Turns left over would otherwise fall on the lowest sets, for every expert alike.
+    rotated = turns + np.arange(len(counts))[:, None]
+    table: Int32 = order[(counts.cumsum() - counts)[:, None] + rotated % counts[:, None]]
     per_set, first = len(slots) // topology.ep_size, replica * topology.tp_size
     for expert in np.flatnonzero(counts > 1) if static else ():
         shares = table[expert].copy()  # A copy appears once for each rank that it will serve.
