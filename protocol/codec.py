@@ -7,17 +7,33 @@ import msgspec
 import numpy as np
 
 from outrider.protocol import VERSION
-from outrider.protocol.control import Arrived, Hello, Meet, Ready, Refused, Status, Welcome
+from outrider.protocol.control import (
+    Arrived,
+    Briefing,
+    Detokenizers,
+    Enquiry,
+    Hello,
+    Listening,
+    Meet,
+    Ready,
+    Refused,
+    Welcome,
+)
 from outrider.protocol.experts import CountExperts, ExpertLoad, ExpertReport, Place, QueryExperts
 from outrider.protocol.outputs import Text, Tokens
-from outrider.protocol.requests import Abort, Flush, Query, Stop, Submit
+from outrider.protocol.profiles import Profiled, StartProfile, StopProfile
+from outrider.protocol.requests import Abort, AbortNamed, Flush, Stop, Submit
+from outrider.protocol.status import Beat, Query, QueryRecent, Recent, Status, Tally
 from outrider.protocol.steps import Plan, Result, Trim
 
 Message = (
-    Hello | Welcome | Refused | Arrived | Meet | Ready | Status
-    | Submit | Abort | Stop | Flush | Query
+    Hello | Welcome | Refused | Enquiry | Briefing
+    | Listening | Detokenizers | Arrived | Meet | Ready
+    | Submit | Abort | AbortNamed | Stop | Flush
     | Plan | Result | Trim | Tokens | Text
+    | Beat | Tally | Query | Status | QueryRecent | Recent
     | CountExperts | ExpertLoad | Place | QueryExperts | ExpertReport
+    | StartProfile | StopProfile | Profiled
 )  # fmt: skip
 
 
@@ -32,6 +48,10 @@ class VersionMismatch(ProtocolError):
 
 class _AnyHello(msgspec.Struct, array_like=True, tag="Hello"):
     version: int
+
+
+class _AnyEnquiry(_AnyHello, tag="Enquiry"):
+    pass
 
 
 def _pack_column(column: Any) -> bytes:
@@ -67,15 +87,15 @@ def decode(data: bytes) -> Message:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         _check_version(data)
         raise ProtocolError(f"malformed message: {error}") from None
-    if isinstance(message, Hello):
+    if isinstance(message, Hello | Enquiry):
         _check_version(data)
     return message
 
 
 def _check_version(data: bytes) -> None:
-    """Another version's `Hello` may have any shape after its first field."""
+    """Another version's opening may have any shape after its first field."""
     try:
-        version = msgspec.msgpack.decode(data, type=_AnyHello).version
+        version = msgspec.msgpack.decode(data, type=_AnyHello | _AnyEnquiry).version
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return
     if version != VERSION:

@@ -1,4 +1,4 @@
-"""Messages about the services themselves: the handshake, capacity and status."""
+"""Messages about the services themselves: the handshake, finding each other, and capacity."""
 
 from enum import StrEnum
 
@@ -34,6 +34,27 @@ class Refused(Tagged, frozen=True):
     """The same in every version, so that any peer can show the reason."""
 
     reason: str
+
+
+class Offer(Record, frozen=True):
+    """What a worker's launcher has resolved, for services that have no device to resolve it on."""
+
+    settings: bytes  # `Settings`, as JSON.
+    flags: dict[str, str]  # A digest of each value that it was given, by the flag's name.
+
+
+class Enquiry(Tagged, frozen=True):
+    """From the launcher of one service, in place of `Hello`, and likewise with `version` first."""
+
+    version: Positive
+    role: Role
+    processes: Count  # That need a rank; a worker's follows from the layout.
+    offers: tuple[Offer, ...]  # A worker's launcher brings its own.
+
+
+class Briefing(Tagged, frozen=True):
+    offer: Offer
+    ranks: tuple[Count, ...]
 
 
 class Arrived(Tagged, frozen=True):
@@ -95,24 +116,13 @@ class Ready(Tagged, frozen=True):
     capacity: Capacity
 
 
-class PageCounts(Record, frozen=True):
-    total_pages: Count
-    free_pages: Count
-    cached_pages: Count  # Held by the prefix cache alone.
+class Listening(Tagged, frozen=True):
+    """A detokenizer says where tokenizers reach it."""
+
+    address: str
 
 
-class GroupStatus(Record, frozen=True):
-    kv: tuple[PageCounts, ...]  # For each cache group.
-    running: Count
-    waiting: Count
-    preemptions: Count
-    tokens_per_s: float  # Over the last log interval.
-    accept_length: float  # Tokens for each decode step of a row, since the start.
+class Detokenizers(Tagged, frozen=True):
+    """To every tokenizer, whenever one comes or goes: their addresses, by rank."""
 
-
-class Status(Tagged, frozen=True):
-    ticket: Count
-    epoch: Count
-    processes: tuple[Process, ...]
-    step_age_s: float  # The longest that a replica has been on its current step; 0 when idle.
-    dp_groups: tuple[GroupStatus, ...]
+    addresses: dict[Count, str]

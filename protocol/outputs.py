@@ -1,5 +1,7 @@
 """A request's way back: `Tokens` to the detokenizer, then `Text` to the tokenizer."""
 
+from enum import StrEnum
+
 import numpy as np
 
 from outrider.protocol.base import (
@@ -45,6 +47,7 @@ State = Running | StoppedByToken | StoppedByString | ReachedLength | Aborted | F
 
 class Opened(Tagged, frozen=True):
     key: Count
+    rid: str
     origin: Count
     rules: OutputRules
     delivered: Delivered
@@ -56,6 +59,28 @@ class Admitted(Tagged, frozen=True):
     dp_group: Count
     cached_tokens: Count  # Prompt tokens found in the prefix cache when it was first admitted.
     preemptions: Count
+
+
+class StepTime(Record, frozen=True):
+    """Of a replica's slowest group."""
+
+    ended_us: Count  # By the worker's wall clock.
+    duration_us: Count
+
+
+class Prefilled(Tagged, frozen=True):
+    """A chunk of its known tokens has been computed."""
+
+    key: Count
+    tokens: Count
+    samples: bool  # It was the last, and gives the request's next token.
+    step: StepTime
+
+
+class Preempted(Tagged, frozen=True):
+    key: Count
+    rid: str
+    trace: TraceContext
 
 
 class PromptScored(Tagged, frozen=True):
@@ -70,13 +95,16 @@ class Closed(Tagged, frozen=True):
     state: Aborted | Failed
 
 
-Notice = Opened | Admitted | PromptScored | Closed
+Notice = Opened | Admitted | Prefilled | Preempted | PromptScored | Closed
 
 
 class Tokens(Tagged, frozen=True):
     """The notices happened first, in order; then each row got a run of `counts` new tokens."""
 
+    detokenizer: Count
+    sent_us: Count  # By the scheduler's wall clock. It stands for the notices' time.
     notices: tuple[Notice, ...]
+    steps: tuple[StepTime, ...]  # The one that made the rows, if there are any.
     keys: Int64
     counts: Int32
     drafted: Int32
@@ -90,6 +118,8 @@ class Tokens(Tagged, frozen=True):
             rows, np.int32, counts=self.counts, drafted=self.drafted, accepted=self.accepted
         )
         check_columns(total(self.counts), np.int32, token_ids=self.scores.token_ids)
+        if len(self.steps) != min(1, rows):
+            raise ValueError("rows come from one step")
 
 
 class Logprob(Record, frozen=True):
@@ -110,14 +140,36 @@ class Usage(Record, frozen=True):
     accepted: Count
 
 
+class StageName(StrEnum):
+    """The values name spans, as SGLang does where it has such a span."""
+
+    SCHEDULED = "request_process"  # It contains the next four.
+    QUEUED = "prefill_waiting"
+    PREFILL = "chunked_prefill"
+    DECODE = "decode_loop"
+    PREEMPTED = "preempted"
+    DETOKENIZE = "detokenize"
+
+
+class Stage(Record, frozen=True):
+    """A stretch of a request's life, by the wall clock of the service that it was with."""
+
+    name: StageName
+    start_us: Count
+    end_us: Count
+    counts: dict[str, Count]
+
+
 class Delta(Record, frozen=True):
     key: Count
     text: str
     token_ids: tuple[Count, ...]
     logprobs: tuple[Logprob, ...]  # Empty unless the rules ask for them.
+    draft_marks: tuple[bool, ...]  # Likewise.
     prompt_logprobs: tuple[Logprob, ...]
     usage: Usage
     state: State
+    stages: tuple[Stage, ...]  # Empty until the last.
 
 
 class Text(Tagged, frozen=True):

@@ -40,6 +40,7 @@ class OutputRules(Record, frozen=True):
     keep_stop: bool
     skip_special_tokens: bool
     logprobs: bool
+    draft_marks: bool  # Whether each token was an accepted draft.
 
 
 class Delivered(Record, frozen=True):
@@ -58,7 +59,9 @@ class Delivered(Record, frozen=True):
 
 class Submit(Tagged, frozen=True):
     key: Count  # Names the request in every later message; never reused.
+    rid: str  # Its name for people, which the choices of one prompt share.
     origin: Count  # Rank of the tokenizer that holds the client.
+    detokenizer: Count  # Rank of the one that its tokens go to.
     prompt: Int32
     score_from: Positive  # Prompt tokens from here on get logprobs: none at the prompt's length.
     sampling: Sampling
@@ -80,6 +83,12 @@ class Abort(Tagged, frozen=True):
     key: Count
 
 
+class AbortNamed(Tagged, frozen=True):
+    """The same for every request whose `rid` starts so, whichever tokenizer holds it."""
+
+    prefix: str
+
+
 class Stop(Tagged, frozen=True):
     """The detokenizer has found a stop string and already finished the request."""
 
@@ -88,9 +97,3 @@ class Stop(Tagged, frozen=True):
 
 class Flush(Tagged, frozen=True):
     """Forget every cached prefix."""
-
-
-class Query(Tagged, frozen=True):
-    """Ask for a `Status`, which reflects every message sent before this one."""
-
-    ticket: Count

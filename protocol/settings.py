@@ -50,6 +50,17 @@ class Balancing(Struct, frozen=True):
     router_groups: int
 
 
+class NoExport(Struct, frozen=True, tag="none"):
+    pass
+
+
+class OtlpExport(Struct, frozen=True, tag="otlp"):
+    endpoint: str  # A URL, without credentials.
+    protocol: Literal["grpc", "http/protobuf"]
+    service_name: str  # Each service adds its role.
+    sample_ratio: float
+
+
 class Settings(Struct, frozen=True):
     """Fields that come from a flag carry its name; `/server_info` shows them all."""
 
@@ -80,6 +91,10 @@ class Settings(Struct, frozen=True):
     stream_interval: int
     incremental_streaming_output: bool
     max_queued_requests: int
+    tokenizer_worker_num: int
+    detokenizer_worker_num: int
+    detokenizer_port: int  # 0 picks a free one.
+    health_check_timeout: float
 
     device: Device
     base_gpu_id: int
@@ -109,6 +124,10 @@ class Settings(Struct, frozen=True):
     log_level: LogLevel
     log_requests: bool
     decode_log_interval: int
+    metrics_prefix: str
+    tracing: NoExport | OtlpExport
+    trace_prompts: bool
+    profile_dir: str
 
     def agreed(self) -> dict[str, str]:
         """The values that two services must share to work together."""
@@ -153,12 +172,10 @@ class Endpoint(Struct, frozen=True):
     address: str  # As ZeroMQ spells it.
     key: str  # The cluster's secret; empty for a link that is not encrypted.
 
+    @property
+    def is_tcp(self) -> bool:
+        """If not, both its ends have one launcher, which sees either end."""
+        return self.address.startswith("tcp:")
+
     def __repr__(self) -> str:
         return self.address
-
-
-class Addresses(Struct, frozen=True):
-    """Of the two services that listen. The scheduler listens on each; others use the first."""
-
-    scheduler: tuple[Endpoint, ...]
-    detokenizer: Endpoint

@@ -129,6 +129,7 @@ class Result(Tagged, frozen=True):
     epoch: Count
     step: Count
     dp_group: Count
+    ended_us: Count  # By the worker's wall clock.
     duration_us: Count
     draft_us: Count  # The part of it that went on drafting for the next step.
     slots: Int32

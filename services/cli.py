@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from outrider import __version__
 from outrider.errors import UserError
 
+SERVICES = "tokenizer", "scheduler", "worker", "detokenizer"
 USAGE = """\
 usage: outrider COMMAND [FLAG ...]
 
   serve        serve a model over HTTP
+  tokenizer, scheduler, worker, detokenizer
+               run one of the server's services
+  health       exit with 0 if a server or a service is well
   plan         report a model's memory on a device, without loading it
   train-draft  train a head that drafts tokens for a model
   bench        measure an OpenAI-compatible server
@@ -30,14 +34,23 @@ def main() -> None:
 def _run(words: Sequence[str]) -> None:
     # Commands import what they need, so that none pays for another's libraries.
     match words:
-        case ["serve", *rest] if "--help" in rest or "-h" in rest:
+        case [command, *rest] if command in ("serve", *SERVICES) and {"--help", "-h"} & {*rest}:
             from outrider.config.reference import help_text
 
-            print(help_text())
+            print(help_text(command))
         case ["serve", *rest]:
             from outrider.launch.serve import serve
 
             serve(rest)
+        case [command, *rest] if command in SERVICES:
+            from outrider.launch.alone import run_alone
+            from outrider.protocol.control import Role
+
+            run_alone(Role(command), rest)
+        case ["health", *rest]:
+            from outrider.launch.health import health
+
+            health(rest)
         case ["plan", *rest]:
             from outrider.plan.command import plan
 

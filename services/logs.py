@@ -9,6 +9,7 @@ from typing import TextIO, cast
 
 import structlog
 
+from outrider.protocol.base import TraceContext
 from outrider.protocol.settings import LogLevel
 
 
@@ -26,6 +27,15 @@ class Lines:
 
     def flush(self) -> None:
         pass
+
+
+def request_ids(rid: str, trace: TraceContext) -> dict[str, str]:
+    """The fields of a line that is about one request."""
+    return {"rid": rid, **trace_id(trace)}
+
+
+def trace_id(trace: TraceContext) -> dict[str, str]:
+    return {"trace_id": trace["traceparent"][3:35]} if trace else {}
 
 
 def configure(level: LogLevel, service: str, fields: Mapping[str, object] = {}) -> None:

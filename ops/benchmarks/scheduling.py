@@ -38,15 +38,19 @@ PEER = Process(Role.WORKER, 0, 1)
 
 
 class Wire:
-    """What the scheduler sees of its socket."""
+    """What the scheduler sees of its peers and its socket."""
 
     def __init__(self) -> None:
+        self.server = self
         self.arrived: list[bytes] = []
         self.sent: list[tuple[Role, int, bytes]] = []
 
     def pending(self) -> Iterator[tuple[Process, Message]]:
         arrived, self.arrived = self.arrived, []
         return ((PEER, decode(data)) for data in arrived)
+
+    def has(self, role: Role, rank: int) -> bool:
+        return True
 
     def send(self, role: Role, rank: int, message: Message) -> None:
         self.sent.append((role, rank, encode(message)))
@@ -74,7 +78,7 @@ class InstantWorker:
         self._lengths[slots] += counts
         ids = np.zeros(counts.sum(), np.int32)
         scores = Scores(ids + 5, ids.astype(np.float32), ids, ids[:0], np.zeros(0, np.float32))
-        step = header.epoch, header.step, self._group, 1000, 0
+        step = header.epoch, header.step, self._group, 1000, 1000, 0
         stays = self._admissions[slots]
         return Result(*step, slots, stays, positions, counts, drafted, counts - 1, scores, (), ())
 
@@ -98,8 +102,8 @@ def step_times(settings: Settings, steps: int, turnover: bool) -> list[float]:
     groups, random = settings.topology.dp_groups, Random(0)
     capacity = Capacity(CacheGroups(FullCache(ROWS * ROOM_TOKENS // settings.page_size, 1), ()), "")
     core, wire = Core(Limits.of(settings, capacity), epoch=1), Wire()
-    server: Any = wire
-    scheduler = Scheduler(PEER, settings, server, core)
+    peers: Any = wire
+    scheduler = Scheduler(settings, peers, core)
     workers = [InstantWorker(group) for group in range(groups)]
     results: list[bytes] = []
     keys, times, full_at = 0, list[float](), steps
@@ -127,10 +131,10 @@ def step_times(settings: Settings, steps: int, turnover: bool) -> list[float]:
 
 def _request(key: int, groups: int, random: Random, tokens: int) -> Submit:
     prompt = int32(random.choices(range(1000), k=random.randint(*PROMPT_TOKENS)))
-    rules = OutputRules(tokens, (2,), (), False, True, False)
+    rules = OutputRules(tokens, (2,), (), False, True, False, False)
     sampling, anywhere = Sampling(key, 1, 1, 1, 0, 1, 0, 0, 0), tuple(range(groups))
     return Submit(
-        key, 0, prompt, len(prompt), sampling, rules, Delivered.nothing(), anywhere, "", {}
+        key, "", 0, 0, prompt, len(prompt), sampling, rules, Delivered.nothing(), anywhere, "", {}
     )
 
 

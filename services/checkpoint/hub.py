@@ -68,8 +68,8 @@ def has_head_weights(folder: Path) -> bool:
     return has_weights(folder) or (folder / TORCH_FILE).exists()
 
 
-def fetch_tokenizer(source: str) -> Path:
-    return _fetch(source, "main", TOKENIZER_FILES, _is_whole)
+def fetch_tokenizer(source: str, revision: str = "main") -> Path:
+    return _fetch(source, revision, TOKENIZER_FILES, _is_whole)
 
 
 def _is_whole(folder: Path) -> bool:

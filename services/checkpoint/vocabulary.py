@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 from pathlib import Path
 
 from tokenizers import Tokenizer, processors
@@ -28,6 +29,7 @@ class Vocabulary:
             self.tokenizer = Tokenizer.from_str(source)
         except Exception as error:  # The library raises nothing more specific.
             raise UserError(f"{path} is not a tokenizer: {error}") from None
+        self.agreed = {"tokenizer.json": f"{zlib.crc32(source.encode()):08x}"}  # For a handshake.
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         if read_optional_json(folder / "tokenizer_config.json").get("add_bos_token") is True:

@@ -1,10 +1,10 @@
-"""Reading a command line and its config file into the values that the user gave."""
+"""Reading a command line, variables and a config file into the values that the user gave."""
 
 import difflib
 import json
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -17,6 +17,8 @@ from outrider.config.flags import Flag
 from outrider.errors import UserError
 
 CONFIG_VERSION = 1
+VARIABLE_PREFIX = "OUTRIDER_"
+_OTHER_VARIABLES = ("OUTRIDER_CPU_ISA",)
 
 T = TypeVar("T")
 
@@ -33,6 +35,10 @@ class Arguments:
     def get(self, flag: Flag[T], default: T) -> T:
         return cast(T, self.given.get(flag.name, default))
 
+    def without(self, unwanted: Iterable[Flag[Any]]) -> "Arguments":
+        names = {flag.name for flag in unwanted}
+        return Arguments({name: value for name, value in self.given.items() if name not in names})
+
 
 @dataclass(frozen=True, slots=True)
 class _Spelling:
@@ -43,18 +49,37 @@ class _Spelling:
         try:
             result = self.flag.read(value)
         except ValueError as error:
-            raise UserError(f"{self.flag.name} {value!r}: {error}") from None
+            shown = "" if self.flag in flags.SECRETS else f" {value!r}"
+            raise UserError(f"{self.flag.name}{shown}: {error}") from None
         return not result if self.inverted else result
 
 
-def parse(words: Sequence[str], extra: Sequence[Flag[Any]] = ()) -> Arguments:
+def parse(
+    words: Sequence[str], extra: Sequence[Flag[Any]] = (), variables: Mapping[str, str] = {}
+) -> Arguments:
     """`extra` are a command's own flags, which must be spelt in full."""
     given: dict[str, Any] = {}
     for name, value in _read_words(words, {flag.name: _Spelling(flag, False) for flag in extra}):
         given[name] = given.get(name, {}) | value if isinstance(value, dict) else value
+    given = _read_variables(variables) | given
     if path := given.get(flags.CONFIG.name):
         given = _read_config(user_path(str(path))) | given
     return Arguments(given)
+
+
+def unknown_variables(variables: Mapping[str, str]) -> Iterator[str]:
+    """A notice for each. They are not refused, since people keep their own under this prefix."""
+    known = _known()
+    for variable, name, _ in _flag_variables(variables):
+        if name not in known:
+            nearest = [_variable(each) for each in difflib.get_close_matches(name, known, n=1)]
+            hint = "".join(f"; did you mean {each}?" for each in nearest)
+            yield f"{variable} changes nothing: it names no flag{hint or '.'}"
+
+
+def without_flag_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    ours = {variable for variable, *_ in _flag_variables(variables)}
+    return {variable: value for variable, value in variables.items() if variable not in ours}
 
 
 def with_object(
@@ -79,6 +104,7 @@ def _read_words(
 ) -> Iterator[tuple[str, object]]:
     queue = deque(words)
     models: list[str] = []
+    after_secret = False
     while queue:
         word = queue.popleft()
         if not _is_flag(word):
@@ -89,12 +115,15 @@ def _read_words(
         spelling = extra.get(_plain(name)) or _look_up(name)
         if not equals:
             value = _take_value(spelling.flag, queue)
+        after_secret |= spelling.flag in flags.SECRETS
         if dot:
             value = _one_key(spelling.flag, key, value)
         if spelling.flag is flags.MODEL_PATH:
             models.append(value)
         else:
             yield spelling.flag.name, spelling.read(value)
+    if len(set(models)) > 1 and after_secret:
+        raise UserError("unexpected argument: there can be one model, and one value for each key")
     if len(set(models)) > 1:
         raise UserError(f"unexpected argument {models[1]!r}: the model is already {models[0]!r}")
     if models:
@@ -129,15 +158,20 @@ def _plain(typed: str) -> str:
     return typed.lower().replace("_", "-")
 
 
-def _look_up(typed: str) -> _Spelling:
-    """Underscores may stand for dashes, and any prefix that fits only one flag will do."""
+def _known() -> dict[str, _Spelling | str]:
+    """By name: an accepted flag, or why it is refused."""
     known: dict[str, _Spelling | str] = {
         name: reason for reason, names in flags.REFUSED.items() for name in names.split()
     }
     for flag in flags.accepted():
         known |= dict.fromkeys(flag.names.split(), _Spelling(flag, False))
         known |= dict.fromkeys(flag.opposites.split(), _Spelling(flag, True))
-    name = _plain(typed)
+    return known
+
+
+def _look_up(typed: str) -> _Spelling:
+    """Underscores may stand for dashes, and any prefix that fits only one flag will do."""
+    known, name = _known(), _plain(typed)
     fitting = [name] if name in known else [full for full in known if full.startswith(name)]
     if not fitting:
         nearest = difflib.get_close_matches(name, known, n=1)
@@ -150,12 +184,37 @@ def _look_up(typed: str) -> _Spelling:
     return found
 
 
+def _variable(flag_name: str) -> str:
+    return VARIABLE_PREFIX + flag_name.lstrip("-").upper().replace("-", "_")
+
+
+def _flag_variables(variables: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+    """Each with its flag's name and its value. An empty one is unset, as compose files need."""
+    for variable, value in sorted(variables.items()):
+        # Kubernetes sets these for a Service whose name starts with "outrider".
+        linked = re.search(r"_SERVICE_(HOST|PORT)|_PORT_\d|_PORT=tcp://", f"{variable}={value}")
+        ours = variable.upper().startswith(VARIABLE_PREFIX) and variable not in _OTHER_VARIABLES
+        if ours and value.strip() and not linked:
+            yield variable, _plain(f"--{variable[len(VARIABLE_PREFIX) :]}"), value.strip()
+
+
+def _read_variables(variables: Mapping[str, str]) -> dict[str, object]:
+    known, given = _known(), dict[str, object]()
+    for variable, name, value in _flag_variables(variables):
+        if name in known:
+            try:
+                _read_value(name, value, given)
+            except UserError as error:
+                raise UserError(f"{variable}: {error}") from None
+    return given
+
+
 def _read_config(path: Path) -> dict[str, object]:
     # Scalars stay as typed, as on a command line: YAML would turn a model named 1.10 into 1.1.
     try:
         document = yaml.compose(read_text(path), yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        raise UserError(f"{path} is not valid YAML: {_without_source(error)}") from None
     if document is None:
         return {}
     if not isinstance(document, yaml.MappingNode):
@@ -165,8 +224,17 @@ def _read_config(path: Path) -> dict[str, object]:
         try:
             _read_entry(str(key.value).strip().lstrip("-"), node, given)
         except (UserError, yaml.YAMLError, TypeError, ValueError) as error:
-            raise UserError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+            raise UserError(
+                f"{path}, line {key.start_mark.line + 1}: {_without_source(error)}"
+            ) from None
     return given
+
+
+def _without_source(error: Exception) -> str:
+    """YAML's own message quotes the line, which may hold a key."""
+    if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+        return f"{error.problem}, in line {mark.line + 1}, column {mark.column + 1}"
+    return " ".join(str(error).split())
 
 
 def _read_entry(name: str, node: yaml.Node, given: dict[str, object]) -> None:
@@ -182,14 +250,23 @@ def _read_entry(name: str, node: yaml.Node, given: dict[str, object]) -> None:
                 f"version {value} is not one that this release reads ({CONFIG_VERSION})"
             )
         return
-    refused = " ".join(flags.REFUSED.values()).split()
-    if _plain(f"--{name}") in refused and value.lower() in ("false", "no", "off"):
-        return  # It turns off something that is off.
-    spelling = _look_up(f"--{name}")
-    if spelling.flag is flags.CONFIG:
+    if _is_refused_and_off(f"--{name}", value):
+        return
+    if (flag := _look_up(f"--{name}").flag) is flags.CONFIG:
         raise UserError("a config file cannot name another")
-    if isinstance(node, yaml.SequenceNode) and spelling.flag.takes != "several":
-        raise UserError(f"{spelling.flag.name} takes one value, not a list")
-    result = spelling.read(value)
-    if given.setdefault(spelling.flag.name, result) != result:
-        raise UserError(f"{spelling.flag.name} is given twice, with different values")
+    if isinstance(node, yaml.SequenceNode) and flag.takes != "several":
+        raise UserError(f"{flag.name} takes one value, not a list")
+    _read_value(f"--{name}", value, given)
+
+
+def _is_refused_and_off(name: str, value: str) -> bool:
+    refused = " ".join(flags.REFUSED.values()).split()
+    return _plain(name) in refused and value.lower() in ("false", "no", "off")
+
+
+def _read_value(name: str, value: str, given: dict[str, object]) -> None:
+    if not _is_refused_and_off(name, value):
+        spelling = _look_up(name)
+        result = spelling.read(value)
+        if given.setdefault(spelling.flag.name, result) != result:
+            raise UserError(f"{spelling.flag.name} is given twice, with different values")

@@ -103,7 +103,36 @@ MAX_QUEUED_REQUESTS = Flag(
     "--max-queued-requests --max-num-queued-reqs",
     integer(0, 32768),
     "4096",
-    "Requests that may wait beyond the running limit; more get 503.",
+    "Requests that may wait beyond the running limit, in each tokenizer; more get 503.",
+)
+API_KEY = Flag(
+    "--api-key", values.secret, "none", "A bearer token for every route but health and metrics."
+)
+
+TOKENIZERS = Flag(
+    "--tokenizer-worker-num --api-server-count",
+    integer(1, 256),
+    "1",
+    "Tokenizer processes, which share the HTTP port.",
+)
+DETOKENIZERS = Flag("--detokenizer-worker-num", integer(1, 256), "1", "Detokenizer processes.")
+DETOKENIZER_PORT = Flag(
+    "--detokenizer-port",
+    integer(0, 65535),
+    "a free one",
+    "Where `outrider detokenizer` listens for tokenizers.",
+)
+HEALTH_PORT = Flag(
+    "--health-port",
+    integer(1, 65535),
+    "none",
+    "A port on `--host` whose `/health` covers just the processes that this command starts.",
+)
+HEALTH_TIMEOUT = Flag(
+    "--health-check-timeout",
+    integer(3, 86400),
+    "`SGLANG_HEALTH_CHECK_TIMEOUT`, or 20",
+    "Seconds of silence, or on one step, after which a process is unhealthy.",
 )
 
 DEVICE = Flag(
@@ -221,15 +250,21 @@ DISABLE_SHARED_MEMORY = switch(
 NNODES = Flag("--nnodes", integer(1, MOST_RANKS), "1", "Hosts, which get equal shares of ranks.")
 NODE_RANK = Flag("--node-rank", integer(0, MOST_RANKS), "0", "This host's number. 0 serves HTTP.")
 DIST_INIT_ADDR = Flag(
-    "--dist-init-addr --nccl-init-addr", values.address, "none", "`HOST:PORT` of node 0."
+    "--dist-init-addr --nccl-init-addr --scheduler-address",
+    values.address,
+    "none; for one service, 127.0.0.1:30100",
+    "`HOST:PORT` of the scheduler, which node 0 runs.",
 )
 MASTER_ADDR = Flag("--master-addr", text, "none", "That host alone.")
 MASTER_PORT = Flag("--master-port", integer(1, 65535), "29501", "That port alone.")
 CLUSTER_KEY = Flag(
     "--cluster-key",
     str.strip,
-    "`OUTRIDER_CLUSTER_KEY`",
+    "none",
     "A secret of 16 characters or more, the same on every host. Needed off loopback.",
+)
+CLUSTER_KEY_FILE = Flag(
+    "--cluster-key-file", text, "none", "A file with that key. If it is missing, one is made."
 )
 DIST_TIMEOUT = Flag(
     "--dist-timeout", values.positive, "600", "Seconds to wait for every rank to arrive."
@@ -383,13 +418,52 @@ CHECK_INVARIANTS = switch(
     "--check-invariants", "Audit every page after every step; slow, for debugging."
 )
 
+METRICS_PREFIX = Flag(
+    "--metrics-prefix",
+    values.metric_prefix,
+    "`outrider_`",
+    "Starts each metric's name; `sglang:` suits dashboards and autoscalers made for SGLang.",
+)
+ENABLE_TRACE = switch("--enable-trace", "Export traces, to `localhost:4317` unless told where.")
+OTLP_ENDPOINT = Flag(
+    "--otlp-traces-endpoint",
+    str.strip,
+    "the `OTEL_*` variables",
+    "Export traces to this OTLP collector.",
+)
+OTLP_SERVICE_NAME = Flag(
+    "--otlp-service-name",
+    text,
+    "`OTEL_SERVICE_NAME`, or outrider",
+    "Each service's `service.name` is this, a dash and its role.",
+)
+TRACE_SAMPLE_RATIO = Flag(
+    "--trace-sample-ratio",
+    values.share,
+    "`OTEL_TRACES_SAMPLER`, or 1",
+    "The share of requests to export, among those with no `traceparent`.",
+)
+TRACE_PROMPTS = switch(
+    "--trace-prompts", "Put each prompt's text in its trace and on `/dashboard`."
+)
+PROFILE_DIR = Flag(
+    "--profile-dir",
+    text,
+    "`SGLANG_TORCH_PROFILER_DIR`, or the temporary folder",
+    "Where `/start_profile` may write, on each worker's host.",
+)
+
+# No message may show their values.
+SECRETS = API_KEY, CLUSTER_KEY
+
 SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
     "Model": (
         MODEL_PATH, TOKENIZER_PATH, REVISION, SERVED_MODEL_NAME, LOAD_FORMAT, DTYPE, QUANTIZATION,
         CONTEXT_LENGTH, MODEL_OVERRIDES, EXTERNAL_MODEL_PACKAGE, CHAT_TEMPLATE, SAMPLING_DEFAULTS,
         RANDOM_SEED,
     ),
-    "HTTP": (HOST, PORT, STREAM_INTERVAL, INCREMENTAL_STREAMING, MAX_QUEUED_REQUESTS),
+    "HTTP": (HOST, PORT, STREAM_INTERVAL, INCREMENTAL_STREAMING, MAX_QUEUED_REQUESTS, API_KEY),
+    "Services": (TOKENIZERS, DETOKENIZERS, DETOKENIZER_PORT, HEALTH_PORT, HEALTH_TIMEOUT),
     "Kernels": (
         DEVICE, BASE_GPU_ID, KERNEL_BACKEND, DETERMINISTIC, CPU_THREADS, DISABLE_GRAPHS,
         GRAPH_MAX_SIZE, GRAPH_SIZES,
@@ -401,7 +475,7 @@ SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
     ),
     "Ranks and hosts": (
         TP_SIZE, DP_SIZE, DP_ATTENTION, ATTN_DP_SIZE, DISABLE_SHARED_MEMORY, NNODES, NODE_RANK,
-        DIST_INIT_ADDR, MASTER_ADDR, MASTER_PORT, CLUSTER_KEY, DIST_TIMEOUT,
+        DIST_INIT_ADDR, MASTER_ADDR, MASTER_PORT, CLUSTER_KEY, CLUSTER_KEY_FILE, DIST_TIMEOUT,
     ),
     "Experts": (
         EP_SIZE, EXPERT_PARALLEL, DISPATCHER, MOE_RUNNER, DRAFT_DISPATCHER, DRAFT_MOE_RUNNER,
@@ -414,6 +488,10 @@ SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
         DISABLE_ADAPTIVE, SPECULATIVE_CONFIG,
     ),
     "Files and logs": (CONFIG, LOG_LEVEL, LOG_REQUESTS, DECODE_LOG_INTERVAL, CHECK_INVARIANTS),
+    "Metrics, traces and profiles": (
+        METRICS_PREFIX, ENABLE_TRACE, OTLP_ENDPOINT, OTLP_SERVICE_NAME, TRACE_SAMPLE_RATIO,
+        TRACE_PROMPTS, PROFILE_DIR,
+    ),
 }  # fmt: skip
 
 
@@ -476,6 +554,8 @@ EQUIVALENT: tuple[Flag[Any], ...] = (
     switch("--enable-dp-lm-head", "Each attention group always has its own output head."),
     Flag("--moe-dense-tp-size", integer(1), "", "Dense MLPs are split within an attention group."),
     Flag("--deepep-mode", text, "", "A dispatcher is told of each step whether it is recorded."),
+    switch("--enable-metrics", "`/metrics` is always on; `--metrics-prefix sglang:` renames them."),
+    Flag("--trace-modules --collect-detailed-traces", text, "", "A trace always has every stage."),
 )
 
 # Variables of other servers that change nothing here, with what is logged when one is set.
@@ -494,14 +574,10 @@ REFUSED: Mapping[str, str] = {
     "prefill and decode run in one instance": """
         --disaggregation-mode --disaggregation-transfer-backend --disaggregation-bootstrap-port
         --disaggregation-ib-device --kv-transfer-config""",
-    "the server has no authentication; put it behind a proxy that does": """
-        --api-key --admin-api-key""",
+    "there is one key, --api-key, for every route": "--admin-api-key",
     "tool calls, reasoning and structured output are not parsed or enforced": """
         --tool-call-parser --enable-auto-tool-choice --reasoning-parser --grammar-backend
         --structured-outputs-config""",
-    "the server exports no metrics or traces; see /server_info": """
-        --enable-metrics --enable-trace --otlp-traces-endpoint --otlp-service-name --trace-modules
-        --collect-detailed-traces""",
     "a stalled step is reported by /health, not restarted": "--watchdog-timeout",
     "choose the GPU with --base-gpu-id or CUDA_VISIBLE_DEVICES": "--device-ids",
     "a prompt that is too long is refused, never cut": "--allow-auto-truncate",

@@ -10,19 +10,21 @@ import structlog
 
 from outrider.config import flags
 from outrider.config.arguments import Arguments
+from outrider.config.keys import MAKING_A_KEY, cluster_key, own_key
 from outrider.errors import UserError
 from outrider.protocol.settings import Endpoint
+from outrider.protocol.sockets import tcp_address
 from outrider.protocol.topology import part
 
-KEY_VARIABLE = "OUTRIDER_CLUSTER_KEY"
-SHORTEST_KEY = 16
-_MAKING_A_KEY = (
-    "make one with `openssl rand -hex 32`, and give it to every host as --cluster-key or "
-    + KEY_VARIABLE
-)
+LOCAL_SCHEDULER = "127.0.0.1", 30100
 _ADDRESS_FLAGS = flags.DIST_INIT_ADDR, flags.MASTER_ADDR, flags.MASTER_PORT
+LINK_FLAGS = *_ADDRESS_FLAGS, flags.CLUSTER_KEY, flags.CLUSTER_KEY_FILE
 
 log = structlog.get_logger()
+
+
+class UnknownHost(UserError):
+    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,29 +57,50 @@ def remote_endpoints(args: Arguments) -> tuple[Endpoint, ...]:
     if (found := launchers(args)).count == 1:
         return ()
     host, port = _address(args, found)
-    try:
-        entries = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        raise UserError(f"--dist-init-addr: {host!r} is not a known host") from None
-    ip = ipaddress.ip_address(min(entries, key=lambda e: e[0] != socket.AF_INET)[4][0])
-    if ip.is_unspecified:
+    if (ip := ip_of(host)).is_unspecified:
         raise UserError(f"--dist-init-addr {host}: give the address at which others reach node 0")
     if ip.is_loopback and found.nodes > 1 and host not in ("localhost", str(ip)):
         log.warning(f"{host} is {ip} here, which no other host can reach; give node 0's address")
-    key = args.get(flags.CLUSTER_KEY, os.environ.get(KEY_VARIABLE, "").strip())
-    if not key and not ip.is_loopback:
-        raise UserError(f"{host} is off loopback, so links there need a key: {_MAKING_A_KEY}")
-    if 0 < len(key) < SHORTEST_KEY:
-        raise UserError(f"the cluster key has under {SHORTEST_KEY} characters: {_MAKING_A_KEY}")
-    return (Endpoint(f"tcp://{ip if ip.version == 4 else f'[{ip}]'}:{port}", key),)
+    if not (key := cluster_key(args)) and not ip.is_loopback:
+        raise _needs_a_key(host)
+    return (Endpoint(tcp_address(str(ip), port), key),)
+
+
+def scheduler_link(args: Arguments) -> tuple[str, int, str]:
+    """For a service that starts alone: the host, which may have no address yet, port and key."""
+    named = flags.DIST_INIT_ADDR in args or flags.MASTER_ADDR in args
+    host, port = _address(args, launchers(args)) if named else LOCAL_SCHEDULER
+    if not (key := cluster_key(args)) and not is_loopback(host):
+        raise _needs_a_key(host)
+    return host, args.get(flags.MASTER_PORT, port), key or own_key()
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    try:
+        entries = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise UnknownHost(f"--dist-init-addr: {host!r} is not a known host") from None
+    return ipaddress.ip_address(min(entries, key=lambda e: e[0] != socket.AF_INET)[4][0])
+
+
+def _needs_a_key(host: str) -> UserError:
+    return UserError(f"{host} is off loopback, so links there need a key: {MAKING_A_KEY}")
 
 
 def host_notices(args: Arguments) -> Iterator[str]:
     found = launchers(args)
-    for flag in (*_ADDRESS_FLAGS, flags.CLUSTER_KEY):
+    for flag in LINK_FLAGS:
         if flag in args and found.count == 1:
             yield f"{flag.name} changes nothing: there is one host."
-    if found.index and (given := [f.name for f in flags.SECTIONS["HTTP"] if f in args]):
+    fronts = *flags.SECTIONS["HTTP"], flags.TOKENIZERS, flags.DETOKENIZERS
+    if found.index and (given := [flag.name for flag in fronts if flag in args]):
         yield f"{', '.join(given)} change nothing here: only the first launcher serves HTTP."
 
 

@@ -10,6 +10,7 @@ from outrider.config.experts import expert_notices
 from outrider.config.hosts import host_notices
 from outrider.config.resolve import external_package, with_objects
 from outrider.config.speculation import draft_layers, speculation_notices
+from outrider.config.tracing import tracing_notices
 from outrider.protocol.models import has_experts
 from outrider.protocol.settings import Settings
 
@@ -17,15 +18,15 @@ from outrider.protocol.settings import Settings
 def notices(args: Arguments, settings: Settings) -> Iterator[str]:
     """A line for each flag that was mapped, or could not have its full effect."""
     args = with_objects(args)
-    for flag in flags.EQUIVALENT:
-        if flag in args:
-            yield f"{flag.name} changes nothing here. {flag.help}"
+    yield from service_notices(args)
     for name, help in flags.EQUIVALENT_VARIABLES.items():
         if os.environ.get(name, "").strip().lower() in ("1", "true"):
             yield f"{name} changes nothing here. {help}"
     yield from speculation_notices(args, settings.drafter)
     yield from _rank_notices(args, settings)
     yield from host_notices(args)
+    if flags.DETOKENIZER_PORT in args:
+        yield "--detokenizer-port changes nothing: only `outrider detokenizer` listens on TCP."
     drafting = draft_layers(settings.drafter, settings.model)
     sparse = has_experts(settings.model.layers), has_experts(drafting)
     yield from expert_notices(args, settings, sparse)
@@ -47,6 +48,14 @@ def notices(args: Arguments, settings: Settings) -> Iterator[str]:
         )
     if flags.QUANTIZATION in args and settings.quantization != "int8":
         yield "--quantization changes nothing: the format is read from the checkpoint."
+
+
+def service_notices(args: Arguments) -> Iterator[str]:
+    """Those that depend on no model."""
+    for flag in flags.EQUIVALENT:
+        if flag in args:
+            yield f"{flag.name} changes nothing here. {flag.help}"
+    yield from tracing_notices(args)
 
 
 def _rank_notices(args: Arguments, settings: Settings) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import Any
 from outrider.config import flags
 from outrider.config.arguments import CONFIG_VERSION
 from outrider.config.flags import Flag
+from outrider.config.roles import reader_of
 
 _INTRODUCTION = f"""\
 # Flags of `outrider serve`
@@ -16,8 +17,12 @@ The first name is SGLang's where it has one; the others are aliases, mostly vLLM
 fits one flag works (`--mem-fraction`), underscores may stand for dashes, and counts take a suffix:
 `8k` is 8,000 and `8K` is 8,192.
 
-`--config FILE` reads the same flags from YAML. The command line overrides the file, and a null
-value counts as left out. `version` is the file format's, and may be left out for 1.
+Each flag is also a variable, under any of its full names: `OUTRIDER_PAGE_SIZE=64`. An empty one
+counts as unset. `--config FILE` reads flags from YAML, where a null value counts as left out. The
+command line overrides variables, which override the file. `version` is the file format's, and may
+be left out for 1.
+
+"Read by" is the service that needs the flag when [each is started alone](deployment.md).
 
 ```yaml
 version: {CONFIG_VERSION}
@@ -26,6 +31,9 @@ port: 8000
 disable-radix-cache: true
 ```
 """
+
+
+_VARIABLES = "Each flag is also a variable, such as OUTRIDER_LOG_LEVEL=debug."
 
 
 def _quoted(names: str) -> str:
@@ -39,8 +47,11 @@ def _described(flag: Flag[Any]) -> str:
 def markdown() -> str:
     lines = [_INTRODUCTION]
     for title, section in flags.SECTIONS.items():
-        lines += [f"## {title}", "", "| Flag | Default | Meaning |", "| --- | --- | --- |"]
-        lines += [f"| {_quoted(f.names)} | {f.default} | {_described(f)} |" for f in section]
+        lines += [f"## {title}", "", "| Flag | Default | Meaning | Read by |", "| --- " * 4 + "|"]
+        lines += [
+            f"| {_quoted(f.names)} | {f.default} | {_described(f)} | {reader_of(f)} |"
+            for f in section
+        ]
         lines.append("")
     lines += ["## Accepted, with one log line", "", "| Flag | Here |", "| --- | --- |"]
     lines += [f"| {_quoted(flag.names)} | {flag.help} |" for flag in flags.EQUIVALENT]
@@ -50,15 +61,20 @@ def markdown() -> str:
     return "\n".join(lines) + "\n"
 
 
-def help_text() -> str:
-    lines = ["usage: outrider serve [MODEL] [FLAG ...]"]
+def help_text(command: str = "serve") -> str:
+    """Of `serve`, or of one service."""
+    model = " [MODEL]" * (command in ("serve", "worker"))
+    lines = [f"usage: outrider {command}{model} [FLAG ...]", "", _VARIABLES]
     sections = {
         **flags.SECTIONS,
         "Accepted for scripts written for other servers": flags.EQUIVALENT,
     }
     for title, section in sections.items():
-        lines += ["", f"{title}:"]
-        for flag in section:
+        own = [
+            flag for flag in section if command == "serve" or reader_of(flag) in (command, "all")
+        ]
+        lines += ["", f"{title}:"] if own else []
+        for flag in own:
             stated = flag.default and flag.takes != "nothing"
             default = f" Default: {flag.default}." if stated else ""
             description = (_described(flag) + default).replace("`", "")

@@ -35,23 +35,16 @@ from outrider.config.flags import Flag
 from outrider.config.hosts import launchers
 from outrider.config.layouts import check_layout, requested_topology
 from outrider.config.machine import Machine, inspect
+from outrider.config.roles import service_fields
 from outrider.config.sizing import derive_sizes, recorded_sizes
 from outrider.config.speculation import draft_layers, resolve_drafter, with_speculative_config
 from outrider.errors import UserError
 from outrider.protocol.drafters import HeadSpec
 from outrider.protocol.models import DType, LayerSpec, ModelSpec, has_experts
-from outrider.protocol.settings import KernelBackend, KvDType, LogLevel, Settings
+from outrider.protocol.settings import KernelBackend, KvDType, Settings
 from outrider.protocol.topology import Topology
 
 PACKAGE_VARIABLE = "SGLANG_EXTERNAL_MODEL_PACKAGE"
-
-
-def log_level(args: Arguments) -> LogLevel:
-    return cast(LogLevel, args.get(flags.LOG_LEVEL, "info"))
-
-
-def listen_address(args: Arguments) -> tuple[str, int]:
-    return args.get(flags.HOST, "127.0.0.1"), args.get(flags.PORT, 30000)
 
 
 def inspect_machine(args: Arguments) -> Machine:
@@ -107,7 +100,6 @@ def describe(args: Arguments, machine: Machine) -> Settings:
     slow = "torch" in (backend, *(each.runner for each in used))
     exact = not slow and (backend == "native" or args.get(flags.DETERMINISTIC, False))
     recorded = not slow and not args.get(flags.DISABLE_GRAPHS, False)
-    host, port = listen_address(args)
     return Settings(
         version=__version__,
         model_path=source,
@@ -129,11 +121,6 @@ def describe(args: Arguments, machine: Machine) -> Settings:
         random_seed=args.get(flags.RANDOM_SEED, secrets.randbits(31)),
         drafter=drafter,
         speculation=speculation,
-        host=host,
-        port=port,
-        stream_interval=args.get(flags.STREAM_INTERVAL, 1),
-        incremental_streaming_output=args.get(flags.INCREMENTAL_STREAMING, False),
-        max_queued_requests=args.get(flags.MAX_QUEUED_REQUESTS, 4096),
         device=machine.device,
         base_gpu_id=args.get(flags.BASE_GPU_ID, 0),
         kernel_backend=backend,
@@ -143,7 +130,6 @@ def describe(args: Arguments, machine: Machine) -> Settings:
             recorded_sizes(args, machine.device, sizes.max_running_requests) if recorded else ()
         ),
         topology=topology,
-        dist_timeout=args.get(flags.DIST_TIMEOUT, 600.0),
         disable_custom_all_reduce=args.get(flags.DISABLE_SHARED_MEMORY, False),
         target_moe=moe[0],
         draft_moe=moe[1],
@@ -157,10 +143,7 @@ def describe(args: Arguments, machine: Machine) -> Settings:
         chunked_prefill_size=sizes.chunked_prefill_size,
         disable_radix_cache=args.get(flags.DISABLE_RADIX_CACHE, False),
         disable_overlap_schedule=args.get(flags.DISABLE_OVERLAP, False),
-        check_invariants=args.get(flags.CHECK_INVARIANTS, False),
-        log_level=log_level(args),
-        log_requests=args.get(flags.LOG_REQUESTS, False),
-        decode_log_interval=args.get(flags.DECODE_LOG_INTERVAL, 40),
+        **service_fields(args),
     )
 
 

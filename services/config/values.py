@@ -15,6 +15,21 @@ def text(value: str) -> str:
     return value
 
 
+def secret(value: str) -> str:
+    """An empty one is most likely a variable that was never set."""
+    if not re.fullmatch(r"[!-~]+", value.strip()):
+        raise ValueError("expected ASCII letters, digits or punctuation, without spaces")
+    return value.strip()
+
+
+def metric_prefix(value: str) -> str:
+    if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_:]*", prefix := value.strip()):
+        raise ValueError("expected letters, digits, _ and :, such as sglang:")
+    if prefix.lower() in ("sglang", "sglang:"):
+        return "sglang:"
+    return prefix if prefix.endswith(("_", ":")) else f"{prefix}_"
+
+
 def name(value: str) -> str:
     return text(value).strip().lower().replace("-", "_")
 
@@ -27,7 +42,8 @@ def address(value: str) -> tuple[str, int]:
 
 
 def boolean(value: str) -> bool:
-    return choice({"true": True, "false": False}, yes=True, no=False, on=True, off=False)(value)
+    others = {"yes": True, "no": False, "on": True, "off": False, "1": True, "0": False}
+    return choice({"true": True, "false": False}, **others)(value)
 
 
 def integer(low: int, high: int = 2**31 - 1) -> Callable[[str], int]:
@@ -51,6 +67,12 @@ def fraction(value: str) -> float:
     if not 0 < number <= 1:
         raise ValueError("expected a number above 0 and at most 1")
     return number
+
+
+def share(value: str) -> float:
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-\d+)?", value.strip().lower()) or float(value) > 1:
+        raise ValueError("expected a number from 0 to 1")
+    return float(value)
 
 
 def positive(value: str) -> float:

@@ -1,11 +1,15 @@
 """From `Tokens` to `Text`, without I/O."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
+import structlog
+
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.detokenizer.output import Output
+from outrider.logs import request_ids
 from outrider.protocol.outputs import (
     Admitted,
     Closed,
@@ -13,7 +17,11 @@ from outrider.protocol.outputs import (
     Logprob,
     Notice,
     Opened,
+    Preempted,
+    Prefilled,
     PromptScored,
+    Stage,
+    StageName,
     StoppedByString,
     Text,
     Tokens,
@@ -22,6 +30,8 @@ from outrider.protocol.requests import Stop
 from outrider.protocol.scores import Scores
 
 LOWEST_LOGPROB = -9999.0  # What OpenAI reports for an impossible token; JSON has no infinity.
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,38 +45,49 @@ class Detokenizer:
         self.outputs: dict[int, Output] = {}
         self._vocabulary = vocabulary
         self._stream_interval = stream_interval
+        self._first_token_us: dict[int, int] = {}
 
-    def handle(self, tokens: Tokens) -> Replies:
+    def handle(self, tokens: Tokens, clock_us: Callable[[], int]) -> Replies:
         """Anything for a request that has finished here is late, and dropped."""
+        arrived_us = clock_us()
         for notice in tokens.notices:
-            self._note(notice)
-        self._add_rows(tokens)
+            self._note(notice, tokens.sent_us)
+        self._add_rows(tokens, arrived_us)
         stops: list[Stop] = []
         deltas: defaultdict[int, list[Delta]] = defaultdict(list)
         for key in [*(notice.key for notice in tokens.notices), *tokens.keys.tolist()]:
-            output = self.outputs.get(key)
-            if output is None or (output.running and output.unsent_tokens < self._stream_interval):
+            if (output := self.outputs.get(key)) is None:
                 continue
-            deltas[output.origin].append(output.take())
             if not output.running:
-                del self.outputs[key]
-            if isinstance(output.state, StoppedByString):  # The scheduler sees other ends itself.
-                stops.append(Stop(key))
+                start_us = self._first_token_us.pop(key, arrived_us)
+                own = Stage(StageName.DETOKENIZE, start_us, clock_us(), {})
+                stages = *output.timeline.stages(output.admitted, tokens.sent_us), own
+                deltas[output.opened.origin].append(self.outputs.pop(key).take(stages))
+                log.debug("Request finished", **request_ids(output.opened.rid, output.opened.trace))
+                if isinstance(output.state, StoppedByString):  # The scheduler sees other ends.
+                    stops.append(Stop(key))
+            elif output.unsent_tokens >= self._stream_interval:
+                deltas[output.opened.origin].append(output.take(()))
         return Replies(stops, {rank: Text(tuple(some)) for rank, some in deltas.items()})
 
-    def _note(self, notice: Notice) -> None:
+    def _note(self, notice: Notice, now_us: int) -> None:
         if isinstance(notice, Opened):
-            self.outputs[notice.key] = Output(notice, self._vocabulary)
+            self.outputs[notice.key] = Output(notice, now_us, self._vocabulary)
         elif output := self.outputs.get(notice.key):
             match notice:
                 case Admitted():
                     output.admitted = notice
+                    output.timeline.admit(now_us)
+                case Prefilled():
+                    output.timeline.prefill(notice)
+                case Preempted():
+                    output.timeline.preempt(now_us)
                 case PromptScored():
                     output.add_prompt_logprobs(_logprobs(notice.scores))
                 case Closed():
                     output.end(notice.state)
 
-    def _add_rows(self, tokens: Tokens) -> None:
+    def _add_rows(self, tokens: Tokens, arrived_us: int) -> None:
         outputs = [self.outputs.get(key) for key in tokens.keys.tolist()]
         wanted = any(output and output.rules.logprobs for output in outputs)
         logprobs = _logprobs(tokens.scores) if wanted else []
@@ -76,11 +97,15 @@ class Detokenizer:
         for output, count, drafted, accepted in zip(outputs, *columns, strict=True):
             start, end = end, end + count
             if output:
+                if not output.steps:
+                    self._first_token_us[output.opened.key] = arrived_us
                 output.steps += 1
                 output.drafted += drafted
                 output.accepted += accepted
+                output.timeline.sample(tokens.steps[0], count, drafted, accepted)
                 for i in range(start, end):
-                    output.add(token_ids[i], logprobs[i : i + 1] if output.rules.logprobs else ())
+                    entry = logprobs[i : i + 1] if output.rules.logprobs else ()
+                    output.add(token_ids[i], entry, i - start < accepted)
 
 
 def _logprobs(scores: Scores) -> list[Logprob]:

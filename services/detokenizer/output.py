@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.detokenizer.stops import StopStrings
+from outrider.detokenizer.timeline import Timeline
 from outrider.protocol.outputs import (
     Admitted,
     Delta,
@@ -12,6 +13,7 @@ from outrider.protocol.outputs import (
     Opened,
     ReachedLength,
     Running,
+    Stage,
     State,
     StoppedByString,
     StoppedByToken,
@@ -20,8 +22,9 @@ from outrider.protocol.outputs import (
 
 
 class Output:
-    def __init__(self, opened: Opened, vocabulary: Vocabulary) -> None:
-        self.origin = opened.origin
+    def __init__(self, opened: Opened, opened_us: int, vocabulary: Vocabulary) -> None:
+        self.opened = opened
+        self.timeline = Timeline(opened_us)
         self.rules = rules = opened.rules
         self.state: State = Running()
         self.admitted = Admitted(opened.key, 0, 0, 0)
@@ -34,11 +37,13 @@ class Output:
         self._text = ""
         self._token_ids: list[int] = []
         self._logprobs: list[Logprob] = []
+        self._draft_marks: list[bool] = []
         self._prompt_logprobs: list[Logprob] = []
         # After a fault, rebuild the state that the client's text came from, and skip that text.
         for token_id in opened.delivered.token_ids.tolist():
-            self.add(token_id, ())
-        self._text, self._token_ids = self._text[opened.delivered.text_chars :], []
+            self.add(token_id, (), False)
+        self._text = self._text[opened.delivered.text_chars :]
+        self._token_ids, self._draft_marks = [], []
 
     @property
     def running(self) -> bool:
@@ -51,7 +56,7 @@ class Output:
     def add_prompt_logprobs(self, logprobs: Sequence[Logprob]) -> None:
         self._prompt_logprobs += logprobs
 
-    def add(self, token_id: int, logprobs: Sequence[Logprob]) -> None:
+    def add(self, token_id: int, logprobs: Sequence[Logprob], was_draft: bool) -> None:
         """`logprobs` holds the token's entry, if the request wants one."""
         if not self.running:
             return
@@ -62,6 +67,8 @@ class Output:
         self._count += 1
         self._token_ids.append(token_id)
         self._logprobs += logprobs
+        if rules.draft_marks:
+            self._draft_marks.append(was_draft)
         stops = token_id in rules.stop_token_ids
         if token_id not in self._hidden and (rules.keep_stop or not stops):
             self._write(self._utf8.decode(self._vocabulary.token_bytes(token_id)))
@@ -78,7 +85,7 @@ class Output:
             self._text += self._stops.release()
             self.state = state
 
-    def take(self) -> Delta:
+    def take(self, stages: Sequence[Stage]) -> Delta:
         admitted = self.admitted
         usage = Usage(
             self._count,
@@ -89,9 +96,11 @@ class Output:
             self.drafted,
             self.accepted,
         )
-        new = tuple(self._token_ids), tuple(self._logprobs), tuple(self._prompt_logprobs)
-        delta = Delta(admitted.key, self._text, *new, usage, self.state)
-        self._text, self._token_ids, self._logprobs, self._prompt_logprobs = "", [], [], []
+        new = tuple(self._token_ids), tuple(self._logprobs), tuple(self._draft_marks)
+        scored = tuple(self._prompt_logprobs)
+        delta = Delta(admitted.key, self._text, *new, scored, usage, self.state, tuple(stages))
+        self._text, self._token_ids, self._logprobs = "", [], []
+        self._draft_marks, self._prompt_logprobs = [], []
         return delta
 
     def _write(self, piece: str) -> None:

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from outrider.config.arguments import without_flag_variables
 from outrider.errors import UserError
 
 TIMEOUT_S = 600
@@ -40,10 +42,12 @@ class BackgroundServer:
 def background_server(flags: Sequence[str]) -> Iterator[BackgroundServer]:
     """Its log is shown only if it fails."""
     command = [sys.executable, "-m", "outrider", "serve", "--port", "0", "--log-level", "warning"]
-    started = time.monotonic()
+    started, own = time.monotonic(), without_flag_variables(os.environ)
     with (
         tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, stderr=log) as process,
+        subprocess.Popen(
+            [*command, *flags], stdout=subprocess.PIPE, stderr=log, env=own
+        ) as process,
     ):
         try:
             assert process.stdout

@@ -20,7 +20,16 @@ import structlog
 
 from outrider import logs
 from outrider.errors import UserError
-from outrider.launch.contract import Assignment, Exited, Report, ServiceContext, Started, Stopped
+from outrider.launch.contract import (
+    Alive,
+    Assignment,
+    Exited,
+    Report,
+    ServiceContext,
+    Started,
+    Stopped,
+)
+from outrider.launch.pulse import Pulse
 from outrider.lazy_memory import trim_heap
 from outrider.protocol.codec import ProtocolError
 from outrider.protocol.control import Role
@@ -60,11 +69,11 @@ def _serve(module: str, lifeline: socket.socket) -> NoReturn:
     except (OSError, msgspec.DecodeError):  # The launcher has gone already.
         os._exit(1)
     threading.Thread(target=_follow_launcher, args=(lifeline, job.run_folder), daemon=True).start()
-    has_peers = job.role is Role.WORKER and job.settings.topology.ranks > 1
-    level = job.settings.log_level
-    if has_peers and job.settings.topology.local_rank(job.rank) and level != "debug":
+    level, topology = job.launch.settings.log_level, job.launch.settings.topology
+    has_peers = job.role is Role.WORKER and topology.ranks > 1
+    if has_peers and topology.local_rank(job.rank) and level != "debug":
         level = "error"  # It would only repeat what the host's first rank says.
-    logs.configure(level, job.role.value, {"rank": job.rank} if has_peers else {})
+    logs.configure(level, job.role.value, {"rank": job.rank} if has_peers or job.rank else {})
 
     def started() -> None:
         gc.freeze()  # What start-up built stays, so later collections need not walk it.
@@ -76,7 +85,8 @@ def _serve(module: str, lifeline: socket.socket) -> NoReturn:
         _report(lifeline, Stopped(reason))
         os._exit(1)
 
-    place = this_process(job.role, job.rank), job.settings, job.addresses, job.listeners
+    pulse = Pulse(lambda: _report(lifeline, Alive(), socket.MSG_DONTWAIT))
+    place = this_process(job.role, job.rank), job.launch, pulse
     try:
         importlib.import_module(module).run(ServiceContext(*place, started, fail))
     except (UserError, ProtocolError) as error:
@@ -88,9 +98,9 @@ def _serve(module: str, lifeline: socket.socket) -> NoReturn:
     os._exit(0)
 
 
-def _report(lifeline: socket.socket, message: Report) -> None:
+def _report(lifeline: socket.socket, message: Report, flags: int = 0) -> None:
     with suppress(OSError):
-        lifeline.sendall(msgspec.json.encode(message) + b"\n")
+        lifeline.sendall(msgspec.json.encode(message) + b"\n", flags)
 
 
 def _follow_launcher(lifeline: socket.socket, run_folder: str) -> None:

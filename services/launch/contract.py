@@ -3,32 +3,51 @@
 The pair is also a lifeline: each end learns of the other's death, by any cause, when it closes.
 """
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
 from msgspec import Struct
 
+from outrider.launch.pulse import Pulse
+from outrider.protocol.client import Client
 from outrider.protocol.control import Process, Role
-from outrider.protocol.settings import Addresses, Settings
+from outrider.protocol.settings import Endpoint, Settings
+from outrider.protocol.sockets import Context
+
+
+class Launch(Struct, frozen=True):
+    """What all of a launcher's services are given."""
+
+    settings: Settings
+    scheduler: tuple[Endpoint, ...]  # It listens on each; others use the first.
+    flags: dict[str, str]  # As in an `Offer`.
+    listeners: tuple[int, ...]  # Descriptors of HTTP sockets, which tokenizers inherit.
+    api_key: str  # Empty for none. Unlike `Settings`, it is never shown.
+
+    def __repr__(self) -> str:
+        return "Launch(...)"
 
 
 class Assignment(Struct, frozen=True):
     role: Role
     rank: int
-    settings: Settings
-    addresses: Addresses
+    launch: Launch
     run_folder: str  # Holds the sockets; whoever outlives the others removes it.
-    listeners: tuple[int, ...]  # Descriptors of HTTP sockets that this service inherits.
 
     @property
     def name(self) -> str:
-        topology = self.settings.topology
+        topology = self.launch.settings.topology
         several = self.role is Role.WORKER and topology.ranks > 1
         return f"the {self.role}" + f" of {topology.named(self.rank)}" * several
 
 
 class Started(Struct, frozen=True, tag=True):
+    pass
+
+
+class Alive(Struct, frozen=True, tag=True):
     pass
 
 
@@ -43,7 +62,7 @@ class Exited(Struct, frozen=True, tag=True):
     code: int  # A signal's number is negative.
 
 
-Report = Started | Stopped | Exited
+Report = Started | Alive | Stopped | Exited
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +70,26 @@ class ServiceContext:
     """The argument of each service's `run`."""
 
     process: Process
-    settings: Settings
-    addresses: Addresses
-    listeners: tuple[int, ...]
+    launch: Launch
+    pulse: Pulse
     started: Callable[[], None]  # To call once the service can do its work.
     fail: Callable[[str], NoReturn]  # Ends the process with that reason, from any thread.
+
+    @property
+    def settings(self) -> Settings:
+        return self.launch.settings
+
+    @property
+    def scheduler(self) -> tuple[Endpoint, ...]:
+        return self.launch.scheduler
+
+    def connect(self, sockets: Context) -> Client:
+        greeting = self.process, self.settings.agreed(), self.settings.dist_timeout
+        return Client(sockets, self.scheduler[0], *greeting)
+
+    def follow(self, scheduler: Client) -> None:
+        """A service of another launcher has only its link to learn that the scheduler has ended."""
+        if self.scheduler[0].is_tcp:
+            threading.Thread(
+                target=lambda: self.fail(scheduler.wait_until_lost()), daemon=True
+            ).start()

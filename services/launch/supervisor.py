@@ -14,7 +14,7 @@ from typing import NoReturn
 import msgspec
 
 from outrider.errors import UserError
-from outrider.launch.contract import Assignment, Exited, Report, Started, Stopped
+from outrider.launch.contract import Alive, Assignment, Exited, Report, Started, Stopped
 from outrider.protocol.control import Role
 
 STOP_TIMEOUT_S = 3.0
@@ -25,7 +25,7 @@ class _Lifeline:
         self, job: Assignment, end: socket.socket, process: subprocess.Popen[bytes]
     ) -> None:
         self.socket = end
-        self._name = job.name
+        self.name = job.name
         self._process = process
         with suppress(OSError):  # If it has died already, `next_report` says how.
             end.sendall(msgspec.json.encode(job) + b"\n")
@@ -33,7 +33,7 @@ class _Lifeline:
     def fileno(self) -> int:
         return self.socket.fileno()
 
-    def next_report(self) -> Started | Stopped:
+    def next_report(self) -> Started | Alive | Stopped:
         # Unbuffered, so that a report cannot hide from `select` behind an earlier one.
         line = b""
         with suppress(OSError), self.socket.makefile("rb", buffering=0) as reports:
@@ -49,7 +49,7 @@ class _Lifeline:
         how = (
             f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
         )
-        return Stopped(f"{self._name} (pid {report.pid}) {how}")
+        return Stopped(f"{self.name} (pid {report.pid}) {how}")
 
     def wait_until_closed(self, deadline: float) -> bool:
         with suppress(ConnectionError):
@@ -67,6 +67,7 @@ class _Service:
         self.role = jobs[0].role
         ours, theirs = zip(*(socket.socketpair() for _ in jobs), strict=True)
         descriptors = [end.fileno() for end in theirs]
+        inherited = jobs[0].launch.listeners if self.role is Role.TOKENIZER else ()
         quiet_pools = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
         self._process = subprocess.Popen(
             [
@@ -78,7 +79,7 @@ class _Service:
                 *map(str, descriptors),
             ],
             stdin=subprocess.DEVNULL,
-            pass_fds=(*descriptors, *jobs[0].listeners),
+            pass_fds=(*descriptors, *inherited),
             env=quiet_pools | dict(os.environ),
             process_group=0,  # Ctrl-C reaches only the launcher, which stops them in order.
         )
@@ -102,6 +103,7 @@ class _Service:
 class Supervisor:
     def __init__(self) -> None:
         self._services: list[_Service] = []
+        self._heard: dict[_Lifeline, float] = {}  # Empty until all have started.
 
     def start(self, jobs: Sequence[Assignment]) -> None:
         """They have one role."""
@@ -117,9 +119,20 @@ class Supervisor:
                     case Started():
                         starting.remove(lifeline)
                         if not starting:
+                            self._heard = dict.fromkeys(lifelines, time.monotonic())
                             on_ready()
+                    case Alive() if not starting:
+                        self._heard[lifeline] = time.monotonic()
                     case Stopped(reason):
                         raise UserError(reason)
+
+    def ailment(self, timeout_s: float) -> str:
+        """Empty if all are well. Any thread may ask."""
+        if not (heard := self._heard):
+            return "starting"
+        lifeline, when = min(heard.items(), key=lambda entry: entry[1])
+        silent_s = time.monotonic() - when
+        return f"{lifeline.name} has been silent for {silent_s:.0f} s" * (silent_s > timeout_s)
 
     def stop(self) -> None:
         """Senders go before those they send to; the tokenizer first, to tell its clients."""

@@ -1,6 +1,7 @@
 """The command line of `outrider plan`, and its report."""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,8 @@ from outrider.config.arguments import Arguments, parse
 from outrider.config.footprint import cache_groups, gib
 from outrider.config.machine import Machine, inspect
 from outrider.config.notices import notices
-from outrider.config.resolve import describe, inspect_machine, log_level
+from outrider.config.resolve import describe, inspect_machine
+from outrider.config.roles import log_level
 from outrider.plan.shares import rank_report, rank_table
 from outrider.protocol.settings import Settings
 
@@ -41,7 +43,7 @@ def plan(words: Sequence[str]) -> None:
         return
     report: Report = {"fits": False}
     try:
-        args = parse(words, extra=(JSON, DEVICE_MEMORY))
+        args = parse(words, (JSON, DEVICE_MEMORY), os.environ)
         logs.configure(log_level(args), "plan")
         settings = describe(args, _machine(args))
         for notice in notices(args, settings):

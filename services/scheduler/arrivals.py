@@ -1,6 +1,7 @@
 """Start-up: waiting for every rank, introducing them, and finding the capacity that they share."""
 
 import time
+from collections.abc import Sequence
 from typing import NoReturn
 
 import structlog
@@ -8,9 +9,10 @@ from msgspec.structs import replace
 
 from outrider.errors import UserError
 from outrider.protocol.control import Arrived, Capacity, Meet, Process, Ready, Refused, Role
+from outrider.protocol.server import Server
 from outrider.protocol.settings import Settings
-from outrider.protocol.sockets import Server
 from outrider.protocol.topology import Topology
+from outrider.scheduler.peers import Peers
 
 REMINDER_S = 15
 # A worker's launcher knows why it ended, and this gives it time to say so first.
@@ -20,8 +22,9 @@ log = structlog.get_logger()
 
 
 class Arrivals:
-    def __init__(self, server: Server, settings: Settings) -> None:
-        self._server = server
+    def __init__(self, peers: Peers, settings: Settings) -> None:
+        self._peers = peers
+        self._server = peers.server
         self._settings = settings
         self._topology = settings.topology
         self._variants: dict[int, str] = {}  # By rank, as are the next two.
@@ -37,8 +40,8 @@ class Arrivals:
                 patience = f"{self._settings.dist_timeout:g} s (--dist-timeout)"
                 give_up(server, topology, f"{missing} did not arrive within {patience}")
             self._listen(min(left, REMINDER_S), f"Waiting for {missing} to arrive")
-            while server.departed:  # It may yet be started again.
-                if (peer := server.departed.pop()).role is Role.WORKER:
+            for peer in self._peers.departures():
+                if peer.role is Role.WORKER:  # It may yet be started again.
                     self._variants.pop(peer.rank, "")
                     self._capacities.pop(peer.rank, None)
         self._check_variants()
@@ -46,9 +49,7 @@ class Arrivals:
             server.send_to_all(Role.WORKER, topology.replica_ranks(first // topology.tp_size), meet)
         while missing := self._missing(self._capacities):
             self._listen(REMINDER_S, f"Waiting for {missing} to load the model")
-            check_workers(server, topology)
-        while {peer.role for peer in server.peers} != set(Role) - {Role.SCHEDULER}:
-            self._listen(REMINDER_S, "Waiting for the tokenizer and the detokenizer")
+            check_workers(self._peers.departures(), server, topology)
         return _least(list(self._capacities.values()))
 
     def _missing(self, reported: dict[int, str] | dict[int, Capacity]) -> str:
@@ -60,7 +61,7 @@ class Arrivals:
             self._reminded = time.monotonic()
             log.info(reminder)
         self._server.wait(seconds)
-        for peer, message in self._server.pending():
+        for peer, message in self._peers.pending():
             match message:
                 case Meet():
                     self._meetings[peer.rank] = message
@@ -86,10 +87,9 @@ class Arrivals:
                 )
 
 
-def check_workers(server: Server, topology: Topology) -> None:
+def check_workers(departed: Sequence[Process], server: Server, topology: Topology) -> None:
     """The others would wait for it in a collective for ever."""
-    gone: list[Process] = [peer for peer in server.departed if peer.role is Role.WORKER]
-    if gone:
+    if gone := [peer for peer in departed if peer.role is Role.WORKER]:
         time.sleep(GRACE_S)
         reason = f"{topology.named(gone[0].rank)} has gone; the log of its host has the cause"
         give_up(server, topology, reason)

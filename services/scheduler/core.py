@@ -1,5 +1,7 @@
 """The scheduler's core: events go in, plans come out. It does no I/O and reads no clock."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from outrider.protocol.outputs import Aborted, Closed, Failed, Opened
@@ -32,26 +34,35 @@ class Core:
         key = submit.key
         running = any(key in replica.table.slot_of for replica in self.replicas)
         assert not running and not any(key in g.waiting for g in self.groups), "a key was reused"
-        self.outbox.notify(Opened(key, submit.origin, submit.rules, submit.delivered, submit.trace))
+        opened = Opened(
+            key, submit.rid, submit.origin, submit.rules, submit.delivered, submit.trace
+        )
+        self.outbox.notify(submit, opened)
         if objections := self.limits.objections(submit):
-            self.outbox.notify(Closed(key, Failed(f"cannot run the request: {objections[0]}")))
+            failed = Failed(f"cannot run the request: {objections[0]}")
+            self.outbox.notify(submit, Closed(key, failed))
             return
         tokens = np.concatenate([submit.prompt, submit.delivered.token_ids])
         hashes = PageHashes(submit.cache_salt, self.limits.page_size)
         request = Request(submit, tokens, hashes, submit.score_from)
         self._route(request).waiting[key] = request
 
-    def stop(self, key: int) -> bool:
-        """Ends a request. False if it had ended already, which is harmless."""
+    def stop(self, key: int) -> list[Request]:
+        """Ends a request and returns it; or nothing, if it had ended already, which is harmless."""
         for replica in self.replicas:
             if key in replica.table.slot_of:
-                replica.vacate(replica.table.slot_of[key])
-                return True
-        return any(group.waiting.pop(key, None) for group in self.groups)
+                return [replica.vacate(replica.table.slot_of[key]).request]
+        return [group.waiting.pop(key) for group in self.groups if key in group.waiting]
 
     def abort(self, key: int) -> None:
-        if self.stop(key):
-            self.outbox.notify(Closed(key, Aborted()))
+        for request in self.stop(key):
+            self.outbox.notify(request.submit, Closed(key, Aborted()))
+
+    def abort_where(self, condition: Callable[[Submit], bool]) -> None:
+        for group in self.groups:
+            for request in [*(row.request for row in group.rows.values()), *group.waiting.values()]:
+                if condition(request.submit):
+                    self.abort(request.submit.key)
 
     def flush(self) -> None:
         for replica in self.replicas:

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from itertools import islice
 from typing import NamedTuple
 
-from outrider.protocol.outputs import Admitted
+from outrider.protocol.outputs import Admitted, Preempted
 from outrider.protocol.steps import Admit, Chunk
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.memory import Memory
@@ -138,7 +138,7 @@ class Group:
         if not request.preemptions:
             request.cached_tokens = min(hit, prompt)
         counts = request.cached_tokens, request.preemptions
-        self._outbox.notify(Admitted(submit.key, self.number, *counts))
+        self._outbox.notify(submit, Admitted(submit.key, self.number, *counts))
         stay = row.slot - self.first_slot, int(self._table.admission[row.slot])
         return Admit(*stay, request.tokens, prompt, hit, computed, submit.sampling, submit.trace)
 
@@ -148,5 +148,7 @@ class Group:
         request.tokens = tokens
         request.preemptions += 1
         self.preemptions += 1
-        self.waiting[request.submit.key] = request
-        self.waiting.move_to_end(request.submit.key, last=False)
+        submit = request.submit
+        self.waiting[submit.key] = request
+        self.waiting.move_to_end(submit.key, last=False)
+        self._outbox.notify(submit, Preempted(submit.key, submit.rid, submit.trace))

@@ -1,34 +1,56 @@
-"""What the core has to tell the detokenizer."""
+"""What the core has to tell the detokenizers."""
+
+from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
-from outrider.protocol.base import Int32, Int64
-from outrider.protocol.outputs import Notice, Tokens
+from outrider.protocol.base import Int32, Int64, Mask
+from outrider.protocol.outputs import Notice, StepTime, Tokens
+from outrider.protocol.requests import Submit
 from outrider.protocol.scores import Scores
+
+
+class Rows(NamedTuple):
+    """The columns of `Tokens`."""
+
+    keys: Int64
+    counts: Int32
+    drafted: Int32
+    accepted: Int32
+    scores: Scores
+
+    def select(self, keep: Mask) -> "Rows":
+        scores = self.scores.select(keep.repeat(self.counts))
+        return Rows(
+            self.keys[keep], self.counts[keep], self.drafted[keep], self.accepted[keep], scores
+        )
+
+
+_NO_COUNTS = np.empty(0, np.int32)
+_NO_ROWS = Rows(np.empty(0, np.int64), _NO_COUNTS, _NO_COUNTS, _NO_COUNTS, Scores.join([]))
 
 
 class Outbox:
     def __init__(self) -> None:
-        self._notices: list[Notice] = []
-        self._messages: list[Tokens] = []
+        self._notices: defaultdict[int, list[Notice]] = defaultdict(list)  # By detokenizer.
+        self._parts: list[tuple[int, list[Notice], tuple[StepTime, ...], Rows]] = []
 
-    def notify(self, notice: Notice) -> None:
-        self._notices.append(notice)
+    def notify(self, about: Submit, notice: Notice) -> None:
+        self._notices[about.detokenizer].append(notice)
 
-    def forward(
-        self, keys: Int64, counts: Int32, drafted: Int32, accepted: Int32, scores: Scores
-    ) -> None:
-        self._messages.append(Tokens(self._take_notices(), keys, counts, drafted, accepted, scores))
+    def forward(self, detokenizers: Int32, step: StepTime, rows: Rows) -> None:
+        first = int(detokenizers[0])
+        ranks = [first] if (detokenizers == first).all() else set(detokenizers.tolist())
+        for rank in ranks:
+            own = rows if len(ranks) == 1 else rows.select(detokenizers == rank)
+            self._parts.append((rank, self._notices.pop(rank, []), (step,), own))
 
-    def take(self) -> list[Tokens]:
-        if self._notices:
-            none, keys = np.empty(0, np.int32), np.empty(0, np.int64)
-            self._messages.append(
-                Tokens(self._take_notices(), keys, none, none, none, Scores.join([]))
-            )
-        messages, self._messages = self._messages, []
-        return messages
-
-    def _take_notices(self) -> tuple[Notice, ...]:
-        notices, self._notices = tuple(self._notices), []
-        return notices
+    def take(self, now_us: int) -> list[Tokens]:
+        parts, self._parts = self._parts, []
+        parts += [(rank, notices, (), _NO_ROWS) for rank, notices in self._notices.items()]
+        self._notices.clear()
+        return [
+            Tokens(rank, now_us, tuple(notices), steps, *rows)
+            for rank, notices, steps, rows in parts
+        ]

@@ -13,7 +13,7 @@ from itertools import pairwise
 import numpy as np
 
 from outrider.protocol.base import Int32, Int64
-from outrider.protocol.control import PageCounts
+from outrider.protocol.status import PageCounts
 from outrider.protocol.steps import Pages
 
 

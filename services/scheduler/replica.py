@@ -10,13 +10,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from outrider.protocol.base import Int32, int32, runs
-from outrider.protocol.outputs import Closed, Failed, PromptScored
+from outrider.protocol.outputs import Closed, Failed, Prefilled, PromptScored, StepTime
 from outrider.protocol.steps import Header, Pass, Plan, Result, RowError, Trim
 from outrider.scheduler.groups import Group, Prefills
 from outrider.scheduler.lengths import Lengths, Stepped, length_policy
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.memory import Memory
-from outrider.scheduler.outbox import Outbox
+from outrider.scheduler.outbox import Outbox, Rows
 from outrider.scheduler.requests import Row, RowTable
 from outrider.scheduler.steps import Step, merged
 
@@ -106,17 +106,20 @@ class Replica:
         self._lengths.observe(step.summary, result)
         self._fail(error for error in result.errors if error.slot in prefilled)
         alive = table.admission[step.slots] == step.admissions
+        time = StepTime(result.ended_us, result.duration_us)
         for slot, chunk, row_alive in zip(prefilled, step.chunks, alive, strict=False):
             if row_alive:
-                table.computed[slot] = chunk.start + chunk.width
+                row, table.computed[slot] = table.rows[slot], chunk.start + chunk.width
+                submit = row.request.submit
+                self._outbox.notify(submit, Prefilled(submit.key, chunk.width, chunk.samples, time))
                 if chunk.samples:
-                    del self.groups[table.rows[slot].group].prefilling[slot]
+                    del self.groups[row.group].prefilling[slot]
         for scored in result.prompt_scores:
             if table.admission[scored.slot] == scored.admission:
                 request = table.rows[scored.slot].request
                 request.score_from += len(scored.scores.token_ids)
-                self._outbox.notify(PromptScored(request.submit.key, scored.scores))
-        ended = self._commit(result)
+                self._outbox.notify(request.submit, PromptScored(request.submit.key, scored.scores))
+        ended = self._commit(result, time)
         self.memory.settle(step.slots[alive], int(alive[: len(prefilled)].sum()))
         for slot in ended.tolist():
             self.vacate(slot)
@@ -126,10 +129,10 @@ class Replica:
     def _fail(self, errors: Iterable[RowError]) -> None:
         for error in errors:
             if self.table.admission[error.slot] == error.admission:
-                key = self.vacate(error.slot).request.submit.key
-                self._outbox.notify(Closed(key, Failed(error.message)))
+                submit = self.vacate(error.slot).request.submit
+                self._outbox.notify(submit, Closed(submit.key, Failed(error.message)))
 
-    def _commit(self, result: Result) -> Int32:
+    def _commit(self, result: Result, time: StepTime) -> Int32:
         """Takes in the sampled tokens, and returns the slots of the rows that they end."""
         table = self.table
         live = table.admission[result.slots] == result.admissions
@@ -147,7 +150,8 @@ class Replica:
             owners, places = runs(counts)
             scores = scores.select(places < taken[owners])
         accepted = np.minimum(result.accepted[live], taken)
-        self._outbox.forward(table.key[slots], taken, result.drafted[live], accepted, scores)
+        rows = Rows(table.key[slots], taken, result.drafted[live], accepted, scores)
+        self._outbox.forward(table.detokenizer[slots], time, rows)
         ended: Int32 = slots[ends]
         return ended
 

@@ -56,6 +56,7 @@ class RowTable:
         # Raised whenever the slot is vacated, so that late results match nothing.
         self.admission = np.zeros(size, np.int64)
         self.key = np.zeros(size, np.int64)
+        self.detokenizer = np.zeros(size, np.int32)
         self.decoding = np.zeros(size, np.bool_)  # Its known tokens have all been planned.
         self.length = np.zeros(size, np.int32)  # Committed tokens.
         self.limit = np.zeros(size, np.int32)  # The length at which it ends.
@@ -76,7 +77,7 @@ class RowTable:
         slot, submit = self._vacant[group].pop(), request.submit
         row = self.rows[slot] = Row(request, slot, group)
         self.slot_of[submit.key] = slot
-        self.key[slot] = submit.key
+        self.key[slot], self.detokenizer[slot] = submit.key, submit.detokenizer
         self.length[slot] = len(request.tokens)
         self.limit[slot] = len(submit.prompt) + submit.rules.max_new_tokens
         self.computed[slot] = computed

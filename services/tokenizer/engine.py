@@ -5,91 +5,83 @@ import itertools
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-import structlog
 import zmq
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from outrider.launch.contract import ServiceContext
-from outrider.protocol.base import TraceContext
 from outrider.protocol.codec import Message, ProtocolError
-from outrider.protocol.control import Capacity, Ready, Status
+from outrider.protocol.control import Capacity, Detokenizers, Ready
 from outrider.protocol.experts import ExpertLoad, ExpertReport, QueryExperts
-from outrider.protocol.outputs import Delta, Failed, Text
-from outrider.protocol.requests import Abort, Delivered, Flush, Query, Submit
-from outrider.protocol.sockets import Client
+from outrider.protocol.outputs import Delta, Failed, Running, Text
+from outrider.protocol.profiles import Profiled
+from outrider.protocol.requests import Abort, AbortNamed, Delivered, Submit
+from outrider.protocol.status import Query, Recent, Status
 from outrider.tokenizer.errors import ApiError, invalid
 from outrider.tokenizer.generation import Choice, Generation
 from outrider.tokenizer.jobs import Job
+from outrider.tokenizer.links import DetokenizerLinks, Link, Questions, detokenizer_at
+from outrider.tokenizer.observing.tallies import Tallies
+from outrider.tokenizer.observing.visits import Visit
 from outrider.tokenizer.routing import RoutingFields, allowed_groups
-
-SILENCE_LIMIT_S = 20.0
-
-log = structlog.get_logger()
 
 
 class Engine:
-    def __init__(self, context: ServiceContext) -> None:
-        settings, addresses = context.settings, context.addresses
+    def __init__(self, context: ServiceContext, agreed: dict[str, str], tallies: Tallies) -> None:
+        """`agreed` is what a detokenizer must have in common with this tokenizer."""
         loop, sockets = asyncio.get_running_loop(), zmq.Context()
         self.capacity: asyncio.Future[Capacity] = loop.create_future()
         self.broken: asyncio.Future[None] = loop.create_future()  # Only ever gets an exception.
         self.live: dict[int, Choice] = {}
-        self._settings = settings
+        self._left: dict[int, Choice] = {}  # Their clients have gone; their stages are yet to come.
+        self._settings = context.settings
         self._rank = context.process.rank
+        self._tallies = tallies
         self._rids: Counter[str] = Counter()
+        self._loads: Counter[int] = Counter()  # By detokenizer.
         # Random high bits keep keys apart between tokenizers, and between runs of one.
-        self._keys = itertools.count(secrets.randbits(22) << 40)
-        self._queries: dict[int, asyncio.Future[Any]] = {}
-        # The way back is opened first, so that no text can lack a receiver.
-        detokenizer = Client(sockets, addresses.detokenizer, context.process, settings.agreed())
-        self._scheduler = Client(
-            sockets, addresses.scheduler[0], context.process, settings.agreed()
-        )
-        for link in (detokenizer, self._scheduler):
-            loop.add_reader(link.socket.fileno(), self._drain, link)
-            self._drain(link)
+        self._keys = itertools.count(secrets.randbits(30) << 32)
+        endpoint, client = context.scheduler[0], context.connect(sockets)
+
+        def lost() -> None:
+            if endpoint.is_tcp:  # Otherwise the launcher knows better why.
+                self._break(ProtocolError(client.loss))
+
+        self.send = Link(client, self._receive, lost, self._break).send
+        self.questions = Questions(self.send)
+        connect = detokenizer_at(sockets, endpoint.key, context.process, agreed)
+        self.detokenizers = DetokenizerLinks(connect, self._receive, self._orphan, self._break)
 
     @contextmanager
     def generate(
-        self, jobs: Sequence[Job], routing: RoutingFields, headers: Mapping[str, str]
+        self, jobs: Sequence[Job], routing: RoutingFields, visit: Visit
     ) -> Iterator[Generation]:
         """Whatever ends the block, a lost client included, frees the jobs that still run."""
-        settings = self._settings
-        groups = allowed_groups(routing, headers, settings.topology.dp_groups)
-        limit = settings.max_running_requests * settings.topology.dp_groups
-        limit += settings.max_queued_requests
-        if len(jobs) > limit:
-            raise invalid("n", f"this server takes at most {limit} outputs at once")
-        if len(self.live) + len(jobs) > limit:
-            raise ApiError(503, "the queue is full (--max-queued-requests); try again")
-        if taken := [job.rid for job in jobs if job.rid in self._rids]:
-            raise invalid("rid", f"{taken[0]!r} is in use by a running request")
-        trace = _trace_context(headers)
-        generation = Generation()
+        groups = allowed_groups(routing, visit.headers, self._settings.topology.dp_groups)
+        self._check_room(jobs)
+        generation = visit.generation
         try:
             for index, job in enumerate(jobs):
-                choice = Choice(index, job, self._submit_for(job, groups, trace), generation)
+                choice = Choice(index, job, self._submit_for(job, groups, visit), generation)
                 generation.choices.append(choice)
                 self.live[choice.submit.key] = choice
                 self._rids[job.rid] += 1
-                self._send(choice.submit)
+                self._loads[choice.submit.detokenizer] += 1
+                self.send(choice.submit)
             yield generation
         finally:
             for choice in generation.choices:
-                if choice.submit.key in self.live:
-                    self._forget(choice)
-                    self._send(Abort(choice.submit.key))
+                if (key := choice.submit.key) in self.live:
+                    self._left[key] = self._forget(key)
+                    self.send(Abort(key))
 
     async def abort(self, rid_prefix: str) -> None:
         """Returns once they have ended. Their clients still get what was generated."""
         keys = {key for key, choice in self.live.items() if choice.job.rid.startswith(rid_prefix)}
-        for key in keys:
-            self._send(Abort(key))
-        await self.wait_for(lambda: keys.isdisjoint(self.live), SILENCE_LIMIT_S)
+        self.send(AbortNamed(rid_prefix))
+        await self.status()
+        await self.wait_for(lambda: keys.isdisjoint(self.live), self._settings.health_check_timeout)
 
     async def wait_for(self, condition: Callable[[], bool], timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
@@ -97,35 +89,43 @@ class Engine:
             await asyncio.sleep(0.005)
 
     def fail_all(self, reason: str) -> None:
-        for key, choice in list(self.live.items()):
-            self._deliver(Delta(key, "", (), (), (), choice.usage, Failed(reason)))
-
-    def flush_cache(self) -> None:
-        self._send(Flush())
+        for choice in [*self.live.values(), *self._left.values()]:
+            self._fail(choice, reason)
 
     async def status(self) -> Status:
-        status: Status = await self._ask(Query)
+        """This tokenizer's counts go first, so it has them all."""
+        for tally in self._tallies.take():
+            self.send(tally)
+        status: Status = (await self.questions.ask(Query, self._settings.health_check_timeout))[0]
         return status
 
     async def expert_report(self) -> ExpertReport:
-        report: ExpertReport = await self._ask(QueryExperts)
+        patience_s = self._settings.health_check_timeout
+        report: ExpertReport = (await self.questions.ask(QueryExperts, patience_s))[0]
         return report
 
-    async def _ask(self, query: type[Query | QueryExperts]) -> Any:
-        ticket = next(self._keys)
-        answer = self._queries[ticket] = asyncio.Future[Any]()
-        try:
-            self._send(query(ticket))
-            return await asyncio.wait_for(answer, SILENCE_LIMIT_S)
-        except TimeoutError:
-            raise ApiError(503, f"the engine has been silent for {SILENCE_LIMIT_S:.0f} s") from None
-        finally:
-            del self._queries[ticket]
+    def check_linked(self) -> None:
+        if not self.detokenizers.links:
+            raise ApiError(503, "no detokenizer is running, or none can be reached")
 
-    def _submit_for(self, job: Job, groups: tuple[int, ...], trace: TraceContext) -> Submit:
+    def _check_room(self, jobs: Sequence[Job]) -> None:
+        settings = self._settings
+        limit = settings.max_running_requests * settings.topology.dp_groups
+        limit += settings.max_queued_requests
+        if len(jobs) > limit:
+            raise invalid("n", f"this server takes at most {limit} outputs at once")
+        if max(len(self.live) + len(jobs), len(self._left)) > limit:
+            raise ApiError(503, "the queue is full (--max-queued-requests); try again")
+        if taken := [job.rid for job in jobs if job.rid in self._rids]:
+            raise invalid("rid", f"{taken[0]!r} is in use by a running request")
+        self.check_linked()
+
+    def _submit_for(self, job: Job, groups: tuple[int, ...], visit: Visit) -> Submit:
         return Submit(
             key=next(self._keys),
+            rid=job.rid,
             origin=self._rank,
+            detokenizer=min(self.detokenizers.links, key=self._loads.__getitem__),
             prompt=job.prompt.tokens,
             score_from=job.prompt.score_from,
             sampling=job.sampling,
@@ -133,61 +133,56 @@ class Engine:
             delivered=Delivered.nothing(),
             dp_groups=groups,
             cache_salt=job.cache_salt,
-            trace=trace,
+            trace=visit.trace.context,
         )
-
-    def _send(self, message: Message) -> None:
-        self._scheduler.send(message)
-        self._drain(self._scheduler)  # Sending can swallow ZeroMQ's edge-triggered wake-up.
-
-    def _drain(self, link: Client) -> None:
-        try:
-            for message in link.pending():
-                self._receive(message)
-        except Exception as error:  # The event loop would only log it, and streams would hang.
-            if not self.broken.done():
-                self.broken.set_exception(error)
 
     def _receive(self, message: Message) -> None:
         match message:
             case Text(deltas):
+                now = time.monotonic()
                 for delta in deltas:
-                    self._deliver(delta)
-            case Status(ticket=ticket) | ExpertReport(load=ExpertLoad(ticket=ticket)):
-                if (answer := self._queries.get(ticket)) and not answer.done():
-                    answer.set_result(message)
+                    self._deliver(delta, now)
+            case (
+                Status(ticket=ticket)
+                | Recent(ticket=ticket)
+                | Profiled(ticket=ticket)
+                | ExpertReport(load=ExpertLoad(ticket=ticket))
+            ):
+                self.questions.answer(ticket, message)
+            case Detokenizers(addresses):
+                self.detokenizers.follow(addresses)
             case Ready(capacity):
                 self.capacity.set_result(capacity)
             case _:
                 raise ProtocolError(f"the tokenizer was sent {type(message).__name__}")
 
-    def _deliver(self, delta: Delta) -> None:
+    def _deliver(self, delta: Delta, now: float) -> None:
         if choice := self.live.get(delta.key):
-            choice.add(delta)
+            self._tallies.delivered(choice, len(delta.token_ids), now)
+            choice.add(delta, now)
             if not choice.running:
-                self._forget(choice)
+                self._forget(delta.key).settle(delta.stages)
+        elif delta.key in self._left and not isinstance(delta.state, Running):
+            self._left.pop(delta.key).settle(delta.stages)
 
-    def _forget(self, choice: Choice) -> None:
-        job = choice.job
-        del self.live[choice.submit.key]
-        self._rids[job.rid] -= 1
-        if not self._rids[job.rid]:
-            del self._rids[job.rid]
-        if self._settings.log_requests:
-            log.info(
-                "Request ended",
-                rid=job.rid,
-                state="ClientLeft" if choice.running else type(choice.state).__name__,
-                prompt_tokens=len(job.prompt.tokens),
-                completion_tokens=choice.usage.completion_tokens,
-                seconds=round(time.monotonic() - choice.started, 3),
-            )
+    def _orphan(self, detokenizer: int) -> None:
+        for choice in [*self.live.values(), *self._left.values()]:
+            if choice.submit.detokenizer == detokenizer:
+                self._fail(choice, "the request's detokenizer has gone")
+                self.send(Abort(choice.submit.key))
 
+    def _fail(self, choice: Choice, reason: str) -> None:
+        delta = Delta(choice.submit.key, "", (), (), (), (), choice.usage, Failed(reason), ())
+        self._deliver(delta, time.monotonic())
 
-def _trace_context(headers: Mapping[str, str]) -> TraceContext:
-    """The caller's `traceparent` and `tracestate`, if they are well formed."""
-    carrier: TraceContext = {}
-    if "traceparent" in headers:
-        propagator = TraceContextTextMapPropagator()
-        propagator.inject(carrier, propagator.extract(headers))
-    return carrier
+    def _forget(self, key: int) -> Choice:
+        choice = self.live.pop(key)
+        self._loads[choice.submit.detokenizer] -= 1
+        self._rids[rid := choice.job.rid] -= 1
+        if not self._rids[rid]:
+            del self._rids[rid]
+        return choice
+
+    def _break(self, error: Exception) -> None:
+        if not self.broken.done():
+            self.broken.set_exception(error)

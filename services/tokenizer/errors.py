@@ -6,6 +6,8 @@ from typing import Any
 import structlog
 from aiohttp import web
 
+INTERNAL = "internal error; the server's log has the details"
+
 log = structlog.get_logger()
 
 
@@ -44,7 +46,9 @@ async def as_json(
         return web.Response(status=499)  # The client has left.
     except Exception:
         log.exception("A request failed", path=request.path)
-        error = ApiError(500, "internal error; the server's log has the details")
+        error = ApiError(500, INTERNAL)
     if error.status == 503:
         headers["Retry-After"] = "1"
+    if error.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
     return web.json_response(error.body(), status=error.status, headers=headers)

@@ -11,12 +11,14 @@ from outrider.protocol.settings import Settings
 from outrider.tokenizer.engine import Engine
 from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.jobs import JobMaker
+from outrider.tokenizer.observing.history import History
 from outrider.tokenizer.prompts import Prompts
 
 
 @dataclass(frozen=True, slots=True)
 class Frontend:
     settings: Settings
+    rank: int
     capacity: Capacity
     max_tokens: int  # Of one request: the context, or the KV pool if that is smaller.
     started_at: int
@@ -24,6 +26,7 @@ class Frontend:
     vocabulary: Vocabulary
     prompts: Prompts
     maker: JobMaker
+    history: History
 
 
 FRONTEND = web.AppKey("frontend", asyncio.Future[Frontend])

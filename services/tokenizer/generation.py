@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from msgspec import Raw, json
 
-from outrider.protocol.outputs import Delta, Failed, Logprob, Running, State, Usage
+from outrider.protocol.outputs import Delta, Failed, Logprob, Running, Stage, State, Usage
 from outrider.protocol.requests import Submit
 from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.jobs import Job
@@ -24,6 +24,7 @@ class Piece:
     text: str
     token_ids: list[int]
     logprobs: list[Logprob]
+    draft_marks: list[bool]
     first: bool  # It begins the output.
 
 
@@ -34,7 +35,9 @@ class Choice:
         self.index = index
         self.job = job
         self.submit = submit
-        self.started = time.monotonic()
+        self.arrived = generation.arrived
+        self.started = self.first_token = self.last_token = time.monotonic()  # Until there is one.
+        self.stages: Sequence[Stage] = ()
         self.state: State = Running()
         self.usage = Usage(0, 0, 0, 0, 0, 0, 0)
         self.prompt_logprobs: list[Logprob] = []
@@ -42,19 +45,30 @@ class Choice:
         self._texts: list[str] = []
         self._token_ids: list[int] = []
         self._logprobs: list[Logprob] = []
+        self._draft_marks: list[bool] = []
         self._taken = (0, 0)  # Texts and tokens.
 
     @property
     def running(self) -> bool:
         return isinstance(self.state, Running)
 
-    def add(self, delta: Delta) -> None:
+    def add(self, delta: Delta, now: float) -> None:
+        if delta.token_ids:
+            self.last_token = now
+            if not self._token_ids:
+                self.first_token = now
         self._texts.append(delta.text)
         self._token_ids += delta.token_ids
         self._logprobs += delta.logprobs
+        self._draft_marks += delta.draft_marks
         self.prompt_logprobs += delta.prompt_logprobs
         self.usage, self.state = delta.usage, delta.state
         self._generation.touch(self)
+
+    def settle(self, stages: Sequence[Stage]) -> None:
+        """Nothing more will come for it."""
+        self.stages = stages
+        self._generation.count_settled()
 
     def whole(self) -> Piece:
         return self._since(0, 0)
@@ -65,18 +79,34 @@ class Choice:
 
     def _since(self, texts: int, tokens: int) -> Piece:
         text = "".join(self._texts[texts:])
-        return Piece(text, self._token_ids[tokens:], self._logprobs[tokens:], first=not texts)
+        per_token = self._token_ids[tokens:], self._logprobs[tokens:], self._draft_marks[tokens:]
+        return Piece(text, *per_token, first=not texts)
 
 
 class Generation:
     def __init__(self) -> None:
+        self.arrived = time.monotonic()
         self.choices: list[Choice] = []
+        self._settled = 0
+        self._followers: list[Callable[[], None]] = []
         self._changed: dict[int, Choice] = {}
         self._wake = asyncio.Event()
 
     def touch(self, choice: Choice) -> None:
         self._changed[choice.index] = choice
         self._wake.set()
+
+    def count_settled(self) -> None:
+        self._settled += 1
+        while self._followers and self._settled == len(self.choices):
+            self._followers.pop()()
+
+    def when_settled(self, follower: Callable[[], None]) -> None:
+        """At once, unless the client left early and the engine has yet to let go."""
+        if self._settled == len(self.choices):
+            follower()
+        else:
+            self._followers.append(follower)
 
     async def changes(self) -> AsyncIterator[Choice]:
         """Each choice whenever it has news, the last time with its end. Raises if one fails."""

@@ -42,6 +42,7 @@ class SamplingFields(Struct, kw_only=True):
     no_stop_trim: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    return_draft_marks: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,11 +77,16 @@ def check_choices(count: int, field: str) -> None:
 
 class JobMaker:
     def __init__(
-        self, settings: Settings, prompts: Prompts, eos_ids: Sequence[int], max_tokens: int
+        self,
+        settings: Settings,
+        rank: int,
+        prompts: Prompts,
+        eos_ids: Sequence[int],
+        max_tokens: int,
     ) -> None:
         self._defaults = settings.sampling_defaults
         self._vocab_size = settings.model.vocab_size
-        self._seeds = Random(settings.random_seed)
+        self._seeds = Random(settings.random_seed + (rank << 64))  # Tokenizers must not agree.
         self._prompts = prompts
         self._eos_ids = eos_ids
         self._max_tokens = max_tokens
@@ -104,6 +110,7 @@ class JobMaker:
             keep_stop=fields.no_stop_trim or fields.include_stop_str_in_output,
             skip_special_tokens=fields.skip_special_tokens,
             logprobs=top_logprobs is not None,
+            draft_marks=fields.return_draft_marks,
         )
         seed = self._seeds.getrandbits(63) if fields.seed is None else fields.seed
         return [

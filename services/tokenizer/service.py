@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import uvloop
@@ -12,21 +13,35 @@ from aiohttp import web
 from outrider.checkpoint.generation import special_tokens
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.launch.contract import ServiceContext
-from outrider.protocol.settings import Settings
-from outrider.tokenizer import errors
+from outrider.launch.pulse import Pulse
+from outrider.protocol.status import BEAT_S
+from outrider.tokenizer import access, errors
 from outrider.tokenizer.bodies import MAX_BODY_BYTES
 from outrider.tokenizer.engine import Engine
 from outrider.tokenizer.frontend import FRONTEND, Frontend
 from outrider.tokenizer.jobs import JobMaker
+from outrider.tokenizer.observing.history import History
+from outrider.tokenizer.observing.observer import Observer
 from outrider.tokenizer.prompts import Prompts
-from outrider.tokenizer.routes import chat, completions, control, experts, generate
+from outrider.tokenizer.routes import (
+    chat,
+    completions,
+    control,
+    dashboard,
+    experts,
+    generate,
+    metrics,
+    profiles,
+)
 from outrider.tokenizer.templates import ChatTemplate
 
-ROUTES = (
+GENERATING = (
     web.post("/v1/chat/completions", chat.create),
     web.post("/v1/completions", completions.create),
     web.post("/generate", generate.create),
     web.put("/generate", generate.create),
+)
+ROUTES = (
     web.get("/v1/models", control.models),
     web.get("/v1/models/{name:.+}", control.model),
     web.get("/health", control.health),
@@ -39,6 +54,12 @@ ROUTES = (
     web.post("/abort_request", control.abort_request),
     web.get("/expert_load", experts.load),
     web.get("/expert_location", experts.location),
+    web.get("/start_profile", profiles.start, allow_head=False),
+    web.post("/start_profile", profiles.start),
+    web.get("/stop_profile", profiles.stop, allow_head=False),
+    web.post("/stop_profile", profiles.stop),
+    web.get(dashboard.PATH, dashboard.page),
+    web.get(f"{dashboard.PATH}/state", dashboard.state),
 )
 
 
@@ -47,29 +68,64 @@ def run(context: ServiceContext) -> None:
 
 
 async def _serve(context: ServiceContext) -> None:
-    engine = Engine(context)
-    app = web.Application(middlewares=[errors.as_json], client_max_size=MAX_BODY_BYTES)
-    app.add_routes(ROUTES)
-    loading = app[FRONTEND] = asyncio.create_task(_load_frontend(context.settings, engine))
+    settings = context.settings
+    vocabulary = Vocabulary(Path(settings.tokenizer_folder))
+    observer = Observer(settings, vocabulary)
+    engine = Engine(context, settings.agreed() | vocabulary.agreed, observer.tallies)
+    app = _application(context, observer)
+    loading = app[FRONTEND] = asyncio.create_task(_load_frontend(context, vocabulary, engine))
     # Cancelling a handler when its client leaves is what frees the request.
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
     await runner.setup()
-    for descriptor in context.listeners:
+    for descriptor in context.launch.listeners:
         await web.SockSite(runner, socket.socket(fileno=descriptor), backlog=4096).start()
-    await loading
     stop = asyncio.get_running_loop().create_future()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.cancel)
-    context.started()
-    await asyncio.wait([stop, engine.broken], return_when=asyncio.FIRST_COMPLETED)
+    working = asyncio.create_task(_work(context, loading))
+    ended, _ = await asyncio.wait([stop, engine.broken, working], return_when="FIRST_COMPLETED")
     engine.fail_all("the server is stopping")
     await runner.cleanup()
-    if engine.broken.done():
-        engine.broken.result()
+    observer.tracer.close()
+    for fault in ended - {stop}:
+        fault.result()
 
 
-async def _load_frontend(settings: Settings, engine: Engine) -> Frontend:
-    folder = Path(settings.tokenizer_folder)
-    vocabulary, names = Vocabulary(folder), special_tokens(folder)
+def _application(context: ServiceContext, observer: Observer) -> web.Application:
+    guards = [access.guard(key) for key in [context.launch.api_key] if key]
+    middlewares = [observer.counting(), errors.as_json, *guards]
+    app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
+    app.add_routes(web.route(r.method, r.path, observer.observed(r.handler)) for r in GENERATING)
+    app.add_routes([*ROUTES, web.get("/metrics", metrics.route(context.settings))])
+    return app
+
+
+async def _work(context: ServiceContext, loading: asyncio.Future[Frontend]) -> None:
+    """It ends only by a fault."""
+    front = await loading
+    context.started()
+    await asyncio.gather(_beat(front.engine, context.pulse), _keep_history(front))
+
+
+async def _beat(engine: Engine, pulse: Pulse) -> None:
+    while True:
+        for beat in pulse.due():
+            engine.send(beat)
+        await asyncio.sleep(BEAT_S)
+
+
+async def _keep_history(front: Frontend) -> None:
+    """Asking for the status also leaves this tokenizer's counts with the scheduler."""
+    while True:
+        with suppress(errors.ApiError):
+            front.history.add(await front.engine.status())
+        await asyncio.sleep(BEAT_S)
+
+
+async def _load_frontend(
+    context: ServiceContext, vocabulary: Vocabulary, engine: Engine
+) -> Frontend:
+    settings, rank = context.settings, context.process.rank
+    names = special_tokens(Path(settings.tokenizer_folder))
     template = ChatTemplate(settings.chat_template, names)
     vocab_size = settings.model.vocab_size
     # Chat models often name their end-of-turn token only in the tokenizer's files.
@@ -79,9 +135,10 @@ async def _load_frontend(settings: Settings, engine: Engine) -> Frontend:
         eos_ids.add(named)
 
     capacity = await engine.capacity
+    await engine.detokenizers.first.wait()
     pool_tokens = capacity.cache_groups.full.pages * settings.page_size
     max_tokens = min(settings.context_length, pool_tokens)
     prompts = Prompts(vocabulary, template, vocab_size, max_tokens)
-    maker = JobMaker(settings, prompts, sorted(eos_ids), max_tokens)
-    started_at = int(time.time())
-    return Frontend(settings, capacity, max_tokens, started_at, engine, vocabulary, prompts, maker)
+    maker = JobMaker(settings, rank, prompts, sorted(eos_ids), max_tokens)
+    parts = engine, vocabulary, prompts, maker, History()
+    return Frontend(settings, rank, capacity, max_tokens, int(time.time()), *parts)

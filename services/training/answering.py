@@ -64,7 +64,7 @@ class Answerer:
             return built._replace(drafter=self._recorder)
 
         self._settings = settings
-        self._rules = OutputRules(new_tokens, settings.eos_token_ids, (), False, False, True)
+        self._rules = OutputRules(new_tokens, settings.eos_token_ids, (), False, False, True, False)
         self._kernels, groups = open_kernels(KernelChoice.of(settings, 0)), size_caches(settings)
         self._runner = load_runner(settings, self._kernels, groups, load=load)
         self._core = Core(Limits.of(settings, Capacity(groups, "")), epoch=0)
@@ -93,7 +93,7 @@ class Answerer:
         vocab = self._settings.model.vocab_size
         sampling = Sampling(key, temperature, vocab, 1, 0.05, 1, 0, 0, min(MAX_TOP_LOGPROBS, vocab))
         request = int32(prompt), len(prompt), sampling, self._rules, Delivered.nothing()
-        self._core.submit(Submit(key, 0, *request, (0,), "", {}))
+        self._core.submit(Submit(key, "", 0, 0, *request, (0,), "", {}))
         self._answers[key] = _Answer(prompt)
 
     def step(self) -> dict[int, Sample]:
@@ -105,7 +105,7 @@ class Answerer:
             while not launched.arrived():
                 pass
             core.retire(launched.result())
-        for tokens in core.outbox.take():
+        for tokens in core.outbox.take(0):
             self._keep_scores(tokens)
         live = self._table.slot_of.keys() | core.groups[0].waiting.keys()
         return {key: self._answers.pop(key).sample() for key in self._answers.keys() - live}

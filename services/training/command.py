@@ -13,7 +13,8 @@ from outrider.checkpoint.shards import has_weights
 from outrider.config import flags, values
 from outrider.config.arguments import Arguments, parse
 from outrider.config.notices import notices
-from outrider.config.resolve import describe, inspect_machine, log_level, with_files
+from outrider.config.resolve import describe, inspect_machine, with_files
+from outrider.config.roles import log_level
 from outrider.errors import UserError
 from outrider.training import prompts
 

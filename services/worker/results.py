@@ -1,5 +1,6 @@
 """From a step's downloaded arrays to its `Result`."""
 
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -60,6 +61,7 @@ class Launched:
             epoch=self.header.epoch,
             step=self.header.step,
             dp_group=self.dp_group,
+            ended_us=time.time_ns() // 1000,
             duration_us=round(1000 * start.elapsed_time(end)),
             draft_us=round(1000 * sampled.elapsed_time(end)),
             slots=rows.slots[sampling],

@@ -4,6 +4,7 @@ The target's part and the drafting are recorded apart, so that any length may fo
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -25,6 +26,8 @@ from outrider.worker.parallel.groups import Ranks
 from outrider.worker.results import Labels, Launched, Marks
 from outrider.worker.state import Slots
 from outrider.worker.transfers import Transfers
+
+Phase = Callable[[str], AbstractContextManager[object]]  # Names a part of a step, for a profiler.
 
 log = structlog.get_logger()
 
@@ -59,29 +62,32 @@ class Runner:
         self._replays: dict[Shape | DraftShape, _Replay] = {}
         self._recordable = True
 
-    def launch(self, plan: Plan) -> Launched:
+    def launch(self, plan: Plan, phase: Phase = nullcontext) -> Launched:
         """Queues the step on the device, and returns without waiting for it."""
         header, transfers = plan.header, self._transfers
         if max(header.verify_k, header.draft_k) > self._speculation.most:
             raise ProtocolError("the plan speculates further than this worker's drafter")
-        self._slots.apply(plan)
-        layout = lay_out(plan, self._ranks.local_group)
-        drafts = [lay_out_drafts(plan, self._speculation.widths)] if header.draft_k else []
-        shapes: list[Shape | DraftShape] = [layout.shape, *(shape for shape, _ in drafts)]
-        replayed = header.replay and all(map(self.record, shapes))
-        peers = [Peers(each.group_tokens, header.replay) for each in header.passes]
+        with phase("lay out"):
+            self._slots.apply(plan)
+            layout = lay_out(plan, self._ranks.local_group)
+            drafts = [lay_out_drafts(plan, self._speculation.widths)] if header.draft_k else []
+            shapes: list[Shape | DraftShape] = [layout.shape, *(shape for shape, _ in drafts)]
+            replayed = header.replay and all(map(self.record, shapes))
+            peers = [Peers(each.group_tokens, header.replay) for each in header.passes]
 
         start = transfers.mark()  # After any recording, since lengths are chosen by durations.
-        if replayed:
-            outputs, scored = self._replay(layout.shape, layout.packed), list[Labels]()
-        else:
-            outputs, scored = self._run(plan, layout, peers[0])
+        with phase("forward and sample"):
+            if replayed:
+                outputs, scored = self._replay(layout.shape, layout.packed), list[Labels]()
+            else:
+                outputs, scored = self._run(plan, layout, peers[0])
         arrays, sampled = transfers.download(outputs), transfers.mark()
         for shape, packed in drafts:
-            if replayed:
-                self._replay(shape, packed)
-            else:
-                self._step(shape, transfers.upload(packed), peers[1:])()
+            with phase("draft"):
+                if replayed:
+                    self._replay(shape, packed)
+                else:
+                    self._step(shape, transfers.upload(packed), peers[1:])()
         rows = self._labels(layout.slots, layout.sample_counts)
         marks = Marks(start, sampled, transfers.mark())
         return Launched(header, self._ranks.dp_group, rows, scored, arrays, marks)

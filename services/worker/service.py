@@ -1,6 +1,5 @@
 """The worker process: plans in, results out."""
 
-import threading
 import time
 from collections import deque
 from typing import NoReturn
@@ -11,16 +10,20 @@ import zmq
 
 from outrider.errors import UserError
 from outrider.launch.contract import ServiceContext
+from outrider.logs import trace_id
+from outrider.protocol.client import Client
 from outrider.protocol.codec import Message, ProtocolError
 from outrider.protocol.control import Arrived, Capacity, Meet, Ready, Refused
 from outrider.protocol.experts import CountExperts, Place
-from outrider.protocol.sockets import Client
+from outrider.protocol.profiles import StartProfile, StopProfile
+from outrider.protocol.status import BEAT_S
 from outrider.protocol.steps import Plan, Trim
 from outrider.worker.kernels.interface import Kernels
 from outrider.worker.kernels.select import KernelChoice, open_kernels
 from outrider.worker.loading import load_runner, size_caches
 from outrider.worker.parallel.groups import Alone, Ranks
 from outrider.worker.parallel.joining import Joining, join, open_store
+from outrider.worker.profiling import Profiler
 from outrider.worker.results import Launched
 from outrider.worker.runner import Runner
 
@@ -28,10 +31,8 @@ log = structlog.get_logger()
 
 
 def run(context: ServiceContext) -> None:
-    settings, endpoint = context.settings, context.addresses.scheduler[0]
-    started = time.monotonic()
-    greeting = context.process, settings.agreed(), settings.dist_timeout
-    scheduler = Client(zmq.Context(), endpoint, *greeting)
+    settings, started = context.settings, time.monotonic()
+    scheduler = context.connect(zmq.Context())
     torch.set_grad_enabled(False)
     # Beside the native kernels, torch's own threads would only spin on the same cores.
     torch.set_num_threads(1 if settings.kernel_backend == "native" else settings.cpu_threads)
@@ -50,56 +51,58 @@ def run(context: ServiceContext) -> None:
     )
     scheduler.send(Ready(Capacity(groups, kernels.variant)))
     context.started()
-    _serve(scheduler, runner, answers=ranks.attention.rank == 0)
+    _serve(context, scheduler, runner, answers=ranks.attention.rank == 0)
 
 
 def _arrive(context: ServiceContext, scheduler: Client, kernels: Kernels) -> Ranks:
     """No rank enters a collective until the scheduler has seen them all."""
     settings, rank = context.settings, context.process.rank
     size = settings.topology.tp_size
-    joining = Joining.of(settings, rank, context.addresses.scheduler)
+    joining = Joining.of(settings, rank, context.scheduler)
     hosted = [open_store(joining)] if size > 1 and rank % size == 0 else []
     for _, meet in hosted:
         scheduler.send(meet)
     scheduler.send(Arrived(kernels.variant))
     if size == 1:
-        _follow(context, scheduler)
+        context.follow(scheduler)
         return Ranks(rank, Alone(), Alone())
     if not isinstance(answer := scheduler.receive_unless_lost(), Meet):
         _reject(answer)
-    _follow(context, scheduler)
+    context.follow(scheduler)
     return join(joining, answer, kernels, [store for store, _ in hosted])
 
 
-def _follow(context: ServiceContext, scheduler: Client) -> None:
-    """Another launcher's worker has only its link to learn that the server has ended."""
-    if context.addresses.scheduler[0].address.startswith("tcp:"):
-        follower = threading.Thread(target=lambda: context.fail(scheduler.wait_until_lost()))
-        follower.daemon = True
-        follower.start()
-
-
-def _serve(scheduler: Client, runner: Runner, answers: bool) -> NoReturn:
+def _serve(context: ServiceContext, scheduler: Client, runner: Runner, answers: bool) -> NoReturn:
     """While a GPU runs one step, the next is queued behind it as soon as its plan arrives.
 
     The ranks of an attention group get the same results, and only the first sends them.
     """
+    settings = context.settings
+    profiler = Profiler(
+        runner, context.process.rank, settings.profile_dir, settings.device != "cpu"
+    )
     running: deque[Launched] = deque()
     while True:
+        for beat in context.pulse.due():
+            scheduler.send(beat)
         if running and running[0].arrived():
             launched = running.popleft()
             if answers:
                 scheduler.send(launched.result())
-        elif not running or scheduler.has_message():
+        elif scheduler.wait(0 if running else BEAT_S):
             match scheduler.receive():
                 case Plan() as plan:
-                    running.append(runner.launch(plan))
+                    running.append(profiler.launch(plan))
+                    for admit in plan.admit if answers else ():
+                        log.debug("Request admitted", slot=admit.slot, **trace_id(admit.trace))
                 case Trim() as trim:
                     runner.trim(trim)
                 case CountExperts(ticket):
                     scheduler.send(runner.placements.load(ticket))
                 case Place() as place:
                     runner.placements.place(place)
+                case StartProfile() | StopProfile() as order:
+                    scheduler.send(profiler.obey(order))
                 case other:
                     _reject(other)
         else:

@@ -26,13 +26,14 @@ class Stream:
         self.core = Detokenizer(vocabulary, interval)
         self.deltas, self.stops = [], []
         rules = replace(RULES, max_new_tokens=tokens, **rules)
-        self.send([], outputs.Opened(1, 0, rules, delivered or Delivered.nothing(), {}))
+        self.send([], outputs.Opened(1, "one", 0, rules, delivered or Delivered.nothing(), {}))
 
     def send(self, ids, *notices):
         counts = int32([len(ids)] if ids else [])
         keys = np.ones(len(counts), np.int64)
+        steps = (outputs.StepTime(1, 1),) * len(counts)
         columns = keys, counts, counts * 0, counts * 0, scores(ids, [-1.0] * len(ids))
-        replies = self.core.handle(outputs.Tokens(notices, *columns))
+        replies = self.core.handle(outputs.Tokens(0, 1, notices, steps, *columns), lambda: 2)
         self.deltas += [delta for text in replies.texts.values() for delta in text.deltas]
         self.stops += replies.stops
         return self

@@ -51,13 +51,14 @@ def test_the_protocol_stands_alone():
 
 
 def test_the_schedulers_core_has_no_sockets_clock_or_log():
-    edges = {"arrivals.py", "service.py", "statistics.py"}
+    edges = {"arrivals.py", "peers.py", "service.py", "statistics.py"}
     core = [path for path in parts()["outrider.scheduler"].glob("*.py") if path.name not in edges]
     assert not imports(*core) & {"zmq", "time", "datetime", "os", "structlog", "random", "asyncio"}
 
 
 def test_only_the_worker_loads_torch():
     modules = [f"{name}.service" for name in SERVICES - {"outrider.worker"}]
-    code = f"import sys, outrider.launch.serve, {', '.join(modules)}; print(*sys.modules)"
+    modules += ["outrider.launch.serve", "outrider.launch.alone"]
+    code = f"import sys, {', '.join(modules)}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "outrider.scheduler.core" in loaded and not {"torch", "transformers"} & set(loaded)

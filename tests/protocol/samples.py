@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from outrider.protocol import VERSION, control, experts, outputs, requests, steps
+from outrider.protocol import VERSION, control, experts, outputs, profiles, requests, status, steps
 from outrider.protocol.base import int32
 from outrider.protocol.codec import encode
 from outrider.protocol.scores import Scores
@@ -14,7 +14,7 @@ GOLDEN = Path(__file__).with_name(f"version{VERSION}.msgpack")
 TRACE = {"traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"}
 PROCESS = control.Process(control.Role.WORKER, 3, 4242)
 SAMPLING = requests.Sampling(2**62, 0.5, 40, 0.75, 0.125, 1.5, 0.25, -0.25, 2)
-RULES = requests.OutputRules(64, (2, 7), ("终", "\n\n"), False, True, True)
+RULES = requests.OutputRules(64, (2, 7), ("终", "\n\n"), False, True, True, True)
 DELIVERED = requests.Delivered(int32([11, 12]), 5)
 SCORES = Scores(
     int32([5, 6, 7]),
@@ -25,7 +25,7 @@ SCORES = Scores(
 )
 WIDE = np.array([1, 2**40], np.int64)
 SUBMIT = requests.Submit(
-    9, 1, int32([1, 2, 3]), 1, SAMPLING, RULES, DELIVERED, (0, 1), "salt", TRACE
+    9, "r", 1, 2, int32([1, 2, 3]), 1, SAMPLING, RULES, DELIVERED, (0, 1), "salt", TRACE
 )
 PLAN = steps.Plan(
     steps.Header(7, 8, 1, 1, 4, False, (steps.Pass((6, 0)), steps.Pass((3, 0))), TRACE),
@@ -47,7 +47,15 @@ LOGPROBS = (outputs.Logprob(5, -0.5, ((5, -0.5), (9, -3.0))),)
 USAGE = outputs.Usage(1, 2, 3, 4, 5, 6, 7)
 COUNTS = int32([1, 2]), int32([0, 1]), int32([0, 1])
 GROUPS = control.CacheGroups(control.FullCache(100, 512), (control.WindowCache(9, 256, 129),))
-GROUP_STATUS = control.GroupStatus((control.PageCounts(100, 60, 30),), 2, 3, 4, 99.5, 1.5)
+WORK = status.Work(1, 0.5, 2, 3, 4, 5, 6, (9, 8), (7, 1))
+GROUP_STATUS = status.GroupStatus(
+    (status.PageCounts(100, 60, 30),), 2, 3, 99.5, WORK, status.Rates(90.0, 0.5, 1.5, 0.25)
+)
+BEAT = status.Beat(2**33, 1.5)
+TALLIED = {"queue_time_seconds": [1.0, 0.0, 0.5]}
+OFFER = control.Offer(b"{}", {"--page-size": "0f"})
+STEP = outputs.StepTime(10**15, 1500)
+STAGES = (outputs.Stage(outputs.StageName.DECODE, 10**15, 10**15 + 9, {"steps": 2}),)
 
 MESSAGES = [
     control.Hello(VERSION, PROCESS, {"page_size": "16"}),
@@ -56,7 +64,21 @@ MESSAGES = [
     control.Ready(control.Capacity(GROUPS, "avx2")),
     control.Arrived("avx2"),
     control.Meet("10.0.0.1", 4000),
-    control.Status(1, 7, (PROCESS,), 0.5, (GROUP_STATUS,)),
+    control.Enquiry(VERSION, control.Role.WORKER, 0, (OFFER,)),
+    control.Briefing(OFFER, (2, 3)),
+    control.Listening("tcp://10.0.0.2:4001"),
+    control.Detokenizers({2: "tcp://10.0.0.2:4001"}),
+    BEAT,
+    status.Tally(TALLIED, (b"{}",)),
+    status.Query(1),
+    status.Status(
+        1, 7, (status.ProcessStatus(PROCESS, 0.25, BEAT),), 0.5, (GROUP_STATUS,), 3, TALLIED
+    ),
+    status.QueryRecent(1),
+    status.Recent(1, (b"{}",)),
+    profiles.StartProfile(1, 2, "name", "folder", 10, ("CPU",), False, True),
+    profiles.StopProfile(1, 2),
+    profiles.Profiled(1, 2, 3, True, "path"),
     experts.CountExperts(1),
     experts.ExpertLoad(1, WIDE, WIDE[:1]),
     experts.Place(2, int32([1, 0, 1])),
@@ -66,24 +88,29 @@ MESSAGES = [
     requests.Abort(9),
     requests.Stop(9),
     requests.Flush(),
-    requests.Query(1),
+    requests.AbortNamed("r"),
     PLAN,
     steps.Trim((int32([3, 4]),)),
     steps.Result(
-        *(7, 8, 0, 1500, 200, int32([1, 2]), WIDE, int32([3, 30]), *COUNTS, SCORES),
+        *(7, 8, 0, 10**15, 1500, 200, int32([1, 2]), WIDE, int32([3, 30]), *COUNTS, SCORES),
         (steps.PromptScores(1, 2, SCORES),),
         (steps.RowError(3, 1, "why"),),
     ),
     outputs.Tokens(
+        *(2, 10**15),
         (
-            outputs.Opened(9, 1, RULES, DELIVERED, TRACE),
+            outputs.Opened(9, "r", 1, RULES, DELIVERED, TRACE),
+            outputs.Prefilled(9, 3, True, STEP),
+            outputs.Preempted(9, "r", TRACE),
             outputs.Admitted(9, 0, 16, 1),
             outputs.PromptScored(9, SCORES),
             outputs.Closed(8, outputs.Aborted()),
         ),
-        *(WIDE, *COUNTS, SCORES),
+        *((STEP,), WIDE, *COUNTS, SCORES),
     ),
-    outputs.Text(tuple(outputs.Delta(9, "é", (5,), LOGPROBS, (), USAGE, s) for s in STATES)),
+    outputs.Text(
+        tuple(outputs.Delta(9, "é", (5,), LOGPROBS, (True,), (), USAGE, s, STAGES) for s in STATES)
+    ),
 ]
 
 if __name__ == "__main__":

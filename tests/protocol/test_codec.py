@@ -57,7 +57,7 @@ def altered(message, path, value):
         (altered(PLAN, [4, 0, 2], b""), "column pages"),
         (altered(PLAN, [6], b"abc"), "multiple of element size"),
         (altered(PLAN, [6], [2, 3]), "bytes"),
-        (altered(SUBMIT, [4], 4), "score_from"),
+        (altered(SUBMIT, [6], 4), "score_from"),
         (msgpack.packb(["Pickle"]), "Pickle"),
         (b"", "malformed"),
     ],
@@ -73,9 +73,10 @@ def test_a_column_of_the_wrong_type_cannot_be_sent():
         type(PLAN)(*msgspec.structs.astuple(PLAN)[:-1], np.array([2, 3]))
 
 
-def test_another_version_is_recognised_whatever_its_shape():
+@pytest.mark.parametrize("opening", ["Hello", "Enquiry"])
+def test_another_version_is_recognised_whatever_its_shape(opening):
     with pytest.raises(VersionMismatch, match=f"{VERSION} here, 99 at the peer"):
-        decode(msgpack.packb(["Hello", 99, {"new": "shape"}]))
+        decode(msgpack.packb([opening, 99, {"new": "shape"}]))
 
 
 def test_damaged_bytes_raise_nothing_but_protocol_errors():

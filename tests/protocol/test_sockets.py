@@ -5,11 +5,14 @@ import pytest
 import zmq
 
 from outrider.protocol import curve
+from outrider.protocol.client import Client
 from outrider.protocol.codec import ProtocolError, decode, encode
 from outrider.protocol.control import Hello, Role
-from outrider.protocol.requests import Flush, Query
+from outrider.protocol.requests import Flush
+from outrider.protocol.server import Server
 from outrider.protocol.settings import Endpoint
-from outrider.protocol.sockets import Client, Server, this_process
+from outrider.protocol.sockets import this_process
+from outrider.protocol.status import Query
 from tests.support.server import wait_until
 
 AGREED = {"fingerprint": "abc", "page_size": "16"}
@@ -19,7 +22,7 @@ class Link:
     def __init__(self, context, key=""):
         self.context = context
         self.server = Server(context, [Endpoint("tcp://127.0.0.1:*", key)], {Role.WORKER}, AGREED)
-        self.address = self.server.socket.last_endpoint.decode()
+        self.address = self.server.address
         self.received = []
 
     def serve_until(self, condition):

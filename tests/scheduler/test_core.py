@@ -41,7 +41,7 @@ class Rig:
         return list(iter(self.step, None))
 
     def notices(self, kind):
-        return [n for sent in self.core.outbox.take() for n in sent.notices if isinstance(n, kind)]
+        return [n for sent in self.core.outbox.take(0) for n in sent.notices if isinstance(n, kind)]
 
 
 def prefilled(plans):

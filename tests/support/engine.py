@@ -71,7 +71,7 @@ class Engine:
             if not results:
                 return [answers[submit.key] for submit in submits]
             self.core.retire(decode(results.popleft()))
-            for tokens in self.core.outbox.take():
+            for tokens in self.core.outbox.take(0):
                 _collect(tokens, answers)
 
 

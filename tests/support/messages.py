@@ -6,14 +6,18 @@ from outrider.protocol.base import int32
 from outrider.protocol.requests import Delivered, OutputRules, Sampling, Submit
 
 GREEDY = Sampling(0, 0.0, 2**31 - 1, 1.0, 0.0, 1.0, 0.0, 0.0, 0)
-RULES = OutputRules(16, (), (), keep_stop=False, skip_special_tokens=True, logprobs=True)
+RULES = OutputRules(
+    16, (), (), keep_stop=False, skip_special_tokens=True, logprobs=True, draft_marks=False
+)
 replace = msgspec.structs.replace
 
 
 def submit(key, prompt, tokens=16, **fields):
     plain = Submit(
         key=key,
+        rid=str(key),
         origin=0,
+        detokenizer=0,
         prompt=int32(prompt),
         score_from=len(prompt),
         sampling=GREEDY,

@@ -2,16 +2,19 @@
 
 import http.client
 import json
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 OUTRIDER = [sys.executable, "-m", "outrider"]
 PATIENCE_S = 120  # Only ever bounds a hang.
@@ -23,6 +26,11 @@ def wait_until(condition):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def together(function, items):
@@ -70,12 +78,12 @@ class Reply(NamedTuple):
 
 
 class Launch:
-    """`outrider serve`, started and not waited for."""
+    """`outrider serve` or one service, started and not waited for."""
 
-    def __init__(self, *flags, program=OUTRIDER, **options):
+    def __init__(self, *flags, program=OUTRIDER, verb="serve", **options):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
-        command = [*map(str, program), "serve", *map(str, flags)]
+        command = [*map(str, program), verb, *map(str, flags)]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 command, stdout=subprocess.PIPE, stderr=log, text=True, **options
@@ -93,6 +101,11 @@ class Launch:
     def log(self):
         return self._log.read_text()
 
+    def lines(self, event):
+        """The log's lines of that event."""
+        parsed = (json.loads(line) for line in self.log().splitlines() if line.startswith("{"))
+        return [line for line in parsed if line["event"] == event]
+
     def failure(self):
         """Waits for it to fail, and returns the reason."""
         assert self.process.wait(PATIENCE_S) == 1
@@ -101,12 +114,16 @@ class Launch:
 
 
 class Server(Launch):
-    def __init__(self, *flags, **options):
-        super().__init__("--port", 0, *flags, **options)
+    def __init__(self, *flags, key="", port=0, meanwhile=lambda: None, **options):
+        """It has that API key, and sends it."""
+        self.authorization = {"Authorization": f"Bearer {key}"} if key else {}
+        own = ["--api-key", key] * bool(key) + ["--port", port] * (port is not None)
+        super().__init__(*own, *flags, **options)
+        meanwhile()
         while "http://" not in (line := self.process.stdout.readline()):
             assert line, self.log()
         self.ready_line, self.url = line, line.split()[-1]
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
 
     def __exit__(self, *_):
         self.client.close()
@@ -119,7 +136,7 @@ class Server(Launch):
         address = self.url.removeprefix("http://")
         with closing(http.client.HTTPConnection(address, timeout=PATIENCE_S)) as connection:
             verb = method or ("GET" if body is None else "POST")
-            headers = {"Content-Type": "application/json", **dict(headers)}
+            headers = {"Content-Type": "application/json", **self.authorization, **dict(headers)}
             connection.request(verb, path, data, headers)
             yield connection
 
@@ -147,6 +164,17 @@ class Server(Launch):
 
     def info(self):
         return self.json("/server_info")
+
+    def metrics(self):
+        """By name: each series as its labels and its value."""
+        found = defaultdict(list)
+        for family in text_string_to_metric_families(self.call("/metrics").body.decode()):
+            for sample in family.samples:
+                found[sample.name].append((sample.labels, sample.value))
+        return dict(found)
+
+    def metric(self, name):
+        return sum(value for _, value in self.metrics().get(f"outrider_{name}", ()))
 
     def pid_of(self, role, rank=0):
         (pid,) = (

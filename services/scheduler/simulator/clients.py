@@ -63,11 +63,13 @@ def random_client(random: Random, key: int, limits: Limits, earlier: list[Client
     groups = tuple(range(limits.groups * limits.replicas))
     submit = Submit(
         key=key,
+        rid=str(key),
         origin=0,
+        detokenizer=key % 3,
         prompt=int32(prompt),
         score_from=score_from,
         sampling=Sampling(seed, 1.0, 1, 1.0, 0.0, 1.0, 0.0, 0.0, 0),
-        rules=OutputRules(most, stops, (), False, True, True),
+        rules=OutputRules(most, stops, (), False, True, True, False),
         delivered=Delivered(int32(delivered), 0),
         dp_groups=groups if random.random() < 0.7 else (random.choice(groups),),
         cache_salt=random.choice(["", "", "", "salted"]),

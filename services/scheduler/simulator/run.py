@@ -99,7 +99,7 @@ class _Simulation:
                 for group, plan in plans.items():
                     self._start(group, _over_the_wire(plan))
                 self._check_together(plans)
-            for tokens in core.outbox.take():
+            for tokens in core.outbox.take(0):
                 self._deliver(_over_the_wire(tokens))
             for group, trim in core.trim().items():
                 self._workers[group].trim(_over_the_wire(trim))
@@ -154,6 +154,8 @@ class _Simulation:
         in_flight.append(self._workers[dp_group].run(plan))
 
     def _deliver(self, tokens: Tokens) -> None:
+        for key in [*(notice.key for notice in tokens.notices), *tokens.keys.tolist()]:
+            assert self._clients[key].submit.detokenizer == tokens.detokenizer, "tokens go astray"
         for notice in tokens.notices:
             client = self._clients[notice.key]
             assert not client.closed, "a request is heard of after it closed"

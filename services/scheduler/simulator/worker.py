@@ -103,6 +103,7 @@ class FakeWorker:
             epoch=header.epoch,
             step=header.step,
             dp_group=self._dp_group,
+            ended_us=10**9,
             duration_us=100 + self._token_us * max(header.passes[0].group_tokens) + header.draft_k,
             draft_us=header.draft_k,
             slots=int32(s.admit.slot for s in sampled),

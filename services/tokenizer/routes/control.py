@@ -1,16 +1,19 @@
 """The routes that describe and steer the server."""
 
+import asyncio
+import time
 from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
 from aiohttp import web
 
-from outrider.protocol.control import PageCounts
+from outrider.protocol.control import Role
 from outrider.protocol.drafters import HeadSpec
+from outrider.protocol.requests import Flush
 from outrider.protocol.settings import Settings
+from outrider.protocol.status import PageCounts, Status
 from outrider.tokenizer.bodies import Json, json_reply, read_object, typed
-from outrider.tokenizer.engine import SILENCE_LIMIT_S
 from outrider.tokenizer.errors import ApiError, invalid
 from outrider.tokenizer.frontend import Frontend, frontend
 from outrider.tokenizer.routes.generate import WEIGHT_VERSION
@@ -24,10 +27,21 @@ class _AbortFields(msgspec.Struct):
 
 
 async def health(request: web.Request) -> web.Response:
-    status = await frontend(request).engine.status()
-    if status.step_age_s > SILENCE_LIMIT_S:
-        raise ApiError(503, f"the worker has been on one step for {status.step_age_s:.0f} s")
+    front = frontend(request)
+    check_health(front, await front.engine.status())
     return web.Response()
+
+
+def check_health(front: Frontend, status: Status) -> None:
+    """Another tokenizer's state is no matter to this one's clients."""
+    limit_s = front.settings.health_check_timeout
+    if status.step_age_s > limit_s:
+        raise ApiError(503, f"the worker has been on one step for {status.step_age_s:.0f} s")
+    for each in status.processes:
+        if each.silent_s > limit_s and each.process.role is not Role.TOKENIZER:
+            name = f"{each.process.role} {each.process.rank}"
+            raise ApiError(503, f"{name} has been silent for {each.silent_s:.0f} s")
+    front.engine.check_linked()
 
 
 async def models(request: web.Request) -> web.Response:
@@ -83,7 +97,7 @@ async def server_info(request: web.Request) -> web.Response:
             "dp_size": topology.dp_groups,
             "enable_dp_attention": topology.attn_dp_size > 1,
             **_speculative_flags(front.settings),
-            "processes": [msgspec.structs.asdict(process) for process in status.processes],
+            "processes": [msgspec.structs.asdict(each.process) for each in status.processes],
             "kv": {name: sum(group[name] for group in counts) for name in counts[0]},
             "kv_groups": [
                 {
@@ -95,11 +109,12 @@ async def server_info(request: web.Request) -> web.Response:
             ],
             "internal_states": [
                 {
-                    "last_gen_throughput": group.tokens_per_s,
-                    "avg_spec_accept_length": group.accept_length,
+                    "last_gen_throughput": group.logged_tokens_per_s,
+                    "avg_spec_accept_length": 1
+                    + sum(group.work.accepted) / max(1, group.work.decode_rows),
                     "num_running_reqs": group.running,
                     "num_waiting_reqs": group.waiting,
-                    "num_retracted_reqs": group.preemptions,
+                    "num_retracted_reqs": group.work.preemptions,
                 }
                 for group in status.dp_groups
             ],
@@ -129,10 +144,12 @@ async def flush_cache(request: web.Request) -> web.Response:
         timeout = msgspec.convert(request.query.get("timeout", 0), _Seconds, strict=False)
     except msgspec.ValidationError:
         raise invalid("timeout", "expected seconds, from 0 to 3600") from None
-    await engine.wait_for(lambda: not engine.live, timeout)
-    if engine.live:
-        raise ApiError(400, f"the cache is not flushed while requests run ({len(engine.live)} now)")
-    engine.flush_cache()
+    deadline = time.monotonic() + timeout
+    while busy := sum(g.running + g.waiting for g in (await engine.status()).dp_groups):
+        if time.monotonic() >= deadline:
+            raise ApiError(400, f"the cache is not flushed while requests run ({busy} now)")
+        await asyncio.sleep(0.02)
+    engine.send(Flush())
     await engine.status()
     return web.Response(text="Cache flushed.\n")
 

@@ -33,6 +33,7 @@ from outrider.tokenizer.jobs import (
     TopCount,
     check_choices,
 )
+from outrider.tokenizer.observing.observer import VISIT
 from outrider.tokenizer.prompts import split_batch
 from outrider.tokenizer.routes.openai import matched_stop
 
@@ -91,7 +92,7 @@ async def create(request: web.Request) -> web.StreamResponse:
     jobs = await _jobs(front, fields, field, batch or [value])
     as_list = bool(batch) or len(jobs) > 1
     writer = _Writer(front, fields)
-    with front.engine.generate(jobs, fields, request.headers) as generation:
+    with front.engine.generate(jobs, fields, request[VISIT]) as generation:
         if fields.stream:
             incremental = front.settings.incremental_streaming_output
             return await event_stream(request, _events(writer, generation, incremental, as_list))
@@ -168,6 +169,8 @@ class _Writer:
         }
         if self._speculates:
             meta |= _speculation(usage)
+        if choice.job.rules.draft_marks:
+            meta["draft_marks"] = piece.draft_marks
         if not choice.running:
             meta["e2e_latency"] = time.monotonic() - choice.started
         if self._fields.return_logprob:

@@ -29,6 +29,7 @@ from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.generation import Choice, Generation, Piece, render
 from outrider.tokenizer.jobs import CacheSalt, Job, RequestId, SamplingFields
+from outrider.tokenizer.observing.observer import VISIT
 
 # Fields that we lack, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -113,7 +114,7 @@ async def reply(
         "created": int(time.time()),
         "model": front.settings.served_model_name,
     }
-    with front.engine.generate(jobs, fields, request.headers) as generation:
+    with front.engine.generate(jobs, fields, request[VISIT]) as generation:
         if fields.stream:
             return await event_stream(request, _chunks(generation, fields, dialect, head))
         choices = await generation.finished()
@@ -147,6 +148,8 @@ def _entry(choice: Choice, piece: Piece, fields: OpenAIFields, dialect: Dialect)
         "finish_reason": _FINISH_REASONS[type(choice.state)],
         "matched_stop": matched_stop(choice.state),
     }
+    if fields.return_draft_marks:
+        entry["draft_marks"] = piece.draft_marks
     if fields.return_token_ids:
         entry["token_ids"] = piece.token_ids
         if piece.first:

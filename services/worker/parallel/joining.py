@@ -5,7 +5,6 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from urllib.parse import urlsplit
 
 import psutil
 import structlog
@@ -16,6 +15,7 @@ from outrider.config.machine import CGROUP, allowed_cores
 from outrider.errors import UserError
 from outrider.protocol.control import Meet
 from outrider.protocol.settings import Endpoint, Settings
+from outrider.protocol.sockets import host_towards
 from outrider.protocol.topology import Topology
 from outrider.worker.kernels.interface import Kernels
 from outrider.worker.kernels.native.backend import NativeKernels
@@ -46,7 +46,7 @@ class Joining:
         return Joining(
             topology,
             rank,
-            _address_towards(scheduler[-1]) if topology.nnodes > 1 else "127.0.0.1",
+            host_towards(scheduler[-1].address) if topology.nnodes > 1 else "127.0.0.1",
             settings.dist_timeout,
             settings.enable_deterministic_inference,
             not settings.disable_custom_all_reduce,
@@ -122,14 +122,6 @@ def _group(joining: Joining, store: Store, kernels: Kernels, group: dist.Process
                 "These ranks cannot map each other's memory, so they use gloo, which is slower"
             )
     return (OrderedGroup if joining.exact else FastestGroup)(kernels, group)
-
-
-def _address_towards(scheduler: Endpoint) -> str:
-    host = urlsplit(scheduler.address).hostname or ""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 1))  # It sends nothing, and only picks a route.
-        return str(probe.getsockname()[0])
 
 
 def _interface_of(address: str) -> str:

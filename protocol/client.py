@@ -1,0 +1,124 @@
+"""The connecting end of a link. It waits for the other, so services may start in any order."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing
+
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+from outrider.protocol import VERSION, curve, sockets
+from outrider.protocol.codec import Message, ProtocolError, decode, encode
+from outrider.protocol.control import Briefing, Enquiry, Hello, Process, Refused, Welcome
+from outrider.protocol.settings import Endpoint
+from outrider.protocol.sockets import Context, readable, wait_for_any
+
+FAILED_HANDSHAKES = 3  # One alone may be a listener that is closing.
+
+
+class Unanswered(ProtocolError):
+    """Nobody is there yet, or the listener has left without a word. It is worth trying again."""
+
+
+class _Link:
+    def __init__(self, context: Context, endpoint: Endpoint) -> None:
+        self.socket, self.events = sockets.open_socket(context, zmq.DEALER)
+        self.address = endpoint.address
+        sockets.prepare(self.socket, self.address)
+        if endpoint.key:
+            curve.secure_client(self.socket, endpoint.key)
+        self.socket.connect(self.address)
+
+    def send(self, message: Message) -> None:
+        self.socket.send(encode(message))
+
+    def receive(self) -> Message:
+        return decode(self.socket.recv())
+
+    def close(self) -> None:
+        sockets.close_socket(self.socket, self.events)
+
+    def open(self, opening: Hello | Enquiry, patience_s: float) -> Message:
+        """Returns the answer, unless that is a refusal."""
+        role = opening.role if isinstance(opening, Enquiry) else opening.process.role
+        refusal = f"{self.address} refused the {role}"
+        self.send(opening)
+        deadline, failures = time.monotonic() + patience_s, 0
+        both = self.socket, self.events
+        while self.socket not in wait_for_any(both, deadline - time.monotonic()):
+            if time.monotonic() >= deadline:
+                raise Unanswered(
+                    f"{self.address} did not answer within {patience_s:g} s (--dist-timeout): "
+                    "is node 0 running, with the same --dist-init-addr and --cluster-key?"
+                )
+            event = parse_monitor_message(self.events.recv_multipart())["event"]
+            failures += bool(event & sockets.HANDSHAKE_FAILED)
+            # ZeroMQ does not try again after a fault that it can name.
+            if failures >= FAILED_HANDSHAKES or event & sockets.REJECTED:
+                raise ProtocolError(f"{refusal}: {sockets.WRONG_KEY}")
+            if not failures and not readable(self.socket):
+                raise Unanswered(f"{self.address} closed the link without an answer")
+        if isinstance(answer := self.receive(), Refused):
+            raise ProtocolError(f"{refusal}: {answer.reason}")
+        while failures and readable(self.events):
+            self.events.recv_multipart()
+        return answer
+
+
+def enquire(context: Context, endpoint: Endpoint, enquiry: Enquiry, patience_s: float) -> Briefing:
+    with closing(_Link(context, endpoint)) as link:
+        if not isinstance(answer := link.open(enquiry, patience_s), Briefing):
+            raise ProtocolError(f"{link.address} answered Enquiry with {type(answer).__name__}")
+        return answer
+
+
+class Client(_Link):
+    """Once it is made, the handshake has passed."""
+
+    def __init__(
+        self,
+        context: Context,
+        endpoint: Endpoint,
+        process: Process,
+        agreed: dict[str, str],
+        patience_s: float = math.inf,
+    ) -> None:
+        super().__init__(context, endpoint)
+        try:
+            answer = self.open(Hello(VERSION, process, agreed), patience_s)
+            if not isinstance(answer, Welcome):
+                raise ProtocolError(f"{self.address} answered Hello with {type(answer).__name__}")
+        except ProtocolError:
+            self.close()
+            raise
+
+    @property
+    def loss(self) -> str:
+        return f"the link to {self.address} was lost; the log of its host has the cause"
+
+    def receive_unless_lost(self) -> Message:
+        wait_for_any([self.socket, self.events], math.inf)
+        if not self.has_message():
+            raise ProtocolError(self.loss)
+        return self.receive()
+
+    def wait_until_lost(self) -> str:
+        """Returns a line that says so. Another thread may call it, while this one uses the link."""
+        self.events.recv_multipart()
+        return self.loss
+
+    def is_lost(self) -> bool:
+        return readable(self.events)
+
+    def has_message(self) -> bool:
+        return readable(self.socket)
+
+    def wait(self, seconds: float) -> bool:
+        """False if no message has arrived by then."""
+        return bool(wait_for_any([self.socket], seconds))
+
+    def pending(self) -> Iterator[Message]:
+        """The messages that have arrived, without waiting for more."""
+        while self.has_message():
+            yield self.receive()

@@ -1,0 +1,156 @@
+"""The listening end of links."""
+
+import math
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import structlog
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+from outrider.protocol import curve, sockets
+from outrider.protocol.codec import Message, ProtocolError, VersionMismatch, decode, encode
+from outrider.protocol.control import Briefing, Enquiry, Hello, Process, Refused, Role, Welcome
+from outrider.protocol.settings import Endpoint
+from outrider.protocol.sockets import Context, readable, wait_for_any
+
+log = structlog.get_logger()
+
+Enquiries = Callable[[Enquiry], Sequence[Briefing | Refused]]  # With no answer, it is asked again.
+
+
+def no_enquiries(_: Enquiry) -> list[Refused]:
+    return [Refused("this is not a scheduler's address")]
+
+
+class Server:
+    """It drops and counts whatever is not a message from a welcomed peer."""
+
+    def __init__(
+        self,
+        context: Context,
+        endpoints: Sequence[Endpoint],
+        roles: Collection[Role],
+        agreed: dict[str, str],
+        enquiries: Enquiries = no_enquiries,
+    ) -> None:
+        """Endpoints without a key come first."""
+        self.socket, self.events = sockets.open_socket(context, zmq.ROUTER)
+        self.socket.router_mandatory = True  # Wait or raise, rather than drop silently.
+        for endpoint in endpoints:
+            self._bind(endpoint)
+        self.dropped = 0
+        self.departed: list[Process] = []
+        self._roles = roles
+        self._agreed = agreed
+        self._enquiries = enquiries
+        self._peers: dict[bytes, Process] = {}
+        self._routes: dict[tuple[Role, int], bytes] = {}
+        self._by_descriptor: dict[int, bytes] = {}
+        self._quiet_until = 0.0
+
+    @property
+    def peers(self) -> list[Process]:
+        return list(self._peers.values())
+
+    @property
+    def address(self) -> str:
+        """The last that it bound, with the port that it got."""
+        return self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def close(self) -> None:
+        sockets.close_socket(self.socket, self.events)
+
+    def has(self, role: Role, rank: int) -> bool:
+        return (role, rank) in self._routes
+
+    def wait(self, seconds: float = math.inf) -> None:
+        """Until a message arrives or a peer departs."""
+        if self.events in wait_for_any([self.socket, self.events], seconds):
+            self.note_events()
+
+    def send(self, role: Role, rank: int, message: Message) -> None:
+        self.send_to_all(role, (rank,), message)
+
+    def send_to_all(self, role: Role, ranks: Sequence[int], message: Message) -> None:
+        data = encode(message)
+        for rank in ranks:
+            if route := self._routes.get((role, rank)):
+                self._send(route, data)
+
+    def pending(self) -> Iterator[tuple[Process, Message]]:
+        """The messages that have arrived, each accepted `Hello` included."""
+        while readable(self.socket):
+            route = self.socket.recv()
+            frames = self.socket.recv_multipart(copy=False)
+            try:
+                message = decode(b"".join(frame.buffer for frame in frames))
+                if isinstance(message, Hello):
+                    self._greet(route, message, frames[0].get(zmq.SRCFD))
+                elif isinstance(message, Enquiry):
+                    for answer in self._enquiries(message):
+                        self._send(route, encode(answer))
+                elif route not in self._peers:
+                    raise ProtocolError(f"{type(message).__name__} before Hello")
+            except VersionMismatch as error:
+                self._refuse(route, str(error))
+            except ProtocolError as error:
+                self.dropped += 1
+                log.warning("Dropped a message", reason=str(error), dropped=self.dropped)
+            else:
+                if route in self._peers:
+                    yield self._peers[route], message
+
+    def note_events(self) -> None:
+        while readable(self.events):
+            event = parse_monitor_message(self.events.recv_multipart())
+            if event["event"] == zmq.Event.DISCONNECTED:
+                if route := self._by_descriptor.pop(event["value"], b""):
+                    self.departed.append(peer := self._peers.pop(route))
+                    del self._routes[peer.role, peer.rank]
+            elif time.monotonic() > self._quiet_until:  # Such a peer tries again and again.
+                self._quiet_until = time.monotonic() + 5
+                log.warning("Refused a peer", reason=sockets.WRONG_KEY)
+
+    def _bind(self, endpoint: Endpoint) -> None:
+        sockets.prepare(self.socket, endpoint.address)
+        if endpoint.key:
+            curve.secure_listener(self.socket, endpoint.key)
+        try:
+            self.socket.bind(endpoint.address)
+        except zmq.ZMQError as error:
+            reason = zmq.strerror(error.errno or 0)
+            raise ProtocolError(f"cannot listen on {endpoint.address}: {reason}") from None
+
+    def _greet(self, route: bytes, hello: Hello, descriptor: int) -> None:
+        self.note_events()  # The peer that it replaces may have departed just now.
+        peer = hello.process
+        problems = [
+            f"{name} differs: {self._agreed.get(name)} here, {hello.agreed.get(name)} at the peer"
+            for name in sorted(self._agreed.keys() | hello.agreed.keys())
+            if self._agreed.get(name) != hello.agreed.get(name)
+        ]
+        if peer.role not in self._roles:
+            problems.append(f"a {peer.role} does not connect here")
+        if (peer.role, peer.rank) in self._routes or route in self._peers:
+            problems.append(f"rank {peer.rank} is connected already: is a --node-rank repeated?")
+        if problems:
+            self._refuse(route, "; ".join(problems), role=peer.role, rank=peer.rank)
+        elif self._send(route, encode(Welcome())):
+            self._routes[peer.role, peer.rank] = self._by_descriptor[descriptor] = route
+            self._peers[route] = peer
+
+    def _refuse(self, route: bytes, reason: str, **peer: object) -> None:
+        log.warning("Refused a peer", reason=reason, **peer)
+        self._send(route, encode(Refused(reason)))
+
+    def _send(self, route: bytes, data: bytes) -> bool:
+        """False if the peer has gone, which `departed` will show."""
+        try:
+            self.socket.send(route, zmq.SNDMORE)
+            self.socket.send(data)
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            return False
+        return True

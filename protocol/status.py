@@ -1,0 +1,96 @@
+"""What the scheduler knows of the whole server, for health checks, metrics and the dashboard.
+
+Every tokenizer leaves its counts there, so any one of them can answer for all.
+"""
+
+from outrider.protocol.base import Count, Record, Tagged
+from outrider.protocol.control import Process
+
+BEAT_S = 1.0
+RECENT_REQUESTS = 50
+
+# Named rows of numbers. Two such tables are summed entry by entry.
+Counts = dict[str, list[float]]
+
+
+class Beat(Tagged, frozen=True):
+    """From a service's main loop, every `BEAT_S` unless it is busy or stuck."""
+
+    memory_bytes: Count  # Resident.
+    cpu_s: float
+
+
+class Tally(Tagged, frozen=True):
+    """What a tokenizer has seen since its last one."""
+
+    counts: Counts
+    requests: tuple[bytes, ...]  # The latest to end, as JSON.
+
+
+class Query(Tagged, frozen=True):
+    """Ask for a `Status`, which reflects every message sent before this one."""
+
+    ticket: Count
+
+
+class QueryRecent(Tagged, frozen=True):
+    ticket: Count
+
+
+class Recent(Tagged, frozen=True):
+    ticket: Count
+    requests: tuple[bytes, ...]  # Oldest first.
+
+
+class ProcessStatus(Record, frozen=True):
+    process: Process
+    silent_s: float  # Since its last beat.
+    beat: Beat
+
+
+class PageCounts(Record, frozen=True):
+    total_pages: Count
+    free_pages: Count
+    cached_pages: Count  # Held by the prefix cache alone.
+
+
+class Work(Record, frozen=True):
+    """Totals since the start. A draft that follows a rejected one counts as drafted."""
+
+    steps: Count
+    step_s: float
+    prefilled_tokens: Count
+    cached_tokens: Count
+    sampled_tokens: Count
+    decode_rows: Count
+    preemptions: Count
+    drafted: tuple[Count, ...]  # For each draft position.
+    accepted: tuple[Count, ...]
+
+
+class Rates(Record, frozen=True):
+    """Over the last few seconds; a ratio, over the last few that had such work."""
+
+    tokens_per_s: float
+    cache_hit_rate: float
+    accept_length: float
+    accept_rate: float
+
+
+class GroupStatus(Record, frozen=True):
+    kv: tuple[PageCounts, ...]  # For each cache group.
+    running: Count
+    waiting: Count
+    logged_tokens_per_s: float  # Over the last log interval.
+    work: Work
+    rates: Rates
+
+
+class Status(Tagged, frozen=True):
+    ticket: Count
+    epoch: Count
+    processes: tuple[ProcessStatus, ...]
+    step_age_s: float  # The longest that a replica has been on its current step; 0 when idle.
+    dp_groups: tuple[GroupStatus, ...]
+    dropped_messages: Count
+    counts: Counts  # The sum of every `Tally`.

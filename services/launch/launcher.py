@@ -1,0 +1,98 @@
+"""What every command that runs services does, from its flags to their end."""
+
+import os
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from types import FrameType
+from typing import NoReturn
+
+import msgspec
+import structlog
+
+from outrider import logs
+from outrider.config import flags
+from outrider.config.arguments import parse, unknown_variables
+from outrider.config.hosts import is_loopback
+from outrider.config.roles import service_fields
+from outrider.launch import health, ports
+from outrider.launch.contract import Assignment, Launch
+from outrider.launch.supervisor import Supervisor
+from outrider.protocol.control import Role
+from outrider.protocol.settings import Endpoint, Settings
+
+READY = "The server is fired up and ready to roll!"  # Launch scripts wait for SGLang's words.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+MAX_TEMP_PATH = 55  # A socket's path must stay under about 100 bytes.
+
+log = structlog.get_logger()
+
+
+class Launcher:
+    def __init__(self, words: Sequence[str]) -> None:
+        self.args = parse(words, variables=os.environ)
+        self._fields = fields = service_fields(self.args)
+        self._supervisor = Supervisor()
+        self._http: list[socket.socket] = []
+        logs.configure(fields["log_level"], "launcher")
+        for notice in unknown_variables(os.environ):
+            log.warning(notice)
+        signal.signal(signal.SIGTERM, _stop)  # As a container's first process, it has no default.
+        if flags.HEALTH_PORT in self.args:
+            address = fields["host"], self.args.get(flags.HEALTH_PORT, 0)
+            health.answer(
+                *address, lambda: self._supervisor.ailment(fields["health_check_timeout"])
+            )
+
+    def take_http_port(self) -> None:
+        self._http.append(ports.bind(self._fields["host"], self._fields["port"]))
+
+    def run(
+        self,
+        settings: Settings,
+        shared_flags: dict[str, str],
+        remote: tuple[Endpoint, ...],
+        ranks: Mapping[Role, Sequence[int]],
+    ) -> NoReturn:
+        """Starts them in this order. With the scheduler among several roles, links are local."""
+        for number in STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As nohup.
+                signal.signal(number, _stop)
+        settings, api_key = self._open_http(settings), self.args.get(flags.API_KEY, "")
+        listeners = tuple(listener.fileno() for listener in self._http)
+        temp = tempfile.gettempdir()
+        parent = temp if len(os.fsencode(temp)) <= MAX_TEMP_PATH else "/tmp"
+        with tempfile.TemporaryDirectory(prefix="outrider-", dir=parent) as folder:
+            local = [Endpoint(f"ipc://{folder}/scheduler", "")] * (len(ranks) > 1)
+            launch = Launch(settings, (*local, *remote), shared_flags, listeners, api_key)
+            try:
+                for role, own in ranks.items():
+                    self._supervisor.start([Assignment(role, r, launch, folder) for r in own])
+                line = self._ready_line(settings, next(iter(ranks)))
+                self._supervisor.watch(on_ready=lambda: logs.Lines(sys.stdout).write(line))
+            finally:
+                for number in STOP_SIGNALS:
+                    signal.signal(number, signal.SIG_IGN)
+                self._supervisor.stop()
+
+    def _open_http(self, settings: Settings) -> Settings:
+        for listener in self._http:
+            ports.listen(listener)  # Only now, or clients would hang during a download.
+            settings = msgspec.structs.replace(settings, port=listener.getsockname()[1])
+            if flags.API_KEY not in self.args and not is_loopback(settings.host):
+                log.warning("There is no --api-key, so whoever reaches the port can use the server")
+        return settings
+
+    def _ready_line(self, settings: Settings, role: Role) -> str:
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        if self._http:
+            return f"{READY} http://{host}:{settings.port}\n"
+        if role is Role.WORKER:
+            return "The ranks here have loaded the model.\n"
+        return f"The {role} is ready.\n"
+
+
+def _stop(_number: int, _frame: FrameType | None) -> None:
+    raise SystemExit(0)

@@ -1,0 +1,61 @@
+"""From flags to settings whose files are all on this host."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import structlog
+
+from outrider.checkpoint import hub
+from outrider.checkpoint.shards import has_weights
+from outrider.config.arguments import Arguments
+from outrider.config.footprint import estimate_for, has_room
+from outrider.config.notices import notices
+from outrider.config.resolve import describe, inspect_machine, with_files
+from outrider.errors import UserError
+from outrider.protocol.settings import Settings
+
+log = structlog.get_logger()
+
+
+def settle(words: Sequence[str], args: Arguments) -> Settings:
+    described = describe(args, inspect_machine(args))
+    _check_before_download(words, described)
+    settings = with_files(described)
+    for notice in notices(args, settings):
+        log.warning(notice)
+    return settings
+
+
+def with_tokenizer(workers: Settings) -> Settings:
+    """A worker's folder may not be here. One in the hub's cache is named after its commit."""
+    theirs = Path(workers.tokenizer_folder)
+    if os.path.exists(theirs / "tokenizer.json"):
+        return workers
+    revision = theirs.name if theirs.parent.name == "snapshots" else "main"
+    folder = hub.fetch_tokenizer(workers.tokenizer_path, revision)
+    return msgspec.structs.replace(workers, tokenizer_folder=str(folder))
+
+
+def _check_before_download(words: Sequence[str], settings: Settings) -> None:
+    """The worker measures the model anyway, but one that may not fit should not be fetched first.
+
+    It runs in a process of its own, to keep torch out of this one.
+    """
+    rough = estimate_for(settings)
+    generous = replace(rough, weight_bytes=2 * rough.weight_bytes)
+    if has_weights(Path(settings.model_folder)) or has_room(settings, generous):
+        return
+    memory = settings.memory_bytes * (
+        settings.topology.node_size if settings.device == "cpu" else 1
+    )
+    device = "--device", settings.device, "--device-memory", f"{memory}B"
+    command = [sys.executable, "-P", "-m", "outrider", "plan", *words, *device, "--json"]
+    output = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
+    if output and (error := json.loads(output[-1]).get("error")):
+        raise UserError(error)

@@ -1,0 +1,41 @@
+// Making elements, and writing numbers. Text only ever enters the page as a text node.
+"use strict";
+
+const $ = (selector) => document.querySelector(selector);
+
+function element(tag, classes, ...children) {
+  const made = document.createElement(tag);
+  made.className = classes;
+  made.append(...children);
+  return made;
+}
+
+// A bar over that share of a track, from that offset.
+function track(tone, share, offset = 0) {
+  const bar = element("i", "");
+  bar.style.marginLeft = `min(${100 * offset}%, 100% - 2px)`;
+  bar.style.width = `${100 * share}%`;
+  return element("div", `track ${tone}`, ...(share || offset ? [bar] : []));
+}
+
+const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const count = (value) => (value < 1e4 ? Math.round(value).toLocaleString("en") : COMPACT.format(value));
+const percent = (share) => `${(100 * share).toFixed(share > 0 && share < 0.095 ? 1 : 0)}%`;
+const total = (values) => values.reduce((sum, value) => sum + value, 0);
+
+function duration(seconds) {
+  if (seconds >= 0.9995) return `${seconds.toFixed(seconds < 10 ? 2 : 1)} s`;
+  return `${(1000 * seconds).toFixed(seconds > 0 && seconds < 0.01 ? 1 : 0)} ms`;
+}
+
+// Relative to the page, so that it works behind a proxy with a path prefix.
+function call(path, options = {}) {
+  const key = sessionStorage.getItem("key");
+  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  return fetch(path, { ...options, headers });
+}
+
+async function problemOf(response) {
+  const body = await response.json().catch(() => ({}));
+  return body.error?.message ?? `The server answered ${response.status}`;
+}

@@ -1,0 +1,135 @@
+"""The tokenizer's links, on the event loop: one to the scheduler, and one to each detokenizer."""
+
+import asyncio
+import itertools
+import secrets
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import structlog
+
+from outrider.protocol.client import Client, Unanswered
+from outrider.protocol.codec import Message
+from outrider.protocol.control import Process
+from outrider.protocol.settings import Endpoint
+from outrider.protocol.sockets import Context
+from outrider.tokenizer.errors import ApiError
+
+ATTEMPT_S = 2
+
+log = structlog.get_logger()
+
+
+class Link:
+    def __init__(
+        self,
+        client: Client,
+        receive: Callable[[Message], None],
+        lost: Callable[[], None],
+        broken: Callable[[Exception], None],
+    ) -> None:
+        self._client = client
+        self._receive, self._lost, self._broken = receive, lost, broken
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(client.socket.fileno(), self._drain)
+        self._loop.add_reader(client.events.fileno(), self._watch)
+        self._loop.call_soon(self._watch)
+
+    def send(self, message: Message) -> None:
+        self._client.send(message)
+        self._drain()  # Sending can swallow ZeroMQ's edge-triggered wake-up.
+
+    def close(self) -> None:
+        for socket in (self._client.socket, self._client.events):
+            self._loop.remove_reader(socket.fileno())
+        self._client.close()
+
+    def _drain(self) -> None:
+        try:
+            while not self._client.socket.closed and self._client.has_message():
+                self._receive(self._client.receive())
+        except Exception as error:  # The event loop would only log it, and streams would hang.
+            self._broken(error)
+
+    def _watch(self) -> None:
+        self._drain()
+        if not self._client.socket.closed and self._client.is_lost():
+            self._lost()
+
+
+class Questions:
+    """Messages to the scheduler that are answered under their ticket."""
+
+    def __init__(self, send: Callable[[Message], None]) -> None:
+        self._send = send
+        self._tickets = itertools.count(secrets.randbits(22) << 40)
+        self._open: dict[int, asyncio.Queue[Message]] = {}
+
+    async def ask(
+        self, question: Callable[[int], Message], timeout_s: float, answers: int = 1
+    ) -> list[Any]:
+        ticket = next(self._tickets)
+        arrived = self._open[ticket] = asyncio.Queue()
+        try:
+            self._send(question(ticket))
+            async with asyncio.timeout(timeout_s):
+                return [await arrived.get() for _ in range(answers)]
+        except TimeoutError:
+            raise ApiError(503, f"the engine has been silent for {timeout_s:.0f} s") from None
+        finally:
+            del self._open[ticket]
+
+    def answer(self, ticket: int, message: Message) -> None:
+        if ticket in self._open:
+            self._open[ticket].put_nowait(message)
+
+
+class DetokenizerLinks:
+    """It follows the scheduler's list. Only a linked one gets requests, so none loses text."""
+
+    def __init__(
+        self,
+        connect: Callable[[str], Client],
+        receive: Callable[[Message], None],
+        lost: Callable[[int], None],
+        broken: Callable[[Exception], None],
+    ) -> None:
+        self.links: dict[int, Link] = {}  # By rank, as are the tasks.
+        self.first = asyncio.Event()
+        self._connect = connect
+        self._receive, self._lost, self._broken = receive, lost, broken
+        self._keepers: dict[int, asyncio.Task[None]] = {}
+
+    def follow(self, addresses: Mapping[int, str]) -> None:
+        for rank in self._keepers.keys() - addresses.keys():
+            self._keepers.pop(rank).cancel()
+        for rank in addresses.keys() - self._keepers.keys():
+            self._keepers[rank] = asyncio.create_task(self._keep(rank, addresses[rank]))
+
+    async def _keep(self, rank: int, address: str) -> None:
+        for attempt in itertools.count(1):
+            try:
+                await self._use(rank, await asyncio.to_thread(self._connect, address))
+            except Unanswered:
+                if attempt % 15 == 3:
+                    log.warning("A detokenizer does not answer", detokenizer=rank, address=address)
+            except Exception as error:
+                self._broken(error)
+                return
+            await asyncio.sleep(0.2)
+
+    async def _use(self, rank: int, client: Client) -> None:
+        lost = asyncio.Event()
+        self.links[rank] = Link(client, self._receive, lost.set, self._broken)
+        self.first.set()
+        try:
+            await lost.wait()
+        finally:
+            self.links.pop(rank).close()
+            self._lost(rank)
+
+
+def detokenizer_at(
+    sockets: Context, key: str, process: Process, agreed: dict[str, str]
+) -> Callable[[str], Client]:
+    return lambda address: Client(sockets, Endpoint(address, key), process, agreed, ATTEMPT_S)

@@ -1,0 +1,1 @@
+"""Traces, metrics and the dashboard's data. The other services only send times and counts."""

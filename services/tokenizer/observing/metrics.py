@@ -1,0 +1,165 @@
+"""A status as Prometheus's text. After the prefix, names are SGLang's where it has the metric."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from outrider.protocol.experts import ExpertLoad
+from outrider.protocol.settings import Settings
+from outrider.protocol.status import Counts, GroupStatus, ProcessStatus, Status
+from outrider.tokenizer.observing.tallies import COUNTERS, HISTOGRAMS, RESPONSES
+
+Labels = Mapping[str, object]
+Series = Iterable[tuple[Labels, float]]
+
+
+def token_usage(group: GroupStatus) -> float:
+    """Of the fullest pool. Pages that only the prefix cache holds count as unused."""
+    return max(1 - (pool.free_pages + pool.cached_pages) / pool.total_pages for pool in group.kv)
+
+
+@dataclass(frozen=True, slots=True)
+class Metrics(Collector):
+    """`statuses` is empty while the engine does not answer, and `loads` if the experts do not."""
+
+    settings: Settings
+    healthy: bool
+    statuses: Sequence[Status]
+    loads: Sequence[ExpertLoad]
+
+    def text(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield self._family("healthy", "1 if /health would answer 200.", [({}, self.healthy)])
+        for status in self.statuses:
+            yield from self._requests(status.counts)
+            yield from self._groups(status.dp_groups)
+            yield from self._processes(status)
+        for load in self.loads:
+            yield from self._experts(load)
+
+    def _requests(self, counts: Counts) -> Iterator[Metric]:
+        for name, help in COUNTERS.items():
+            yield self._family(f"{name}_total", help, [({}, sum(counts.get(name, ())))])
+        responses = (
+            (
+                dict(zip(("method", "endpoint", "status_code"), name.split()[1:], strict=True)),
+                row[0],
+            )
+            for name, row in sorted(counts.items())
+            if name.startswith(RESPONSES)
+        )
+        yield self._family(f"{RESPONSES}_total", "HTTP responses.", responses)
+        for histogram in HISTOGRAMS:
+            *buckets, total = counts.get(histogram.name, [0.0] * (len(histogram.bounds) + 2))
+            family = Metric(
+                self.settings.metrics_prefix + histogram.name, histogram.help, "histogram"
+            )
+            for bound, count in zip((*histogram.bounds, "+Inf"), accumulate(buckets), strict=True):
+                self._add(family, "_bucket", {"le": bound}, count)
+            self._add(family, "_count", {}, sum(buckets))
+            self._add(family, "_sum", {}, total)
+            yield family
+
+    def _groups(self, groups: Sequence[GroupStatus]) -> Iterator[Metric]:
+        topology = self.settings.topology
+        firsts = [topology.group_ranks(number)[0] for number in range(len(groups))]
+        ranks = [
+            {
+                "dp_rank": number,
+                "tp_rank": first % topology.tp_size,
+                "pp_rank": 0,
+                "moe_ep_rank": topology.expert_set(first),
+            }
+            for number, first in enumerate(firsts)
+        ]
+        placed = list(zip(ranks, groups, strict=True))
+        for name, (help, value) in _of_a_group(self.settings.page_size).items():
+            yield self._family(name, help, ((labels, value(group)) for labels, group in placed))
+        modes = (
+            (labels | {"mode": mode}, count)
+            for labels, group in placed
+            for mode, count in (
+                ("prefill_compute", group.work.prefilled_tokens),
+                ("prefill_cache", group.work.cached_tokens),
+                ("decode", group.work.sampled_tokens),
+            )
+        )
+        yield self._family("realtime_tokens_total", "Tokens, as each step ends.", modes)
+        for kind in ("drafted", "accepted"):
+            positions = (
+                (labels | {"position": position}, count)
+                for labels, group in placed
+                for position, count in enumerate(getattr(group.work, kind), 1)
+            )
+            yield self._family(
+                f"spec_{kind}_tokens_total", f"Tokens {kind}, by position.", positions
+            )
+
+    def _processes(self, status: Status) -> Iterator[Metric]:
+        measures: dict[str, tuple[str, Callable[[ProcessStatus], float]]] = {
+            "process_silent_seconds": ("Since its last sign of life.", lambda p: p.silent_s),
+            "process_resident_memory_bytes": ("Its memory.", lambda p: p.beat.memory_bytes),
+            "process_cpu_seconds_total": ("Its processor time.", lambda p: p.beat.cpu_s),
+        }
+        named = [({"role": p.process.role, "rank": p.process.rank}, p) for p in status.processes]
+        for name, (help, value) in measures.items():
+            yield self._family(name, help, ((labels, value(each)) for labels, each in named))
+        dropped = [(dict[str, str](), status.dropped_messages)]
+        yield self._family("dropped_messages_total", "Junk on the scheduler's socket.", dropped)
+
+    def _experts(self, load: ExpertLoad) -> Iterator[Metric]:
+        layers = self.settings.placement.layers
+        rows = zip(layers, load.by_expert.reshape(len(layers), -1).tolist(), strict=True)
+        experts = (
+            ({"layer": layer, "expert": expert}, count)
+            for layer, row in rows
+            for expert, count in enumerate(row)
+        )
+        yield self._family("expert_tokens_total", "Tokens routed to each expert.", experts)
+        totals = enumerate(load.by_set.reshape(len(layers), -1).sum(0).tolist())
+        sets = (({"moe_ep_rank": rank}, count) for rank, count in totals)
+        yield self._family("expert_rank_tokens_total", "The same for each set of experts.", sets)
+
+    def _family(self, name: str, help: str, series: Series) -> Metric:
+        stem, total = name.removesuffix("_total"), "_total" * name.endswith("_total")
+        family = Metric(self.settings.metrics_prefix + stem, help, "counter" if total else "gauge")
+        for labels, value in series:
+            self._add(family, total, labels, value)
+        return family
+
+    def _add(self, family: Metric, suffix: str, labels: Labels, value: float) -> None:
+        common = {"model_name": self.settings.served_model_name, "engine_type": "unified"}
+        own = {name: str(label) for name, label in labels.items()}
+        family.add_sample(family.name + suffix, common | own, value)
+
+
+def _of_a_group(page: int) -> dict[str, tuple[str, Callable[[GroupStatus], float]]]:
+    def used_pages(group: GroupStatus) -> int:
+        return group.kv[0].total_pages - group.kv[0].free_pages - group.kv[0].cached_pages
+
+    return {
+        "num_running_reqs": ("Requests in a slot.", lambda g: g.running),
+        "num_queue_reqs": ("Requests that wait.", lambda g: g.waiting),
+        "token_usage": ("Share of the KV pool that requests hold.", token_usage),
+        "num_used_tokens": ("KV that requests hold.", lambda g: page * used_pages(g)),
+        "max_total_num_tokens": ("The KV pool.", lambda g: page * g.kv[0].total_pages),
+        "kv_available_tokens": ("Free KV.", lambda g: page * g.kv[0].free_pages),
+        "kv_evictable_tokens": ("KV of cached prefixes.", lambda g: page * g.kv[0].cached_pages),
+        "gen_throughput": ("Tokens sampled a second, lately.", lambda g: g.rates.tokens_per_s),
+        "cache_hit_rate": (
+            "Share of prompt tokens cached, lately.",
+            lambda g: g.rates.cache_hit_rate,
+        ),
+        "spec_accept_length": ("Tokens a decode step, lately.", lambda g: g.rates.accept_length),
+        "spec_accept_rate": ("Share of drafts accepted, lately.", lambda g: g.rates.accept_rate),
+        "spec_verify_calls_total": ("Decode steps of requests.", lambda g: g.work.decode_rows),
+        "num_retracted_requests_total": ("Preemptions.", lambda g: g.work.preemptions),
+        "steps_total": ("Steps in which the group had work.", lambda g: g.work.steps),
+        "step_seconds_total": ("The time that they took.", lambda g: g.work.step_s),
+    }

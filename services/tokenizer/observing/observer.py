@@ -1,0 +1,103 @@
+"""Following each request that generates, from its arrival to its log line, counts and trace."""
+
+import asyncio
+import time
+
+import structlog
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from outrider.checkpoint.vocabulary import Vocabulary
+from outrider.logs import request_ids
+from outrider.protocol.outputs import Failed
+from outrider.protocol.settings import OtlpExport, Settings
+from outrider.tokenizer.errors import INTERNAL, ApiError
+from outrider.tokenizer.observing.tallies import Tallies
+from outrider.tokenizer.observing.tracers import Attributes, IdsOnly, Tracer
+from outrider.tokenizer.observing.visits import CLIENT_LEFT, Ended, Visit
+
+PROMPT_TOKENS = 2048  # The last so many are shown, since a chat's start is the same for all.
+VISIT = web.RequestKey("visit", Visit)
+
+log = structlog.get_logger()
+
+
+class Observer:
+    def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
+        self.tallies = Tallies()
+        self.tracer = _tracer(settings)
+        self._settings = settings
+        self._vocabulary = vocabulary
+
+    def observed(self, handler: Handler) -> Handler:
+        async def observe(request: web.Request) -> web.StreamResponse:
+            visit = request[VISIT] = Visit(request.path, request.headers, self.tracer)
+            status, error = 200, ""
+            try:
+                return await handler(request)
+            except ApiError as raised:
+                status, error = raised.status, str(raised) * (raised.status >= 500)
+                raise
+            except (asyncio.CancelledError, ConnectionError):
+                status = CLIENT_LEFT
+                raise
+            except Exception:
+                log.exception("A request failed", path=request.path, **visit.ids)
+                status, error = 500, INTERNAL
+                raise ApiError(500, INTERNAL) from None
+            finally:
+                self._end(visit, status, error)
+
+        return observe
+
+    def counting(self) -> Middleware:
+        @web.middleware
+        async def count(request: web.Request, handler: Handler) -> web.StreamResponse:
+            response, resource = await handler(request), request.match_info.route.resource
+            # Only our own words become labels, so a client cannot make new series.
+            labels = (request.method, resource.canonical) if resource else ("other", "other")
+            self.tallies.responded(*labels, response.status)
+            return response
+
+        return count
+
+    def _end(self, visit: Visit, status: int, error: str) -> None:
+        seconds = time.monotonic() - visit.generation.arrived
+        for choice in visit.generation.choices:
+            ids = request_ids(choice.job.rid, choice.submit.trace)
+            if isinstance(choice.state, Failed):
+                log.warning("Request failed", reason=(error := choice.state.message), **ids)
+            if self._settings.log_requests:
+                log.info(
+                    "Request ended",
+                    **ids,
+                    state="ClientLeft" if choice.running else type(choice.state).__name__,
+                    prompt_tokens=len(choice.job.prompt.tokens),
+                    completion_tokens=choice.usage.completion_tokens,
+                    seconds=round(seconds, 3),
+                )
+        ended = Ended(visit, seconds, status, error, self._described(visit))
+        visit.generation.when_settled(lambda: self._record(ended))
+
+    def _record(self, ended: Ended) -> None:
+        self.tallies.ended(ended)
+        if ended.visit.trace.sampled:
+            ended.visit.trace.export(ended.spans(), ended.error)
+
+    def _described(self, visit: Visit) -> Attributes:
+        model = self._settings.served_model_name
+        described: Attributes = {"gen_ai.request.model": model, "gen_ai.response.model": model}
+        for choice in visit.generation.choices[: self._settings.trace_prompts]:
+            tokens = choice.job.prompt.tokens[-PROMPT_TOKENS:].tolist()
+            spelt = b"".join(map(self._vocabulary.token_bytes, tokens))
+            described["gen_ai.prompt"] = spelt.decode(errors="replace")
+        return described
+
+
+def _tracer(settings: Settings) -> Tracer:
+    if not isinstance(export := settings.tracing, OtlpExport):
+        return IdsOnly()
+    from outrider.tokenizer.observing.otlp import OtlpTracer  # The SDK is slow to import.
+
+    log.info("Exporting traces", endpoint=export.endpoint, protocol=export.protocol)
+    return OtlpTracer(export)

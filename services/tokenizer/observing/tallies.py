@@ -1,0 +1,103 @@
+"""What a tokenizer counts, until it leaves that with the scheduler."""
+
+from bisect import bisect_left
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+from msgspec import json
+
+from outrider.protocol.outputs import StageName
+from outrider.protocol.status import RECENT_REQUESTS, Counts, Tally
+from outrider.tokenizer.generation import Choice
+from outrider.tokenizer.observing.visits import Ended, finish_reason, seconds_in
+
+RESPONSES = "http_responses"  # A row's name goes on with the method, the route and the status.
+
+
+@dataclass(frozen=True, slots=True)
+class Histogram:
+    """Its row has a count for each bound and one for the rest, and then the sum."""
+
+    name: str
+    help: str
+    bounds: tuple[float, ...]
+
+
+def _bounds(low: float, high: float) -> tuple[float, ...]:
+    steps = (float(f"{digits}e{power}") for power in range(-3, 4) for digits in (1, 2, 3, 5, 7.5))
+    return tuple(step for step in steps if low <= step <= high)
+
+
+FIRST_TOKEN = Histogram(
+    "time_to_first_token_seconds", "From arrival to the first token.", _bounds(0.005, 500)
+)
+INTER_TOKEN = Histogram(
+    "inter_token_latency_seconds",
+    "For each later token; those of one step share its time.",
+    _bounds(0.001, 10),
+)
+END_TO_END = Histogram(
+    "e2e_request_latency_seconds", "From arrival to the end.", _bounds(0.01, 3000)
+)
+QUEUE = Histogram("queue_time_seconds", "Until a request is first admitted.", _bounds(0.001, 1000))
+HISTOGRAMS = FIRST_TOKEN, INTER_TOKEN, END_TO_END, QUEUE
+COUNTERS = {
+    "prompt_tokens": "Prompt tokens of ended requests, as `usage` counts them.",
+    "cached_tokens": "Those of them that the prefix cache held.",
+    "generation_tokens": "Tokens that went to clients.",
+    "num_requests": "Ended requests; each of several outputs counts.",
+    "num_aborted_requests": "Those that were aborted, or whose client left.",
+    "num_failed_requests": "Those that ended in an error.",
+}
+
+
+class Tallies:
+    def __init__(self) -> None:
+        self._totals: defaultdict[str, float] = defaultdict(float)
+        self._rows: Counts = {}
+        self._ended: deque[Ended] = deque(maxlen=RECENT_REQUESTS)
+
+    def delivered(self, choice: Choice, tokens: int, now: float) -> None:
+        """Before the choice takes them in."""
+        if not tokens:
+            return
+        self._totals["generation_tokens"] += tokens
+        if choice.usage.completion_tokens:
+            self._observe(INTER_TOKEN, (now - choice.last_token) / tokens, tokens)
+        else:
+            self._observe(FIRST_TOKEN, now - choice.arrived)
+
+    def ended(self, ended: Ended) -> None:
+        totals = self._totals
+        self._ended.append(ended)
+        for choice in ended.visit.prompts:
+            totals["prompt_tokens"] += len(choice.job.prompt.tokens)
+            totals["cached_tokens"] += choice.usage.cached_tokens
+        for choice in ended.visit.generation.choices:
+            totals["num_requests"] += 1
+            totals["num_aborted_requests"] += finish_reason(choice) == "abort"
+            totals["num_failed_requests"] += finish_reason(choice) == "error"
+            self._observe(END_TO_END, ended.seconds)
+            if choice.stages:
+                self._observe(QUEUE, seconds_in(choice, StageName.QUEUED))
+
+    def responded(self, method: str, route: str, status: int) -> None:
+        self._totals[f"{RESPONSES} {method} {route} {status}"] += 1
+
+    def take(self) -> list[Tally]:
+        counts = self._rows | {name: [total] for name, total in self._totals.items()}
+        requests = tuple(map(_for_dashboard, self._ended))
+        self._rows = {}
+        self._totals.clear()
+        self._ended.clear()
+        return [Tally(counts, requests)] if counts or requests else []
+
+    def _observe(self, histogram: Histogram, value: float, times: int = 1) -> None:
+        if not (row := self._rows.get(histogram.name)):
+            row = self._rows[histogram.name] = [0.0] * (len(histogram.bounds) + 2)
+        row[bisect_left(histogram.bounds, value)] += times
+        row[-1] += value * times
+
+
+def _for_dashboard(ended: Ended) -> bytes:
+    return json.encode({**ended.visit.ids, "error": ended.error, "spans": ended.spans()})

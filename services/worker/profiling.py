@@ -1,0 +1,112 @@
+"""Recording a rank's steps with torch's profiler, as a trace that Perfetto opens."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+import torch
+from torch.profiler import ProfilerActivity, record_function
+
+from outrider.errors import UserError
+from outrider.protocol.profiles import Profiled, StartProfile, StopProfile
+from outrider.protocol.steps import Plan
+from outrider.worker.results import Launched
+from outrider.worker.runner import Runner
+
+log = structlog.get_logger()
+
+
+@dataclass(slots=True)
+class _Recording:
+    profile: torch.profiler.profile
+    path: Path
+    steps_left: int
+
+
+class Profiler:
+    """It launches every step, and labels those that it records."""
+
+    def __init__(self, runner: Runner, rank: int, folder: str, on_gpu: bool) -> None:
+        self._runner = runner
+        self._rank = rank
+        self._folder = Path(os.path.realpath(folder))
+        self._on_gpu = on_gpu
+        self._recordings: list[_Recording] = []  # At most one.
+        self._outcomes: list[tuple[bool, str]] = []  # Of the last, until a stop is answered.
+
+    def launch(self, plan: Plan) -> Launched:
+        if not self._recordings:
+            return self._runner.launch(plan)
+        with record_function(_label(plan)):
+            launched = self._runner.launch(plan, record_function)
+        self._recordings[0].steps_left -= 1
+        if not self._recordings[0].steps_left:
+            self._finish()
+        return launched
+
+    def obey(self, order: StartProfile | StopProfile) -> Profiled:
+        try:
+            ok, text = (
+                (True, self._start(order)) if isinstance(order, StartProfile) else self._stop()
+            )
+        except UserError as error:
+            ok, text = False, str(error)
+        return Profiled(order.ticket, order.origin, self._rank, ok, text)
+
+    def _start(self, order: StartProfile) -> str:
+        if self._recordings:
+            raise UserError("a profile is being recorded; /stop_profile ends it")
+        path = self._make_folder(order.folder) / f"{order.name}-TP-{self._rank}.trace.json.gz"
+        on_device = self._on_gpu and "GPU" in order.activities
+        profile = torch.profiler.profile(
+            activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_device],
+            with_stack=order.with_stack,
+            record_shapes=order.record_shapes,
+            profile_memory="MEM" in order.activities,
+        )
+        try:
+            profile.start()
+        except RuntimeError as error:
+            raise UserError(f"the profiler did not start: {error}") from None
+        self._recordings, self._outcomes = [_Recording(profile, path, order.steps)], []
+        return str(path)
+
+    def _make_folder(self, given: str) -> Path:
+        """Whoever can reach the route must not be able to write just anywhere."""
+        folder = Path(os.path.realpath(self._folder / given))
+        if not folder.is_relative_to(self._folder):
+            raise UserError(f"output_dir must lie within {self._folder} (--profile-dir)")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"cannot make {folder}: {error.strerror}") from None
+        if not os.access(folder, os.W_OK):
+            raise UserError(f"cannot write in {folder}")
+        return folder
+
+    def _stop(self) -> tuple[bool, str]:
+        if self._recordings:
+            self._finish()
+        if not self._outcomes:
+            raise UserError("no profile is being recorded; /start_profile starts one")
+        return self._outcomes.pop()
+
+    def _finish(self) -> None:
+        recording = self._recordings.pop()
+        try:
+            recording.profile.stop()
+            recording.profile.export_chrome_trace(str(recording.path))
+        except (OSError, RuntimeError) as error:
+            log.error("A profile was lost", path=str(recording.path), reason=str(error))
+            self._outcomes = [(False, f"cannot write {recording.path}: {error}")]
+        else:
+            log.info("Wrote a profile", path=str(recording.path))
+            self._outcomes = [(True, str(recording.path))]
+
+
+def _label(plan: Plan) -> str:
+    header, tokens = plan.header, sum(chunk.width for chunk in plan.chunks)
+    parts = [f"prefill {tokens} tokens"] * (tokens > 0)
+    parts += [f"decode {len(plan.decodes)} x {header.verify_k + 1}"] * (len(plan.decodes) > 0)
+    return f"step: {', '.join(parts) or 'idle'}"

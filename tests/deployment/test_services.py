@@ -1,0 +1,161 @@
+"""Each service under its own command, on loopback."""
+
+import os
+import signal
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.server import (
+    Launch,
+    Server,
+    answer,
+    free_port,
+    generate_body,
+    run_outrider,
+    together,
+    wait_until,
+)
+
+KEY = "a key of some length"
+ENDLESS = generate_body([5], 30_000, return_logprob=False)
+
+
+class Cluster(ExitStack):
+    def __init__(self):
+        super().__init__()
+        self.env = os.environ | {
+            "OUTRIDER_SCHEDULER_ADDRESS": f"127.0.0.1:{free_port()}",
+            "OUTRIDER_CLUSTER_KEY": KEY,
+            "OUTRIDER_HEALTH_CHECK_TIMEOUT": "3",
+        }
+
+    def start(self, role, *flags):
+        port = free_port()
+        launch = self.enter_context(Launch(*flags, "--health-port", port, verb=role, env=self.env))
+        launch.health = lambda: run_outrider("health", port)
+        return launch
+
+    def tokenizer(self, *flags, **options):
+        flags = *flags, "--incremental-streaming-output"
+        return self.enter_context(Server(*flags, verb="tokenizer", env=self.env, **options))
+
+    def whole(self, model):
+        """The tokenizer first, and the worker last."""
+
+        def start_others():
+            self.detokenizer, self.scheduler = self.start("detokenizer"), self.start("scheduler")
+            wait_until(lambda: "503: starting" in self.scheduler.health().stderr)
+            self.worker = self.start("worker", model, "--context-length", 32768, "--port", 1)
+
+        self.front = self.tokenizer(meanwhile=start_others)
+        return self
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny):
+    with Cluster() as running:
+        yield running.whole(tiny)
+
+
+def ranks(server, role):
+    return [each["rank"] for each in server.info()["processes"] if each["role"] == role]
+
+
+def test_four_commands_give_one_commands_answer(cluster, server):
+    assert answer(cluster.front.generate("Hello", 20)) == answer(server.generate("Hello", 20))
+    assert run_outrider("health", cluster.front.url).returncode == 0
+    assert "--port: only the tokenizer reads it" in cluster.worker.log()
+    logs = [each.log() for each in (cluster.front, cluster.scheduler, cluster.worker)]
+    assert KEY not in "".join(logs) + str(cluster.front.info())
+
+
+@pytest.mark.parametrize("role", ["scheduler", "worker", "detokenizer"])
+def test_a_frozen_service_fails_its_own_health_check_and_the_servers(cluster, role):
+    launch, pid = getattr(cluster, role), cluster.front.pid_of(role, *ranks(cluster.front, role))
+    wait_until(lambda: launch.health().returncode == 0)
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        wait_until(lambda: cluster.front.call("/health").status == 503)
+        wait_until(lambda: f"the {role} has been silent" in launch.health().stderr)
+        assert cluster.front.metric("healthy") == 0
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    wait_until(
+        lambda: launch.health().returncode == 0 and cluster.front.call("/health").status == 200
+    )
+
+
+def test_a_tokenizer_comes_and_goes_and_its_requests_are_freed_but_its_counts_kept(cluster):
+    front, before = cluster.front, cluster.front.metric("generation_tokens_total")
+    second = cluster.tokenizer("--context-length", "32K")
+    second.generate([5], 7)
+    assert second.metric("generation_tokens_total") == before + 7
+    with second.stream("/generate", ENDLESS) as events:
+        next(events)
+        assert front.load()["num_running_reqs"] == 1
+        second.process.kill()
+        wait_until(lambda: ranks(front, "tokenizer") == [0])
+    assert front.load()["num_running_reqs"] == 0
+    assert front.metric("generation_tokens_total") >= before + 7
+    front.check_well()
+
+
+def test_a_detokenizer_takes_only_its_own_requests_with_it(cluster):
+    front, second = cluster.front, cluster.start("detokenizer", "--log-level", "debug")
+    batch = generate_body([[5], [6]], 2)
+    wait_until(lambda: front.json("/generate", batch) and second.lines("Request finished"))
+    with front.stream("/generate", ENDLESS | {"rid": "a"}) as one:
+        next(one)
+        with front.stream("/generate", ENDLESS | {"rid": "b"}) as other:
+            next(other)
+            second.process.kill()
+            wait_until(lambda: front.load()["num_running_reqs"] == 1)
+            front.call("/abort_request", {"abort_all": True})
+            ends = together(lambda events: list(events)[-1], [one, other])
+    (failed,) = (end["error"]["message"] for end in ends if "error" in end)
+    assert failed == "the request's detokenizer has gone"
+    (line,) = front.lines("Request failed")
+    assert line["rid"] in ("a", "b") and len(line["trace_id"]) == 32
+    front.check_well()
+
+
+@pytest.mark.parametrize(
+    ("role", "flags", "message"),
+    [
+        ("tokenizer", ["--cluster-key", KEY + "!"], "--cluster-key differs"),
+        (
+            "detokenizer",
+            ["--context-length", 64],
+            "--context-length has another value at the worker",
+        ),
+        ("tokenizer", ["--page-size", 4], "--page-size is given here, and not to the worker"),
+        ("scheduler", [], "Address already in use"),
+        (
+            "detokenizer",
+            ["--scheduler-address", "127.0.0.1:{}", "--dist-timeout", 1],
+            "in vain for",
+        ),
+    ],
+)
+def test_a_wrong_service_is_refused_by_name_and_the_rest_go_on(cluster, role, flags, message):
+    flags = [str(flag).format(free_port()) for flag in flags] + ["--port", 0]
+    assert message in cluster.start(role, *flags).failure()
+    cluster.front.check_well()
+
+
+def test_without_a_detokenizer_it_says_so_and_without_a_worker_all_exit(tiny):
+    with Cluster() as own:
+        front = own.whole(tiny).front
+        own.detokenizer.process.terminate()
+        assert own.detokenizer.process.wait() == 0
+        wait_until(lambda: front.call("/health").status == 503)
+        assert "no detokenizer" in front.call("/generate", ENDLESS).json()["error"]["message"]
+        again = own.start("detokenizer")
+        wait_until(lambda: front.call("/health").status == 200)
+        with front.stream("/generate", ENDLESS) as events:
+            next(events)
+            own.worker.process.kill()
+            assert list(events)[-1]["error"]["type"] == "server_error"
+        assert "rank 0 has gone" in own.scheduler.failure()
+        assert "was lost" in front.failure() and "was lost" in again.failure()

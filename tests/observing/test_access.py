@@ -1,0 +1,54 @@
+"""--api-key, and what several tokenizers must agree on."""
+
+import json
+
+import openai
+import pytest
+
+from outrider.tokenizer.service import GENERATING, ROUTES
+from tests.observing.conftest import KEY
+from tests.support.server import generate_body, together
+
+GUARDED = [(r.method, r.path.replace("{name:.+}", "x")) for r in (*GENERATING, *ROUTES)]
+GUARDED = [route for route in GUARDED if route[1] != "/health"] + [("GET", "/health/../unknown")]
+
+
+@pytest.mark.parametrize(
+    "header", ["", "Bearer", f"Bearer {KEY}x", f"Basic {KEY}", KEY, "Bearer é"]
+)
+def test_every_route_but_health_and_metrics_needs_the_key(busy, header):
+    stranger = {"headers": {"Authorization": header}}
+    assert {busy.call(path, method=verb, **stranger).status for verb, path in GUARDED} == {401}
+    assert {busy.call(path, **stranger).status for path in ("/health", "/metrics")} == {200}
+
+
+def test_the_stock_client_and_any_letter_case_are_understood(busy):
+    assert busy.call("/v1/models", headers={"Authorization": f"bearer  {KEY} "}).status == 200
+    assert len(busy.client.models.list().data) == 1
+    with pytest.raises(openai.AuthenticationError):
+        busy.client.with_options(api_key="other").models.list()
+
+
+def test_no_route_log_or_trace_shows_the_key(busy, collector):
+    busy.generate("Hi", 2, rid="keyed")
+    paths = [path for verb, path in GUARDED if verb == "GET" and "profile" not in path]
+    shown = b"".join(busy.call(path).body for path in [*paths, "/metrics"]).decode()
+    assert "model_path" in shown and KEY not in shown + busy.log() + repr(collector.trace("keyed"))
+
+
+def test_aborting_and_flushing_reach_requests_of_any_tokenizer(busy):
+    for n in range(8):
+        with busy.stream("/generate", generate_body([5], 1000, rid=f"any-{n}")) as events:
+            next(events)
+            assert busy.call("/flush_cache", {}).status == 400
+            assert busy.call("/abort_request", {"rid": "any-"}).status == 200
+            assert list(events)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
+
+
+def test_every_process_takes_a_share_and_no_two_draw_the_same_seeds(busy):
+    body = generate_body([5], 24, {"temperature": 50})
+    answers = together(lambda _: tuple(busy.json("/generate", body)["output_ids"]), range(64))
+    assert len(set(answers)) == 64
+    lines = [json.loads(line) for line in busy.log().splitlines() if '"Request ' in line]
+    takers = {(line["service"], line.get("rank", 0)) for line in lines}
+    assert takers >= {(role, rank) for role in ("tokenizer", "detokenizer") for rank in (0, 1)}
