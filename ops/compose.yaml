@@ -51,6 +51,7 @@ services:
     environment:
       <<: *behind
       OUTRIDER_MODEL_PATH: ${OUTRIDER_MODEL_PATH:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      OUTRIDER_PROFILE_DIR: /srv/outrider/profiles
       HF_TOKEN: ${HF_TOKEN:-}
     volumes:
       - cache:/srv/outrider/cache

@@ -123,6 +123,6 @@ class Listening(Tagged, frozen=True):
 
 
 class Detokenizers(Tagged, frozen=True):
-    """To every tokenizer, whenever one comes or goes: their addresses, by rank."""
+    """To every tokenizer, whenever one comes or goes: each one's rank and address."""
 
-    addresses: dict[Count, str]
+    addresses: tuple[tuple[Count, str], ...]

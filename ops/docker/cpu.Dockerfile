@@ -7,7 +7,7 @@ RUN --mount=type=bind,target=/src \
 
 USER 10001:10001
 ENV HF_HOME=/srv/outrider/cache/huggingface
-ENV OUTRIDER_HOST=0.0.0.0 OUTRIDER_PROFILE_DIR=/srv/outrider/profiles
+ENV OUTRIDER_HOST=0.0.0.0
 VOLUME /srv/outrider/cache
 HEALTHCHECK --interval=10s --timeout=35s --start-period=60m CMD ["outrider", "health"]
 ENTRYPOINT ["outrider"]

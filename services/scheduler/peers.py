@@ -65,7 +65,7 @@ class Peers:
                     self._welcome(peer)
                 case Listening(address):
                     self._detokenizers[peer.rank] = address
-                    self._tell_tokenizers(Detokenizers(self._detokenizers))
+                    self._tell_tokenizers(self._roster())
                 case _:
                     yield peer, message
 
@@ -77,7 +77,7 @@ class Peers:
             if self._alone:
                 log.warning(f"A {peer.role} has left", rank=peer.rank)
             if peer.role is Role.DETOKENIZER and self._detokenizers.pop(peer.rank, ""):
-                self._tell_tokenizers(Detokenizers(self._detokenizers))
+                self._tell_tokenizers(self._roster())
         return departed
 
     def announce(self, ready: Ready) -> None:
@@ -99,9 +99,12 @@ class Peers:
         if self._alone:
             log.info(f"A {peer.role} has joined", rank=peer.rank)
         if peer.role is Role.TOKENIZER:
-            self.server.send(peer.role, peer.rank, Detokenizers(self._detokenizers))
+            self.server.send(peer.role, peer.rank, self._roster())
             for ready in self._for_tokenizers:
                 self.server.send(peer.role, peer.rank, ready)
+
+    def _roster(self) -> Detokenizers:
+        return Detokenizers(tuple(self._detokenizers.items()))
 
     def _tell_tokenizers(self, message: Message) -> None:
         ranks = [peer.rank for peer in self.server.peers if peer.role is Role.TOKENIZER]

@@ -150,7 +150,7 @@ class Engine:
             ):
                 self.questions.answer(ticket, message)
             case Detokenizers(addresses):
-                self.detokenizers.follow(addresses)
+                self.detokenizers.follow(dict(addresses))
             case Ready(capacity):
                 self.capacity.set_result(capacity)
             case _:

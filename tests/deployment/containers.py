@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -19,9 +20,10 @@ FILES = sorted(path.name for path in OPS.glob("compose*.yaml"))
 @cache
 def configuration(name, **variables):
     """As docker-compose reads the file, with none of this user's variables."""
-    command = [require("docker-compose"), "--env-file", os.devnull, "-f", OPS / name, "config"]
-    env = {"PATH": os.environ["PATH"], **variables}
-    done = subprocess.run(command, capture_output=True, text=True, env=env)
+    with tempfile.NamedTemporaryFile() as empty:
+        command = [require("docker-compose"), "--env-file", empty.name, "-f", OPS / name, "config"]
+        env = {"PATH": os.environ["PATH"], **variables}
+        done = subprocess.run(command, capture_output=True, text=True, env=env)
     assert (done.returncode, done.stderr) == (0, "")
     return yaml.safe_load(done.stdout)
 

@@ -46,7 +46,8 @@ class Cluster(ExitStack):
         def start_others():
             self.detokenizer, self.scheduler = self.start("detokenizer"), self.start("scheduler")
             wait_until(lambda: "503: starting" in self.scheduler.health().stderr)
-            self.worker = self.start("worker", model, "--context-length", 32768, "--port", 1)
+            long = "--hf-overrides.max_position_embeddings", 32768, "--context-length", 32768
+            self.worker = self.start("worker", model, *long, "--port", 1)
 
         self.front = self.tokenizer(meanwhile=start_others)
         return self

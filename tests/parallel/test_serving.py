@@ -72,7 +72,9 @@ def test_gloo_and_the_reference_kernels(targets, flags):
 def test_the_triton_kernels_in_the_interpreter(targets):
     folder = targets("qwen3_moe").folder
     with Server(folder, *layout(2, 2, 2), "--kernel-backend", "triton") as server:
-        assert_serves_one_ranks_answers(server, folder, groups=2)
+        for group, tokens in enumerate([prompt(0, 9), prompt(1, 2)]):  # A step takes seconds.
+            (expected,) = Engine(folder).run(submit(0, tokens, 3))
+            assert server.generate(tokens, 3, routed_dp_rank=group)["output_ids"] == expected.tokens
 
 
 @pytest.fixture(scope="module")

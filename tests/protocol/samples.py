@@ -67,7 +67,7 @@ MESSAGES = [
     control.Enquiry(VERSION, control.Role.WORKER, 0, (OFFER,)),
     control.Briefing(OFFER, (2, 3)),
     control.Listening("tcp://10.0.0.2:4001"),
-    control.Detokenizers({2: "tcp://10.0.0.2:4001"}),
+    control.Detokenizers(((2, "tcp://10.0.0.2:4001"),)),
     BEAT,
     status.Tally(TALLIED, (b"{}",)),
     status.Query(1),

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -114,14 +115,20 @@ class Launch:
 
 
 class Server(Launch):
-    def __init__(self, *flags, key="", port=0, meanwhile=lambda: None, **options):
+    def __init__(self, *flags, key="", meanwhile=lambda: None, **options):
         """It has that API key, and sends it."""
         self.authorization = {"Authorization": f"Bearer {key}"} if key else {}
-        own = ["--api-key", key] * bool(key) + ["--port", port] * (port is not None)
-        super().__init__(*own, *flags, **options)
-        meanwhile()
-        while "http://" not in (line := self.process.stdout.readline()):
-            assert line, self.log()
+        super().__init__("--port", 0, *["--api-key", key] * bool(key), *flags, **options)
+        (watchdog := threading.Timer(PATIENCE_S, self.process.terminate)).start()
+        try:
+            meanwhile()
+            while "http://" not in (line := self.process.stdout.readline()):
+                assert line, self.log()
+        except BaseException:
+            super().__exit__()
+            raise
+        finally:
+            watchdog.cancel()
         self.ready_line, self.url = line, line.split()[-1]
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
 
