@@ -26,7 +26,7 @@ from ops.benchmarks.timers import over_http
 from outrider.bench.workloads import WARM_UP, WORKLOADS, Workload
 from outrider.launch.background import BackgroundServer, background_server
 from outrider.protocol.settings import Settings
-from outrider.selftest.checkpoints import TINY, write_description, write_tokenizer
+from outrider.selftest.checkpoints import TINY, write_description
 
 SLOW_S = 8
 SPEEDS = {"batch": WORKLOADS["batch"], "short": Workload(64, 0, 8, 8)}
@@ -89,7 +89,7 @@ def main() -> None:
         for name, workload in SPEEDS.items():
             _speed(servers, name, workload, args.rounds)
     with tempfile.TemporaryDirectory() as scratch:
-        write_tokenizer(model := write_description(Path(scratch), TINY["llama"]))
+        model = write_description(Path(scratch), TINY["llama"])
         with _servers(str(model), "--load-format", "dummy") as servers:
             _memory(servers, args.floods)
 

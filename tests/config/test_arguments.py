@@ -63,7 +63,7 @@ def test_spellings(line, same):
         ("--hf-overrides [1]", "expected a JSON object"),
         ("a b", "unexpected argument 'b'"),
         ("--pp-size 2", "only 1 is supported"),
-        ("--api-key secret", "--api-key is refused: the server has no authentication"),
+        ("--admin-api-key secret", "--admin-api-key is refused: there is one key"),
     ],
 )
 def test_mistakes_are_named(line, message):
@@ -86,7 +86,7 @@ def test_a_version_1_file_opens_however_it_was_saved(tmp_path, encoding, newline
 
 
 def test_a_file_may_turn_off_a_feature_that_is_refused(tmp_path):
-    (path := tmp_path / "flags.yaml").write_text("enable_metrics: False")
+    (path := tmp_path / "flags.yaml").write_text("allow_auto_truncate: False")
     assert given(f"--config {path}") == {"--config": str(path)}
 
 

@@ -32,10 +32,13 @@ VALUES = {
     flags.KERNEL_BACKEND: "torch",
     flags.MEM_FRACTION: "0.25",
     flags.LOG_LEVEL: "error",
+    flags.METRICS_PREFIX: "sglang:",
+    flags.TRACE_SAMPLE_RATIO: "0.5",
 }
 READ_ELSEWHERE = {flags.MODEL_PATH, flags.TOKENIZER_PATH, flags.SAMPLING_DEFAULTS}
 READ_ELSEWHERE |= {flags.DEVICE, flags.CONFIG, *flags.SECTIONS["Speculation"]}
 READ_ELSEWHERE |= {*flags.SECTIONS["Ranks and hosts"], *flags.SECTIONS["Experts"]}  # tests/parallel
+READ_ELSEWHERE |= {flags.API_KEY, flags.HEALTH_PORT}  # The launcher's own: tests/deployment
 
 
 def outcome(*words):

@@ -93,11 +93,11 @@ def test_drafts_by_position_and_load_by_group_and_expert(busy):
     assert 0 <= sum(drafted) - meta["spec_num_proposed_drafts"] <= 3
     assert 0 <= sum(accepted) - meta["spec_num_correct_drafts"] <= 6
     assert steps[0] == 0 < steps[1]
-    rows = busy.json("/expert_load")["logical_count"]
+    (rows,) = busy.json("/expert_load")["logical_count"]
     series = busy.metrics()["outrider_expert_tokens_total"]
     routes = {(int(at["layer"]), int(at["expert"])): n for at, n in series if n}
     listed = {(layer, e): n for layer, row in enumerate(rows) for e, n in enumerate(row) if n}
-    assert routes.items() > listed.items()  # The metric also has the MTP layer's.
+    assert routes == listed != {}
     assert busy.metric("expert_rank_tokens_total") == busy.metric("expert_tokens_total") > 0
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 
 from outrider.config import flags
 from outrider.config.arguments import parse
-from outrider.config.hosts import KEY_VARIABLE, launchers, remote_endpoints
+from outrider.config.hosts import launchers, remote_endpoints
 from outrider.errors import UserError
 from outrider.protocol.settings import MoeBackends
 from tests.config.test_plan import plan, published  # noqa: F401
@@ -119,7 +119,6 @@ def test_the_draft_has_back_ends_of_its_own(folder):
     ],
 )
 def test_hosts_that_cannot_meet_are_refused(monkeypatch, line, message):
-    monkeypatch.delenv(KEY_VARIABLE, raising=False)
     with pytest.raises(UserError, match=message):
         remote_endpoints(parse(["--nnodes", "2", *line.split()]))
 
