@@ -64,7 +64,7 @@ function drawChart(chart, history) {
     element("span", `dot ${tone}`, index ? `${label} ${latest(lines[index])}` : label));
   if (chart.aside) {
     const [field, label] = chart.aside;
-    legend.push(element("span", "", `${label} ${latest(pointsOf(history, field, chart.smoothing))}`));
+    legend.push(element("span", "", `${label} ${latest(pointsOf(history, field, chart.smoothing))}/s`));
   }
   const period = span < 90 ? `${Math.round(span)} s` : `${Math.round(span / 60)} min`;
   return element("div", "card chart",

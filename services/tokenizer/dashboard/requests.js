@@ -34,11 +34,11 @@ function drawWaterfall(request) {
 }
 
 function drawRequest(request) {
-  const [{ start_us, attributes: root }] = request.spans;
+  const [{ end_us, attributes: root }] = request.spans;
   const shown = (name, format) => (root[name] === undefined ? "–" : format(root[name]));
   const end = root["gen_ai.response.finish_reasons"]?.[0] ?? String(root["http.response.status_code"]);
   const cells = [
-    new Date(start_us / 1000).toLocaleTimeString("en-GB"),
+    new Date(end_us / 1000).toLocaleTimeString("en-GB"),
     request.rid ?? root["http.route"],
     shown("gen_ai.usage.input_tokens", count),
     shown("gen_ai.usage.output_tokens", count),
