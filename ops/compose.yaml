@@ -15,6 +15,7 @@ x-outrider: &outrider
   build:
     context: ..
     dockerfile: ops/docker/cpu.Dockerfile
+  pull_policy: build  # Every compose file here gives its images the same names.
   init: true
   restart: unless-stopped
   stop_grace_period: 30s
@@ -79,10 +80,11 @@ services:
   grafana:
     image: grafana/grafana:12.1.1
     restart: unless-stopped
-    # There is no account, and so no password: whoever reaches the port can look, and not edit.
+    # There is no account, and so no password: whoever reaches the port can look, and not save.
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      GF_USERS_VIEWERS_CAN_EDIT: "true"  # For Explore, where traces open. Nothing can be saved.
       GF_AUTH_BASIC_ENABLED: "false"
       GF_AUTH_DISABLE_LOGIN_FORM: "true"
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"

@@ -110,7 +110,8 @@ class Server:
                     del self._routes[peer.role, peer.rank]
             elif time.monotonic() > self._quiet_until:  # Such a peer tries again and again.
                 self._quiet_until = time.monotonic() + 5
-                log.warning("Refused a peer", reason=sockets.WRONG_KEY)
+                vague = ", or it gave up waiting" * (not event["event"] & sockets.REJECTED)
+                log.warning("Refused a peer", reason=sockets.WRONG_KEY + vague)
 
     def _bind(self, endpoint: Endpoint) -> None:
         sockets.prepare(self.socket, endpoint.address)

@@ -29,7 +29,8 @@ from outrider.protocol.settings import Settings
 from outrider.selftest.checkpoints import TINY, write_description
 
 SLOW_S = 8
-SPEEDS = {"batch": WORKLOADS["batch"], "short": Workload(64, 0, 8, 8)}
+# Each with its multiple of the rounds.
+SPEEDS = {"batch": (WORKLOADS["batch"], 1), "short": (Workload(64, 0, 8, 8), 3)}
 FLOOD = Workload(250, 0, 4, 2)
 
 Servers = Mapping[str, BackgroundServer]
@@ -86,8 +87,8 @@ def main() -> None:
     with _servers(args.model) as servers:
         print("Speed over that with tracing off, and (the tokenizer's ms for each request)")
         print(f"{'':<8}{'ms each':>8}", *(f"{name:>14}" for name in servers))
-        for name, workload in SPEEDS.items():
-            _speed(servers, name, workload, args.rounds)
+        for name, (workload, times) in SPEEDS.items():
+            _speed(servers, name, workload, times * args.rounds)
     with tempfile.TemporaryDirectory() as scratch:
         model = write_description(Path(scratch), TINY["llama"])
         with _servers(str(model), "--load-format", "dummy") as servers:

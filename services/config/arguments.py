@@ -233,12 +233,16 @@ def _read_config(path: Path) -> dict[str, object]:
 def _without_source(error: Exception) -> str:
     """YAML's own message quotes the line, which may hold a key."""
     if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
-        return f"{error.problem}, in line {mark.line + 1}, column {mark.column + 1}"
+        problem = re.sub(r" (['\"]).{12,}\1|(?<=alias) .*|(?<=tag) .*", "", error.problem or "")
+        return f"{problem}, in line {mark.line + 1}, column {mark.column + 1}"
     return " ".join(str(error).split())
 
 
 def _read_entry(name: str, node: yaml.Node, given: dict[str, object]) -> None:
     if node.tag.endswith(":null"):
+        rest = (node.start_mark.buffer or "")[node.start_mark.pointer :].partition("\n")[0]
+        if name.lower().endswith("key") and not node.value and rest.strip(" \t\0"):
+            raise UserError(f"YAML reads no value for {name}, which would leave it off; use quotes")
         return
     if isinstance(node, yaml.ScalarNode):
         value = str(node.value)

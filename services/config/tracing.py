@@ -39,7 +39,7 @@ def resolve_tracing(args: Arguments) -> NoExport | OtlpExport:
     if (not path or source == _BASE_ENDPOINT) and not path.endswith(TRACES_PATH):
         path += TRACES_PATH
     return OtlpExport(
-        f"{'https' if url.scheme == 'https' else 'http'}://{url.netloc}{path * on_http}",
+        f"{'https' if _is_secure(url) else 'http'}://{url.netloc}{path * on_http}",
         protocol,
         args.get(flags.OTLP_SERVICE_NAME, _variable("OTEL_SERVICE_NAME") or "outrider"),
         args.get(flags.TRACE_SAMPLE_RATIO, 1.0),
@@ -52,6 +52,16 @@ def tracing_notices(args: Arguments) -> Iterator[str]:
         idle = flags.OTLP_ENDPOINT, flags.OTLP_SERVICE_NAME, flags.TRACE_SAMPLE_RATIO
         for name in [f.name for f in idle if f in args] + ["--enable-trace"] * _enabled(args):
             yield f"{name} changes nothing: {reason}."
+
+
+def _is_secure(url: SplitResult) -> bool:
+    """An address without `http` or `https` is in the clear, unless a variable asks otherwise."""
+    insecure, certificate = (
+        _variable(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or _variable(f"OTEL_EXPORTER_OTLP_{name}")
+        for name in ("INSECURE", "CERTIFICATE")
+    )
+    asked = insecure.lower() == "false" if insecure else bool(certificate)
+    return url.scheme == "https" or (url.scheme == "grpc" and asked)
 
 
 def _enabled(args: Arguments) -> bool:

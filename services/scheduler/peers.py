@@ -12,6 +12,7 @@ import msgspec
 import structlog
 import zmq
 
+from outrider.errors import UserError
 from outrider.launch.contract import ServiceContext
 from outrider.protocol.codec import Message
 from outrider.protocol.control import (
@@ -110,10 +111,22 @@ class Peers:
         ranks = [peer.rank for peer in self.server.peers if peer.role is Role.TOKENIZER]
         self.server.send_to_all(Role.TOKENIZER, ranks, message)
 
+    def _compare(self, offer: Offer) -> None:
+        """The settings in force are those of the first worker to offer any."""
+        settings, held = self._context.settings, self._context.launch.flags
+        names = sorted(n for n in held.keys() | offer.flags if held.get(n) != offer.flags.get(n))
+        vacant = all(peer.role is not Role.WORKER for peer in self.server.peers)
+        if names and vacant and self._alone and settings.topology.nnodes == 1:
+            raise UserError(f"the worker now has another {', '.join(names)}; start again")
+        if names:
+            log.warning("A worker's flags differ from the first's, which hold", flags=names)
+
     def _brief(self, enquiry: Enquiry) -> list[Briefing | Refused]:
         role, context = enquiry.role, self._context
         if role not in ROLES or not (self._alone or role is Role.WORKER):
             return [Refused(f"this server has its own {role}")]
+        for offer in enquiry.offers:
+            self._compare(offer)
         unused = (rank for rank in self._ranks[role] if not self.server.has(role, rank))
         ranks = tuple(itertools.islice(unused, enquiry.processes))
         return [Briefing(Offer(msgspec.json.encode(context.settings), context.launch.flags), ranks)]

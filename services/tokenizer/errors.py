@@ -1,10 +1,12 @@
 """Errors that clients see, in OpenAI's shape on every route."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import structlog
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 INTERNAL = "internal error; the server's log has the details"
 
@@ -28,6 +30,14 @@ class ApiError(Exception):
 
 def invalid(field: str, problem: str) -> ApiError:
     return ApiError(400, f"{field}: {problem}", field)
+
+
+def without_request_bytes(record: logging.LogRecord) -> bool:
+    """For aiohttp's log, which would quote a malformed header, and so perhaps the API key."""
+    if record.exc_info and isinstance(fault := record.exc_info[1], HttpProcessingError):
+        record.msg, record.args = f"A request is not valid HTTP ({type(fault).__name__})", ()
+        record.exc_info = None
+    return True
 
 
 @web.middleware

@@ -9,7 +9,7 @@ from typing import Any
 import structlog
 
 from outrider.protocol.client import Client, Unanswered
-from outrider.protocol.codec import Message
+from outrider.protocol.codec import Message, ProtocolError
 from outrider.protocol.control import Process
 from outrider.protocol.settings import Endpoint
 from outrider.protocol.sockets import Context
@@ -113,6 +113,9 @@ class DetokenizerLinks:
             except Unanswered:
                 if attempt % 15 == 3:
                     log.warning("A detokenizer does not answer", detokenizer=rank, address=address)
+            except ProtocolError as error:
+                log.error("A detokenizer is not used", detokenizer=rank, reason=str(error))
+                return
             except Exception as error:
                 self._broken(error)
                 return

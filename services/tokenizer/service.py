@@ -1,6 +1,7 @@
 """The tokenizer process: an aiohttp server on uvloop."""
 
 import asyncio
+import logging
 import signal
 import socket
 import time
@@ -35,6 +36,7 @@ from outrider.tokenizer.routes import (
 )
 from outrider.tokenizer.templates import ChatTemplate
 
+PARTING_S = 0.3
 GENERATING = (
     web.post("/v1/chat/completions", chat.create),
     web.post("/v1/completions", completions.create),
@@ -69,6 +71,7 @@ def run(context: ServiceContext) -> None:
 
 async def _serve(context: ServiceContext) -> None:
     settings = context.settings
+    logging.getLogger("aiohttp.server").addFilter(errors.without_request_bytes)
     vocabulary = Vocabulary(Path(settings.tokenizer_folder))
     observer = Observer(settings, vocabulary)
     engine = Engine(context, settings.agreed() | vocabulary.agreed, observer.tallies)
@@ -85,6 +88,9 @@ async def _serve(context: ServiceContext) -> None:
     ended, _ = await asyncio.wait([stop, engine.broken, working], return_when="FIRST_COMPLETED")
     engine.fail_all("the server is stopping")
     await runner.cleanup()
+    with suppress(errors.ApiError, TimeoutError):
+        if loading.done() and not engine.broken.done():
+            await asyncio.wait_for(engine.status(), PARTING_S)  # It leaves its last counts.
     observer.tracer.close()
     for fault in ended - {stop}:
         fault.result()

@@ -1,18 +1,24 @@
 """Recording a rank's steps with torch's profiler, as a trace that Perfetto opens."""
 
+import gc
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import structlog
 import torch
 from torch.profiler import ProfilerActivity, record_function
 
 from outrider.errors import UserError
+from outrider.lazy_memory import trim_heap
 from outrider.protocol.profiles import Profiled, StartProfile, StopProfile
 from outrider.protocol.steps import Plan
 from outrider.worker.results import Launched
 from outrider.worker.runner import Runner
+
+# Writing a trace takes several times the memory of recording it.
+MOST_GROWTH_BYTES = 256 << 20
 
 log = structlog.get_logger()
 
@@ -22,6 +28,7 @@ class _Recording:
     profile: torch.profiler.profile
     path: Path
     steps_left: int
+    most_bytes: int  # Of the process.
 
 
 class Profiler:
@@ -40,8 +47,10 @@ class Profiler:
             return self._runner.launch(plan)
         with record_function(_label(plan)):
             launched = self._runner.launch(plan, record_function)
-        self._recordings[0].steps_left -= 1
-        if not self._recordings[0].steps_left:
+        (recording := self._recordings[0]).steps_left -= 1
+        if too_large := _resident_bytes() > recording.most_bytes:
+            log.warning("A profile stops early, to save memory", steps_left=recording.steps_left)
+        if too_large or not recording.steps_left:
             self._finish()
         return launched
 
@@ -69,7 +78,8 @@ class Profiler:
             profile.start()
         except RuntimeError as error:
             raise UserError(f"the profiler did not start: {error}") from None
-        self._recordings, self._outcomes = [_Recording(profile, path, order.steps)], []
+        recording = _Recording(profile, path, order.steps, _resident_bytes() + MOST_GROWTH_BYTES)
+        self._recordings, self._outcomes = [recording], []
         return str(path)
 
     def _make_folder(self, given: str) -> Path:
@@ -93,7 +103,11 @@ class Profiler:
         return self._outcomes.pop()
 
     def _finish(self) -> None:
-        recording = self._recordings.pop()
+        self._write(self._recordings.pop())
+        gc.collect()
+        trim_heap()
+
+    def _write(self, recording: _Recording) -> None:
         try:
             recording.profile.stop()
             recording.profile.export_chrome_trace(str(recording.path))
@@ -103,6 +117,10 @@ class Profiler:
         else:
             log.info("Wrote a profile", path=str(recording.path))
             self._outcomes = [(True, str(recording.path))]
+
+
+def _resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
 
 
 def _label(plan: Plan) -> str:

@@ -3,9 +3,12 @@
 import os
 import signal
 from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
+from tests.support.checkpoints import edited_copy
 from tests.support.server import (
     Launch,
     Server,
@@ -100,6 +103,30 @@ def test_a_tokenizer_comes_and_goes_and_its_requests_are_freed_but_its_counts_ke
     assert front.load()["num_running_reqs"] == 0
     assert front.metric("generation_tokens_total") >= before + 7
     front.check_well()
+
+
+def test_a_tokenizer_that_is_stopped_leaves_its_last_counts(cluster):
+    names = "generation_tokens_total", "num_failed_requests_total"
+    before, second = [cluster.front.metric(name) for name in names], cluster.tokenizer()
+    with second.stream("/generate", ENDLESS) as events:
+        tokens = len(next(events)["output_ids"])
+        second.process.terminate()
+        tokens += sum(len(event.get("output_ids", ())) for event in events)
+    assert second.process.wait() == 0
+    made, failed = (cluster.front.metric(n) - old for n, old in zip(names, before, strict=True))
+    assert made >= tokens > made - 50 and failed == 1  # The error takes the last event's place.
+
+
+def test_a_scheduler_does_not_keep_the_flags_of_a_worker_that_was_replaced(tiny):
+    with Cluster() as own:
+        scheduler = own.start("scheduler")
+        broken = edited_copy(
+            tiny, Path(own.enter_context(TemporaryDirectory()), "m"), num_hidden_layers=3
+        )
+        assert "lacks the tensor" in own.start("worker", broken).failure()
+        wait_until(lambda: scheduler.lines("A worker has left"))
+        own.start("worker", tiny)
+        assert "the worker now has another --model-path" in scheduler.failure()
 
 
 def test_a_detokenizer_takes_only_its_own_requests_with_it(cluster):

@@ -64,6 +64,7 @@ def test_a_misspelt_variable_gets_a_notice_and_those_of_kubernetes_none():
         ["--config", 'api-key: "hush\nport: 1'],
         ["--config", "api-key: hush: x"],
         ["--config", "api-key: [hush]"],
+        *(["--config", f"api-key: {mark}hush"] for mark in "#&*!"),
     ],
 )
 def test_an_error_about_a_key_does_not_show_it(words, tmp_path):

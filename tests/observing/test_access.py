@@ -1,6 +1,8 @@
 """--api-key, and what several tokenizers must agree on."""
 
 import json
+import socket
+from urllib.parse import urlsplit
 
 import openai
 import pytest
@@ -31,6 +33,9 @@ def test_the_stock_client_and_any_letter_case_are_understood(busy):
 
 def test_no_route_log_or_trace_shows_the_key(busy, collector):
     busy.generate("Hi", 2, rid="keyed")
+    with socket.create_connection(("127.0.0.1", urlsplit(busy.url).port)) as raw:  # A CRLF file's.
+        raw.sendall(f"GET /v1/models HTTP/1.1\r\nAuthorization: Bearer {KEY}\r\r\n\r\n".encode())
+        assert b" 400 " in raw.recv(100)
     paths = [path for verb, path in GUARDED if verb == "GET" and "profile" not in path]
     shown = b"".join(busy.call(path).body for path in [*paths, "/metrics"]).decode()
     assert "model_path" in shown and KEY not in shown + busy.log() + repr(collector.trace("keyed"))

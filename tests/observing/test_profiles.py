@@ -24,6 +24,10 @@ def test_each_rank_writes_a_trace_of_its_steps_and_the_answer_is_the_same(busy, 
     assert busy.call("/stop_profile").status == 400
 
 
+def test_fields_in_the_query_are_not_ignored(busy):
+    assert busy.call("/start_profile?num_steps=2").status == 400
+
+
 def test_it_stops_by_itself_after_so_many_steps(busy):
     files = busy.json("/start_profile", {"num_steps": 2, "activities": ["cpu", "GPU"]})["files"]
     busy.generate([3], 30)

@@ -12,7 +12,7 @@ from outrider.errors import UserError
 from outrider.protocol.settings import NoExport
 from outrider.tokenizer.observing.visits import MOST_CHOICES
 from tests.support.collector import PROMPTLY
-from tests.support.server import Server, generate_body, wait_until
+from tests.support.server import Server, generate_body
 
 CALLER = "b7ad6b7169203331"
 
@@ -69,7 +69,7 @@ def test_each_services_log_names_the_trace_and_no_text_is_kept(busy, collector):
     trace_id = (spans := collector.trace("logged"))[0].trace_id
     for event in ("Request queued", "Request admitted", "Request finished", "Request ended"):
         (line,) = (each for each in busy.lines(event) if each["trace_id"] == trace_id)
-        assert line.get("rid", "logged") == "logged"
+        assert line.get("rid") == (None if line["service"] == "worker" else "logged")
     assert text not in repr(spans) + busy.log() + busy.call("/dashboard/state").body.decode()
 
 
@@ -139,8 +139,7 @@ def test_a_collector_that_never_answers_holds_up_neither_requests_nor_the_exit(t
         with Server(tiny, "--otlp-traces-endpoint", address, env=os.environ | small) as server:
             for _ in range(50):
                 assert len(server.generate([5], 2)["output_ids"]) == 2
-            wait_until(lambda: "ueue" in server.log().replace("#queue", ""))
-            assert len(server.log().splitlines()) < 70, "dropped spans flood the log"
+            assert len(server.lines("The collector is behind, so traces are dropped")) == 1
             server.process.terminate()
             assert server.process.wait() == 0
 
@@ -155,6 +154,7 @@ PROTOCOL = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"
         ("c:4317", {}, "grpc", "http://c:4317"),
         (" GRPC://c:9/ ", {OWN: "http://other"}, "grpc", "http://c:9"),
         ("http://c:4317", {}, "grpc", "http://c:4317"),
+        ("c:9", {"OTEL_EXPORTER_OTLP_INSECURE": "False"}, "grpc", "https://c:9"),
         ("c:4318", {}, "http/protobuf", "http://c:4318/v1/traces"),
         ("https://c/in", {}, "http/protobuf", "https://c/in"),
         ("https://c", {PROTOCOL: "GRPC"}, "grpc", "https://c"),

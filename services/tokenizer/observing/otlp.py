@@ -1,15 +1,21 @@
 """The tracer that exports over OTLP, from a thread with a bounded queue that drops when full."""
 
 import logging
+import math
+import os
+import random
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import structlog
 from opentelemetry import trace as api
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
-from opentelemetry.sdk.trace.sampling import ALWAYS_ON, ParentBasedTraceIdRatio
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from outrider import __version__
@@ -20,29 +26,79 @@ from outrider.protocol.settings import OtlpExport
 from outrider.tokenizer.observing.tracers import ROOT_NAME, Span, Trace, callers_context
 
 CLOSING_S = 1.5  # The launcher waits little longer.
+REMINDER_S = 60
+
+log = structlog.get_logger()
+
+
+class _Queue(SpanExporter):
+    """The SDK's, but it knows when it is full. Spans that would be dropped are then never made."""
+
+    def __init__(self, exporter: SpanExporter) -> None:
+        self._exporter = exporter
+        self._room = int(os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE", "").strip() or 2048)
+        self._put = self._taken = self._dropped = 0  # Each has one thread that writes it.
+        self._reminded = -math.inf
+        self.processor = BatchSpanProcessor(self, self._room)
+
+    def admits(self, spans: int) -> bool:
+        if fits := self._put + spans - self._taken <= self._room:
+            self._put += spans
+        else:
+            self._dropped += 1
+            if time.monotonic() - self._reminded > REMINDER_S:
+                self._reminded = time.monotonic()
+                log.warning("The collector is behind, so traces are dropped", so_far=self._dropped)
+        return fits
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        self._taken += len(spans)
+        return self._exporter.export(spans)
+
+    def shutdown(self) -> None:
+        self._exporter.shutdown()
 
 
 @dataclass(frozen=True, slots=True)
 class _OtlpTrace:
     context: TraceContext
-    sampled: bool
     root: api.Span
-    tracers: Mapping[Role, api.Tracer]
+    queue: _Queue
+    resources: Mapping[Role, Resource]
+
+    @property
+    def sampled(self) -> bool:
+        return self.root.get_span_context().trace_flags.sampled
 
     def export(self, spans: Sequence[Span], error: str) -> None:
-        made = [self.root]
+        """The others have ended already, so they skip the costly bookkeeping of a live span."""
+        if not self.queue.admits(len(spans)):
+            return
+        root = self.root.get_span_context()
+        ids = [root]
         for span in spans[1:]:
-            parent = api.set_span_in_context(made[span.parent])
-            made.append(
-                self.tracers[span.role].start_span(
-                    span.name, parent, attributes=span.attributes, start_time=1000 * span.start_us
-                )
+            own = 1 + random.getrandbits(63)
+            ids.append(
+                api.SpanContext(root.trace_id, own, False, root.trace_flags, root.trace_state)
             )
-            made[-1].end(1000 * span.end_us)
+            ended = ReadableSpan(
+                span.name,
+                ids[-1],
+                ids[span.parent],
+                self.resources[span.role],
+                span.attributes,
+                start_time=1000 * span.start_us,
+                end_time=1000 * span.end_us,
+                instrumentation_scope=_SCOPE,
+            )
+            self.queue.processor.on_end(ended)
         self.root.set_attributes(spans[0].attributes)
         if error:
             self.root.set_status(api.StatusCode.ERROR, error)
         self.root.end(1000 * spans[0].end_us)
+
+
+_SCOPE = InstrumentationScope("outrider", __version__)
 
 
 class OtlpTracer:
@@ -50,32 +106,30 @@ class OtlpTracer:
         logging.getLogger("opentelemetry.util.re").addFilter(_without_headers)
         # With no sampler, the SDK goes by OTEL_TRACES_SAMPLER.
         sampler = ParentBasedTraceIdRatio(export.sample_ratio) if export.sample_ratio < 1 else None
-        self._tracers: dict[Role, api.Tracer] = {}
+        common = {"service.version": __version__}
+        self._resources = {
+            role: Resource.create({"service.name": f"{export.service_name}-{role}", **common})
+            for role in Role
+        }
         try:
-            self._processor = BatchSpanProcessor(_exporter(export))
-            for role in Role:
-                names = {"service.name": f"{export.service_name}-{role}"}
-                provider = TracerProvider(
-                    sampler if role is Role.TOKENIZER else ALWAYS_ON,
-                    Resource.create({**names, "service.version": __version__}),
-                    shutdown_on_exit=False,
-                )
-                provider.add_span_processor(self._processor)
-                self._tracers[role] = provider.get_tracer("outrider", __version__)
+            self._queue = _Queue(_exporter(export))
+            provider = TracerProvider(sampler, self._resources[Role.TOKENIZER], False)
         except (ValueError, OSError) as error:
             raise UserError(f"an OTEL_* variable is wrong: {error}") from None
+        provider.add_span_processor(self._queue.processor)
+        self._tracer = provider.get_tracer(_SCOPE.name, _SCOPE.version)
 
     def begin(self, headers: Mapping[str, str], start_us: int) -> Trace:
-        root = self._tracers[Role.TOKENIZER].start_span(
+        root = self._tracer.start_span(
             ROOT_NAME, callers_context(headers), api.SpanKind.SERVER, start_time=1000 * start_us
         )
         context: TraceContext = {}
         TraceContextTextMapPropagator().inject(context, api.set_span_in_context(root))
-        return _OtlpTrace(context, root.is_recording(), root, self._tracers)
+        return _OtlpTrace(context, root, self._queue, self._resources)
 
     def close(self) -> None:
         """It sends what is queued, but a dead collector must not hold up the exit."""
-        closing = threading.Thread(target=self._processor.shutdown, daemon=True)
+        closing = threading.Thread(target=self._queue.processor.shutdown, daemon=True)
         closing.start()
         closing.join(CLOSING_S)
 

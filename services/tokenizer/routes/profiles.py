@@ -37,6 +37,8 @@ class _StartFields(Struct):
 
 async def start(request: web.Request) -> web.Response:
     front = frontend(request)
+    if request.query:
+        raise ApiError(400, "give the fields as a JSON body, and not in the query")
     body = await read_object(request) if request.can_read_body else {}
     fields = typed(refuse_unsupported(body, UNSUPPORTED), _StartFields)
     activities = tuple(name.upper() for name in fields.activities)
