@@ -9,7 +9,7 @@ NATIVE := services/worker/_native*.so
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c ops/constraints.txt
 
-.PHONY: serve test test-slow lint docs bench bench-moe bench-parallel bench-speculation bench-tracing kernel-report venv
+.PHONY: serve test test-slow lint docs bench bench-disaggregation bench-moe bench-parallel bench-speculation bench-tracing kernel-report venv
 
 serve: $(VENV)/.serves
 	@exec $(BIN)/outrider serve --model-path $(MODEL) $(ARGS)
@@ -30,6 +30,9 @@ docs: $(VENV)/.serves
 
 bench: $(VENV)/.tests $(PEER_VENV)/.installed
 	$(BIN)/python -m ops.benchmarks.compare $(MODEL) --peer-python $(PEER_VENV)/bin/python $(ARGS)
+
+bench-disaggregation: $(VENV)/.serves
+	$(BIN)/python -m ops.benchmarks.disaggregation $(MODEL) $(ARGS)
 
 bench-moe: $(VENV)/.tests
 	$(BIN)/python -m ops.benchmarks.moe $(ARGS)
@@ -65,8 +68,9 @@ $(VENV)/.serves: pyproject.toml ops/constraints.txt $(wildcard services/worker/c
 
 # The extra's packages are installed by name, so that the kernels are not compiled a second time.
 $(VENV)/.tests: $(VENV)/.serves
-	$(INSTALL) $$($(BIN)/python -c "import tomllib; \
-	  print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['test'])")
+	$(BIN)/python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+	  print(*project['optional-dependencies']['test'], sep='\n')" > $(VENV)/tests.txt
+	$(INSTALL) -r $(VENV)/tests.txt
 	touch $@
 
 # llama.cpp compiles for this CPU, for minutes. No wheel cached on another CPU may stand in.

@@ -114,10 +114,6 @@ class Client(_Link):
     def has_message(self) -> bool:
         return readable(self.socket)
 
-    def wait(self, seconds: float) -> bool:
-        """False if no message has arrived by then."""
-        return bool(wait_for_any([self.socket], seconds))
-
     def pending(self) -> Iterator[Message]:
         """The messages that have arrived, without waiting for more."""
         while self.has_message():

@@ -20,6 +20,20 @@ from outrider.protocol.control import (
     Welcome,
 )
 from outrider.protocol.experts import CountExperts, ExpertLoad, ExpertReport, Place, QueryExperts
+from outrider.protocol.handover import (
+    Awaiting,
+    Expect,
+    Forget,
+    Handshake,
+    Landed,
+    Parcel,
+    Prefilling,
+    Recall,
+    Reserved,
+    Shipped,
+    Staged,
+    Transferred,
+)
 from outrider.protocol.outputs import Text, Tokens
 from outrider.protocol.profiles import Profiled, StartProfile, StopProfile
 from outrider.protocol.requests import Abort, AbortNamed, Flush, Stop, Submit
@@ -34,6 +48,8 @@ Message = (
     | Beat | Tally | Query | Status | QueryRecent | Recent
     | CountExperts | ExpertLoad | Place | QueryExperts | ExpertReport
     | StartProfile | StopProfile | Profiled
+    | Expect | Awaiting | Reserved | Handshake | Parcel | Staged | Prefilling
+    | Shipped | Recall | Landed | Forget | Transferred
 )  # fmt: skip
 
 
@@ -51,6 +67,10 @@ class _AnyHello(msgspec.Struct, array_like=True, tag="Hello"):
 
 
 class _AnyEnquiry(_AnyHello, tag="Enquiry"):
+    pass
+
+
+class _AnyHandshake(_AnyHello, tag="Handshake"):
     pass
 
 
@@ -87,7 +107,7 @@ def decode(data: bytes) -> Message:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         _check_version(data)
         raise ProtocolError(f"malformed message: {error}") from None
-    if isinstance(message, Hello | Enquiry):
+    if isinstance(message, Hello | Enquiry | Handshake):
         _check_version(data)
     return message
 
@@ -95,7 +115,7 @@ def decode(data: bytes) -> Message:
 def _check_version(data: bytes) -> None:
     """Another version's opening may have any shape after its first field."""
     try:
-        version = msgspec.msgpack.decode(data, type=_AnyHello | _AnyEnquiry).version
+        version = msgspec.msgpack.decode(data, type=_AnyHello | _AnyEnquiry | _AnyHandshake).version
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return
     if version != VERSION:

@@ -108,6 +108,7 @@ class Capacity(Record, frozen=True):
 
     cache_groups: CacheGroups
     kernel_variant: str  # The instruction set or device that the kernels run on.
+    fnuz: bool  # Its KV is in the other kind of FP8, which some AMD GPUs have.
 
 
 class Ready(Tagged, frozen=True):

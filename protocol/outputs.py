@@ -14,6 +14,7 @@ from outrider.protocol.base import (
     check_columns,
     total,
 )
+from outrider.protocol.handover import Transferred
 from outrider.protocol.requests import Delivered, OutputRules
 from outrider.protocol.scores import Scores
 
@@ -95,7 +96,7 @@ class Closed(Tagged, frozen=True):
     state: Aborted | Failed
 
 
-Notice = Opened | Admitted | Prefilled | Preempted | PromptScored | Closed
+Notice = Opened | Admitted | Transferred | Prefilled | Preempted | PromptScored | Closed
 
 
 class Tokens(Tagged, frozen=True):
@@ -138,13 +139,15 @@ class Usage(Record, frozen=True):
     decode_steps: Count
     drafted: Count
     accepted: Count
+    transferred_tokens: Count
 
 
 class StageName(StrEnum):
     """The values name spans, as SGLang does where it has such a span."""
 
-    SCHEDULED = "request_process"  # It contains the next four.
+    SCHEDULED = "request_process"  # It contains the next five.
     QUEUED = "prefill_waiting"
+    TRANSFER = "decode_transferred"
     PREFILL = "chunked_prefill"
     DECODE = "decode_loop"
     PREEMPTED = "preempted"

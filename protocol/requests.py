@@ -15,6 +15,7 @@ from outrider.protocol.base import (
     check_columns,
 )
 from outrider.protocol.scores import MAX_TOP_LOGPROBS
+from outrider.protocol.shipments import Handover
 
 
 class Sampling(Record, frozen=True):
@@ -69,6 +70,7 @@ class Submit(Tagged, frozen=True):
     delivered: Delivered
     dp_groups: Annotated[tuple[Count, ...], Meta(min_length=1)]  # The groups that may serve it.
     cache_salt: str
+    handover: Handover
     trace: TraceContext
 
     def __post_init__(self) -> None:

@@ -11,7 +11,7 @@ from zmq.utils.monitor import parse_monitor_message
 from outrider.protocol import curve, sockets
 from outrider.protocol.codec import Message, ProtocolError, VersionMismatch, decode, encode
 from outrider.protocol.control import Briefing, Enquiry, Hello, Process, Refused, Role, Welcome
-from outrider.protocol.settings import Endpoint
+from outrider.protocol.settings import Endpoint, differences
 from outrider.protocol.sockets import Context, readable, wait_for_any
 
 log = structlog.get_logger()
@@ -126,11 +126,7 @@ class Server:
     def _greet(self, route: bytes, hello: Hello, descriptor: int) -> None:
         self.note_events()  # The peer that it replaces may have departed just now.
         peer = hello.process
-        problems = [
-            f"{name} differs: {self._agreed.get(name)} here, {hello.agreed.get(name)} at the peer"
-            for name in sorted(self._agreed.keys() | hello.agreed.keys())
-            if self._agreed.get(name) != hello.agreed.get(name)
-        ]
+        problems = differences(self._agreed, hello.agreed)
         if peer.role not in self._roles:
             problems.append(f"a {peer.role} does not connect here")
         if (peer.role, peer.rank) in self._routes or route in self._peers:

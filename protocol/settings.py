@@ -1,6 +1,7 @@
 """The resolved configuration. Nothing in it is missing, "auto" or still to be derived."""
 
 import zlib
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct, structs
@@ -61,6 +62,27 @@ class OtlpExport(Struct, frozen=True, tag="otlp"):
     sample_ratio: float
 
 
+class Unified(Struct, frozen=True, tag="unified"):
+    pass
+
+
+class Transport(Struct, frozen=True):
+    backend: Literal["zmq", "mooncake"]
+    ib_devices: str  # Mooncake's; empty for all that there are.
+
+
+class PrefillMode(Struct, frozen=True, tag="prefill"):
+    transport: Transport
+
+
+class DecodeMode(Struct, frozen=True, tag="decode"):
+    transport: Transport
+    prefill_urls: tuple[str, ...]
+    on_loopback: bool  # All of them are.
+    first_port: int  # A host's ranks take KV on this one and the next; 0 picks free ones.
+    timeout_s: float
+
+
 class Settings(Struct, frozen=True):
     """Fields that come from a flag carry its name; `/server_info` shows them all."""
 
@@ -111,6 +133,8 @@ class Settings(Struct, frozen=True):
     placement: Placement
     balancing: Balancing
 
+    disaggregation: Unified | PrefillMode | DecodeMode
+
     memory_bytes: int  # Free on a rank's device at start-up. The sizes below are one DP group's.
     mem_fraction_static: float
     max_total_tokens: int  # A ceiling; a worker's `Capacity` has the pool's size.
@@ -128,6 +152,10 @@ class Settings(Struct, frozen=True):
     tracing: NoExport | OtlpExport
     trace_prompts: bool
     profile_dir: str
+
+    @property
+    def engine_type(self) -> str:
+        return str(self.disaggregation.__struct_config__.tag)
 
     def agreed(self) -> dict[str, str]:
         """The values that two services must share to work together."""
@@ -160,8 +188,17 @@ class Settings(Struct, frozen=True):
                 [v for name, v in drafter.items() if name not in ("path", "folder")]
             ),
             "expert_placement": _digest(self.placement),
+            "disaggregation_mode": self.engine_type,
         }
         return {name: str(value) for name, value in values.items()}
+
+
+def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    return [
+        f"{name} differs: {ours.get(name)} here, {theirs.get(name)} at the peer"
+        for name in sorted(ours.keys() | theirs.keys())
+        if ours.get(name) != theirs.get(name)
+    ]
 
 
 def _digest(value: object) -> str:

@@ -81,6 +81,7 @@ class GroupStatus(Record, frozen=True):
     kv: tuple[PageCounts, ...]  # For each cache group.
     running: Count
     waiting: Count
+    receiving: Count  # Of the running, those whose KV is on its way.
     logged_tokens_per_s: float  # Over the last log interval.
     work: Work
     rates: Rates

@@ -18,6 +18,7 @@ from outrider.protocol.base import (
 )
 from outrider.protocol.requests import Sampling
 from outrider.protocol.scores import Scores
+from outrider.protocol.shipments import Shipment
 
 
 class Pass(Record, frozen=True):
@@ -50,6 +51,8 @@ class Admit(Record, frozen=True):
     prompt_length: Positive
     cached: Count  # Leading positions whose KV is already in its pages, and is never written.
     computed: Count  # Where it starts: a drafter needs the last cached positions' states again.
+    transferred: Count  # Of the cached positions, those that a prefill instance sent.
+    shipments: tuple[Shipment, ...]  # At most one: each chunk's KV then leaves after its step.
     sampling: Sampling
     trace: TraceContext
 

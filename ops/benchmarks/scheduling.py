@@ -25,6 +25,7 @@ from outrider.protocol.control import CacheGroups, Capacity, FullCache, Process,
 from outrider.protocol.requests import Delivered, OutputRules, Sampling, Submit
 from outrider.protocol.scores import Scores
 from outrider.protocol.settings import Settings
+from outrider.protocol.shipments import Local
 from outrider.protocol.steps import Plan, Result
 from outrider.scheduler.core import Core
 from outrider.scheduler.limits import Limits
@@ -100,7 +101,9 @@ def main() -> None:
 def step_times(settings: Settings, steps: int, turnover: bool) -> list[float]:
     """In milliseconds, from when every group is full."""
     groups, random = settings.topology.dp_groups, Random(0)
-    capacity = Capacity(CacheGroups(FullCache(ROWS * ROOM_TOKENS // settings.page_size, 1), ()), "")
+    capacity = Capacity(
+        CacheGroups(FullCache(ROWS * ROOM_TOKENS // settings.page_size, 1), ()), "", False
+    )
     core, wire = Core(Limits.of(settings, capacity), epoch=1), Wire()
     peers: Any = wire
     scheduler = Scheduler(settings, peers, core)
@@ -134,7 +137,19 @@ def _request(key: int, groups: int, random: Random, tokens: int) -> Submit:
     rules = OutputRules(tokens, (2,), (), False, True, False, False)
     sampling, anywhere = Sampling(key, 1, 1, 1, 0, 1, 0, 0, 0), tuple(range(groups))
     return Submit(
-        key, "", 0, 0, prompt, len(prompt), sampling, rules, Delivered.nothing(), anywhere, "", {}
+        key,
+        "",
+        0,
+        0,
+        prompt,
+        len(prompt),
+        sampling,
+        rules,
+        Delivered.nothing(),
+        anywhere,
+        "",
+        Local(),
+        {},
     )
 
 

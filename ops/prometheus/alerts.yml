@@ -57,3 +57,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "One rank's experts get half as much again as the mean; see --enable-eplb."
+  - name: KV transfers
+    rules:
+      - alert: OutriderPrefillInstanceDown
+        expr: outrider_prefill_instance_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use {{ $labels.url }}; its log has the reason."

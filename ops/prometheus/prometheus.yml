@@ -10,3 +10,6 @@ scrape_configs:
   - job_name: outrider
     static_configs:
       - targets: ["tokenizer:30000"]
+    # This name resolves only under compose.pair.yaml.
+    dns_sd_configs:
+      - {names: [prefill-tokenizer], type: A, port: 30000}

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -115,7 +116,7 @@ def _read_words(
         spelling = extra.get(_plain(name)) or _look_up(name)
         if not equals:
             value = _take_value(spelling.flag, queue)
-        after_secret |= spelling.flag in flags.SECRETS
+        after_secret |= spelling.flag in (flags.API_KEY, flags.CLUSTER_KEY)
         if dot:
             value = _one_key(spelling.flag, key, value)
         if spelling.flag is flags.MODEL_PATH:
@@ -128,6 +129,16 @@ def _read_words(
         raise UserError(f"unexpected argument {models[1]!r}: the model is already {models[0]!r}")
     if models:
         yield flags.MODEL_PATH.name, _Spelling(flags.MODEL_PATH, False).read(models[0])
+
+
+def with_variable(args: Arguments, flag: Flag[T], variable: str, default: T) -> T:
+    """For a flag that another server has as a variable."""
+    if flag in args or not (value := os.environ.get(variable, "").strip()):
+        return args.get(flag, default)
+    try:
+        return flag.read(value)
+    except ValueError as error:
+        raise UserError(f"{variable} {value!r}: {error}") from None
 
 
 def _one_key(flag: Flag[Any], key: str, value: str) -> str:
@@ -149,7 +160,7 @@ def _take_value(flag: Flag[Any], queue: deque[str]) -> str:
     if not queue or _is_flag(queue[0]):
         raise UserError(f"{flag.name} needs a value")
     parts = [queue.popleft()]
-    while flag.takes == "several" and queue and queue[0].isdigit():
+    while flag.takes == "several" and queue and (queue[0].isdigit() or "://" in queue[0]):
         parts.append(queue.popleft())
     return " ".join(parts)
 

@@ -338,6 +338,41 @@ RECORD_EXPERTS = Flag(
     "`stat` counts each expert's load for `/expert_load`.",
 )
 
+DISAGGREGATION_MODE = Flag(
+    "--disaggregation-mode",
+    one_of("null", "prefill", "decode", none="null", unified="null"),
+    "null",
+    "`prefill` computes prompts for other instances; `decode` has its own computed by them.",
+)
+PREFILL_URL = Flag(
+    "--prefill-url",
+    values.urls,
+    "none",
+    "A prefill instance, as `http://HOST:PORT`. Repeat it, or list several with commas.",
+    "several",
+)
+TRANSFER_BACKEND = Flag(
+    "--disaggregation-transfer-backend",
+    one_of("zmq", "mooncake", "nixl", "mori", "ascend"),
+    "zmq",
+    "`zmq`, or `mooncake` for RDMA. The built-in one stands in for `nixl`, `mori` and `ascend`.",
+)
+IB_DEVICES = Flag(
+    "--disaggregation-ib-device", text, "all", "Mooncake's RDMA devices, with commas between."
+)
+TRANSFER_PORT = Flag(
+    "--disaggregation-bootstrap-port",
+    integer(1, 65535 - MOST_RANKS),
+    "free ones",
+    "A decode host's ranks take KV on this port and those after it.",
+)
+TRANSFER_TIMEOUT = Flag(
+    "--disaggregation-timeout",
+    values.positive,
+    "`SGLANG_DISAGGREGATION_WAITING_TIMEOUT`, or 300",
+    "Seconds that a request waits for its KV before the decode instance computes it.",
+)
+
 MOST_DRAFTS = 31
 SPECULATIVE_ALGORITHM = Flag(
     "--speculative-algorithm",
@@ -454,7 +489,7 @@ PROFILE_DIR = Flag(
 )
 
 # No message may show their values.
-SECRETS = API_KEY, CLUSTER_KEY
+SECRETS = API_KEY, CLUSTER_KEY, PREFILL_URL  # One that is refused may hold a password.
 
 SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
     "Model": (
@@ -481,6 +516,10 @@ SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
         EP_SIZE, EXPERT_PARALLEL, DISPATCHER, MOE_RUNNER, DRAFT_DISPATCHER, DRAFT_MOE_RUNNER,
         REDUNDANT_EXPERTS, EXPERT_LOCATION, EXPERT_DISPATCH, EPLB, EPLB_ALGORITHM, EPLB_STEPS,
         EPLB_CONFIG, RECORD_EXPERTS,
+    ),
+    "Prefill and decode instances": (
+        DISAGGREGATION_MODE, PREFILL_URL, TRANSFER_BACKEND, IB_DEVICES, TRANSFER_PORT,
+        TRANSFER_TIMEOUT,
     ),
     "Speculation": (
         SPECULATIVE_ALGORITHM, DRAFT_PATH, DRAFT_REVISION, DRAFT_QUANTIZATION, SPECULATIVE_STEPS,
@@ -571,9 +610,7 @@ REFUSED: Mapping[str, str] = {
         --speculative-ngram-min-bfs-breadth --speculative-ngram-max-bfs-breadth""",
     "a head drafts from its own vocabulary, as those of outrider train-draft do": """
         --speculative-token-map""",
-    "prefill and decode run in one instance": """
-        --disaggregation-mode --disaggregation-transfer-backend --disaggregation-bootstrap-port
-        --disaggregation-ib-device --kv-transfer-config""",
+    "use --disaggregation-mode and --prefill-url, which need no router": "--kv-transfer-config",
     "there is one key, --api-key, for every route": "--admin-api-key",
     "tool calls, reasoning and structured output are not parsed or enforced": """
         --tool-call-parser --enable-auto-tool-choice --reasoning-parser --grammar-backend

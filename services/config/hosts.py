@@ -96,7 +96,8 @@ def _needs_a_key(host: str) -> UserError:
 
 def host_notices(args: Arguments) -> Iterator[str]:
     found = launchers(args)
-    for flag in LINK_FLAGS:
+    paired = args.get(flags.DISAGGREGATION_MODE, "null") != "null"
+    for flag in _ADDRESS_FLAGS if paired else LINK_FLAGS:
         if flag in args and found.count == 1:
             yield f"{flag.name} changes nothing: there is one host."
     fronts = *flags.SECTIONS["HTTP"], flags.TOKENIZERS, flags.DETOKENIZERS

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from outrider.checkpoint import hub
 from outrider.config import flags
 from outrider.config.arguments import Arguments
+from outrider.config.disaggregation import disaggregation_notices
 from outrider.config.experts import expert_notices
 from outrider.config.hosts import host_notices
 from outrider.config.resolve import external_package, with_objects
@@ -25,6 +26,7 @@ def notices(args: Arguments, settings: Settings) -> Iterator[str]:
     yield from speculation_notices(args, settings.drafter)
     yield from _rank_notices(args, settings)
     yield from host_notices(args)
+    yield from disaggregation_notices(args)
     if flags.DETOKENIZER_PORT in args:
         yield "--detokenizer-port changes nothing: only `outrider detokenizer` listens on TCP."
     drafting = draft_layers(settings.drafter, settings.model)

@@ -26,6 +26,7 @@ from outrider.checkpoint.shards import (
 from outrider.checkpoint.spec import architecture_of, read_built_in, read_spec
 from outrider.config import flags
 from outrider.config.arguments import Arguments
+from outrider.config.disaggregation import resolve_disaggregation
 from outrider.config.experts import (
     moe_backends,
     resolve_placement,
@@ -135,6 +136,7 @@ def describe(args: Arguments, machine: Machine) -> Settings:
         draft_moe=moe[1],
         placement=placement,
         balancing=balancing,
+        disaggregation=resolve_disaggregation(args),
         memory_bytes=machine.memory_bytes,
         mem_fraction_static=sizes.mem_fraction_static,
         max_total_tokens=sizes.max_total_tokens,

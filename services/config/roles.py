@@ -14,7 +14,7 @@ import msgspec
 
 from outrider.checkpoint.files import user_path
 from outrider.config import flags
-from outrider.config.arguments import Arguments
+from outrider.config.arguments import Arguments, with_variable
 from outrider.config.flags import Flag
 from outrider.config.hosts import LINK_FLAGS
 from outrider.config.tracing import resolve_tracing
@@ -62,7 +62,9 @@ def service_fields(args: Arguments) -> dict[str, Any]:
         "tokenizer_worker_num": args.get(flags.TOKENIZERS, 1),
         "detokenizer_worker_num": args.get(flags.DETOKENIZERS, 1),
         "detokenizer_port": args.get(flags.DETOKENIZER_PORT, 0),
-        "health_check_timeout": _health_timeout(args),
+        "health_check_timeout": float(
+            with_variable(args, flags.HEALTH_TIMEOUT, TIMEOUT_VARIABLE, 20)
+        ),
         "dist_timeout": args.get(flags.DIST_TIMEOUT, 600.0),
         "check_invariants": args.get(flags.CHECK_INVARIANTS, False),
         "log_level": log_level(args),
@@ -114,11 +116,3 @@ def _contradictions(ours: Mapping[str, str], workers: Mapping[str, str]) -> Iter
             yield f"{name} is given here, and not to the worker"
         elif workers[name] != digest:
             yield f"{name} has another value at the worker"
-
-
-def _health_timeout(args: Arguments) -> float:
-    try:
-        usual = flags.HEALTH_TIMEOUT.read(os.environ.get(TIMEOUT_VARIABLE, "").strip() or "20")
-    except ValueError as error:
-        raise UserError(f"{TIMEOUT_VARIABLE}: {error}") from None
-    return float(args.get(flags.HEALTH_TIMEOUT, usual))

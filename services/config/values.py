@@ -41,6 +41,19 @@ def address(value: str) -> tuple[str, int]:
     return found[1] or found[2], int(found[3])
 
 
+def urls(value: str) -> dict[str, bool]:
+    """As a dict's keys, in order, since the dicts of a repeated flag are merged."""
+    parts = re.split(r"[\s,]+", re.sub(r'^\[(?=")|(?<=")\]$|"', "", value.strip()).strip(", "))
+    pattern = r"(?:(https?)://)?(\[[0-9a-f:.]+\]|[\w.-]+)(?::(\d{1,5}))?((?:/[\w.~-]+)*?)(?:/v1)?/?"
+    found = {}
+    for part in parts:
+        if not (url := re.fullmatch(pattern, part, re.I | re.A)) or int(url[3] or 1) > 65535:
+            raise ValueError("expected http://HOST:PORT")
+        root = f"{url[1] or 'http'}://{url[2]}".lower() + (f":{url[3]}" if url[3] else "")
+        found[root + url[4]] = True
+    return found
+
+
 def boolean(value: str) -> bool:
     others = {"yes": True, "no": False, "on": True, "off": False, "1": True, "0": False}
     return choice({"true": True, "false": False}, **others)(value)

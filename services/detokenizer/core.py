@@ -10,6 +10,7 @@ import structlog
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.detokenizer.output import Output
 from outrider.logs import request_ids
+from outrider.protocol.handover import Transferred
 from outrider.protocol.outputs import (
     Admitted,
     Closed,
@@ -78,6 +79,9 @@ class Detokenizer:
                 case Admitted():
                     output.admitted = notice
                     output.timeline.admit(now_us)
+                case Transferred(tokens=count):
+                    output.transferred = count
+                    output.timeline.transfer(now_us, count)
                 case Prefilled():
                     output.timeline.prefill(notice)
                 case Preempted():

@@ -28,7 +28,7 @@ class Output:
         self.rules = rules = opened.rules
         self.state: State = Running()
         self.admitted = Admitted(opened.key, 0, 0, 0)
-        self.steps = self.drafted = self.accepted = 0
+        self.steps = self.drafted = self.accepted = self.transferred = 0
         self._vocabulary = vocabulary
         self._hidden = vocabulary.special_ids if rules.skip_special_tokens else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -95,6 +95,7 @@ class Output:
             max(0, self.steps - 1),  # The first token comes from the prefill.
             self.drafted,
             self.accepted,
+            self.transferred,
         )
         new = tuple(self._token_ids), tuple(self._logprobs), tuple(self._draft_marks)
         scored = tuple(self._prompt_logprobs)

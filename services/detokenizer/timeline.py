@@ -31,6 +31,7 @@ class _Run:
 
 
 _COUNTS = {
+    StageName.TRANSFER: ("tokens",),
     StageName.PREFILL: ("steps", "busy_us", "tokens"),
     StageName.DECODE: ("steps", "busy_us", "tokens", "drafted", "accepted"),
 }
@@ -45,6 +46,9 @@ class Timeline:
 
     def admit(self, now_us: int) -> None:
         self._runs[-1].end_us = now_us
+
+    def transfer(self, now_us: int, tokens: int) -> None:
+        self._add(_Run(StageName.TRANSFER, self._runs[-1].end_us, now_us, tokens=tokens))
 
     def preempt(self, now_us: int) -> None:
         self._add(_Run(StageName.PREEMPTED, now_us, now_us))

@@ -15,13 +15,15 @@ import structlog
 from outrider import logs
 from outrider.config import flags
 from outrider.config.arguments import parse, unknown_variables
+from outrider.config.disaggregation import check_key, resolve_disaggregation
 from outrider.config.hosts import is_loopback
+from outrider.config.keys import cluster_key
 from outrider.config.roles import service_fields
 from outrider.launch import health, ports
 from outrider.launch.contract import Assignment, Launch
 from outrider.launch.supervisor import Supervisor
 from outrider.protocol.control import Role
-from outrider.protocol.settings import Endpoint, Settings
+from outrider.protocol.settings import DecodeMode, Endpoint, PrefillMode, Settings, Unified
 
 READY = "The server is fired up and ready to roll!"  # Launch scripts wait for SGLang's words.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -39,6 +41,8 @@ class Launcher:
         logs.configure(fields["log_level"], "launcher")
         for notice in unknown_variables(os.environ):
             log.warning(notice)
+        mode = resolve_disaggregation(self.args)
+        check_key(mode, self._key(mode))
         signal.signal(signal.SIGTERM, _stop)  # As a container's first process, it has no default.
         if flags.HEALTH_PORT in self.args:
             address = fields["host"], self.args.get(flags.HEALTH_PORT, 0)
@@ -61,12 +65,13 @@ class Launcher:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As nohup.
                 signal.signal(number, _stop)
         settings, api_key = self._open_http(settings), self.args.get(flags.API_KEY, "")
+        check_key(settings.disaggregation, key := self._key(settings.disaggregation))
         listeners = tuple(listener.fileno() for listener in self._http)
         temp = tempfile.gettempdir()
         parent = temp if len(os.fsencode(temp)) <= MAX_TEMP_PATH else "/tmp"
         with tempfile.TemporaryDirectory(prefix="outrider-", dir=parent) as folder:
             local = [Endpoint(f"ipc://{folder}/scheduler", "")] * (len(ranks) > 1)
-            launch = Launch(settings, (*local, *remote), shared_flags, listeners, api_key)
+            launch = Launch(settings, (*local, *remote), shared_flags, listeners, api_key, key)
             try:
                 for role, own in ranks.items():
                     self._supervisor.start([Assignment(role, r, launch, folder) for r in own])
@@ -76,6 +81,9 @@ class Launcher:
                 for number in STOP_SIGNALS:
                     signal.signal(number, signal.SIG_IGN)
                 self._supervisor.stop()
+
+    def _key(self, mode: Unified | PrefillMode | DecodeMode) -> str:
+        return "" if isinstance(mode, Unified) else cluster_key(self.args)
 
     def _open_http(self, settings: Settings) -> Settings:
         for listener in self._http:

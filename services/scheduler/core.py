@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from outrider.protocol.handover import Awaiting, Landed, Recall, Shipped
 from outrider.protocol.outputs import Aborted, Closed, Failed, Opened
 from outrider.protocol.requests import Submit
 from outrider.protocol.steps import Plan, Result, Trim
@@ -44,7 +45,7 @@ class Core:
             return
         tokens = np.concatenate([submit.prompt, submit.delivered.token_ids])
         hashes = PageHashes(submit.cache_salt, self.limits.page_size)
-        request = Request(submit, tokens, hashes, submit.score_from)
+        request = Request(submit, tokens, hashes, submit.score_from, submit.handover)
         self._route(request).waiting[key] = request
 
     def stop(self, key: int) -> list[Request]:
@@ -63,6 +64,15 @@ class Core:
             for request in [*(row.request for row in group.rows.values()), *group.waiting.values()]:
                 if condition(request.submit):
                     self.abort(request.submit.key)
+
+    def hand_over(self, event: Awaiting | Landed | Shipped | Recall) -> None:
+        """One for a transfer that has ended is late, and dropped."""
+        for group in self.groups:
+            if event.key in group.receptions.open:
+                if isinstance(event, Recall):
+                    group.recall(event.key)
+                else:
+                    group.receptions.note(event)
 
     def flush(self) -> None:
         for replica in self.replicas:

@@ -3,17 +3,20 @@
 A request waits, is admitted to a slot with pages for all its known tokens, is prefilled in chunks,
 and decodes until it ends. When a decoding row needs a page and there is none, the youngest row is
 preempted: it returns to the front of the queue with its output so far, to be admitted again.
+On a decode instance, a row first waits for its KV, and prefills only what is left.
 """
 
 from collections import OrderedDict
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from outrider.protocol.outputs import Admitted, Preempted
+from outrider.protocol.shipments import Fetch, Local, Shipment
 from outrider.protocol.steps import Admit, Chunk
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.memory import Memory
 from outrider.scheduler.outbox import Outbox
+from outrider.scheduler.receptions import Receptions
 from outrider.scheduler.requests import Request, Row, RowTable
 
 # A request waits for another's prefill if they have at least this many of its tokens in common.
@@ -43,6 +46,7 @@ class Group:
         self.waiting: OrderedDict[int, Request] = OrderedDict()
         self.rows: dict[int, Row] = {}  # Oldest first.
         self.prefilling: dict[int, Row] = {}  # Those whose known tokens are not all computed.
+        self.receptions = Receptions(number, limits.group_ranks, outbox)
         self.released: list[int] = []  # Since its latest plan, as the wire numbers them.
         self.preemptions = 0
         self._limits = limits
@@ -65,19 +69,32 @@ class Group:
                 self._memory.grow(rows[slot], needs[slot])
 
     def plan_prefills(self, may_admit: bool) -> Prefills:
-        if not self.prefilling and not self.waiting:
+        if not (self.prefilling or self.waiting or self.receptions.whole):
             return NO_PREFILLS
         chunks: list[Chunk] = []
         for row in self.prefilling.values():
             self._plan_chunk(row, chunks)
-        admits = self._admit(chunks) if may_admit else []
+        admits: list[Admit] = []
+        for key, reception in list(self.receptions.whole.items()):
+            if self._budget(chunks):
+                self.receptions.finish(key)
+                admits.append(self._start(reception.row, reception.expect.end, chunks))
+        admits += self._admit(chunks) if may_admit else []
         return Prefills(tuple(admits), tuple(chunks))
 
     def vacate(self, slot: int) -> Row:
-        self._memory.release(self.rows.pop(slot))
+        self._memory.release(row := self.rows.pop(slot))
         self.prefilling.pop(slot, None)
-        self.released.append(slot - self.first_slot)
+        if (key := row.request.submit.key) in self.receptions.open:
+            self.receptions.abandon(key)
+        else:
+            self.released.append(slot - self.first_slot)
         return self._table.remove(slot)
+
+    def recall(self, key: int) -> None:
+        """Its KV is not coming, unless it has all come by now."""
+        if key not in self.receptions.whole:
+            self._requeue(self._table.slot_of[key])
 
     def _plan_chunk(self, row: Row, chunks: list[Chunk]) -> None:
         table, request = self._table, row.request
@@ -112,13 +129,13 @@ class Group:
             needed = limits.pages_for(len(request.tokens)) - len(cached) + pool.idle_among(cached)
             if needed + limits.pages_for(HEADROOM_TOKENS) * len(self.rows) > pool.available:
                 break
-            admits.append(self._seat(request, cached))
-            self._plan_chunk(self.rows[self.first_slot + admits[-1].slot], chunks)
+            admits += self._seat(request, cached, chunks)
         return admits
 
     def _is_coming(self, hashes: list[bytes], cached: int) -> bool:
         """Whether a running row is about to compute the pages that follow the cached ones."""
-        for row in self.prefilling.values():
+        receiving = (reception.row for reception in self.receptions.open.values())
+        for row in chain(self.prefilling.values(), receiving):
             worthwhile = self._limits.pages_for(row.request.cached_tokens + WORTH_WAITING_TOKENS)
             page = max(cached, worthwhile - 1)
             shared = row.request.hashes.hashes[page : page + 1]
@@ -127,28 +144,56 @@ class Group:
                 return True
         return False
 
-    def _seat(self, request: Request, cached: list[int]) -> Admit:
-        submit, limits = self.waiting.pop(request.submit.key).submit, self._limits
-        hit, prompt = len(cached) * limits.page_size, len(submit.prompt)
-        computed = max(0, hit - limits.speculation.rewind)
-        row = self._table.add(request, self.index, computed)
-        self.rows[row.slot] = self.prefilling[row.slot] = row
-        self._memory.share(row, cached)
-        self._memory.grow(row, limits.pages_for(len(request.tokens)) - len(cached))
+    def _seat(self, request: Request, cached: list[int], chunks: list[Chunk]) -> list[Admit]:
+        submit, size = self.waiting.pop(request.submit.key).submit, self._limits.page_size
+        filled = hit = len(cached) * size
+        if isinstance(request.handover, Fetch):
+            last, request.handover = len(request.tokens) - 1, Local()
+            filled = hit if hit and last - hit < size else last
+        row = self._table.add(request, self.index, hit)
+        self.rows[row.slot] = row
+        self._memory.seat(row, cached, filled)
         if not request.preemptions:
-            request.cached_tokens = min(hit, prompt)
+            request.cached_tokens = min(hit, len(submit.prompt))
         counts = request.cached_tokens, request.preemptions
         self._outbox.notify(submit, Admitted(submit.key, self.number, *counts))
-        stay = row.slot - self.first_slot, int(self._table.admission[row.slot])
-        return Admit(*stay, request.tokens, prompt, hit, computed, submit.sampling, submit.trace)
+        if filled == hit:
+            return [self._start(row, hit, chunks)]
+        self.receptions.begin(row, self._memory.unfilled(row, filled))
+        return []
+
+    def _start(self, row: Row, filled: int, chunks: list[Chunk]) -> Admit:
+        """After so many positions, whose KV its pages hold."""
+        request, table = row.request, self._table
+        transferred = filled - int(table.computed[row.slot])
+        table.computed[row.slot] = computed = max(0, filled - self._limits.speculation.rewind)
+        self.prefilling[row.slot] = row
+        self._memory.announce(row)
+        self._plan_chunk(row, chunks)
+        submit, handover = request.submit, request.handover
+        return Admit(
+            slot=row.slot - self.first_slot,
+            admission=int(table.admission[row.slot]),
+            tokens=request.tokens,
+            prompt_length=len(submit.prompt),
+            cached=filled,
+            computed=computed,
+            transferred=transferred,
+            shipments=(handover,) if isinstance(handover, Shipment) else (),
+            sampling=submit.sampling,
+            trace=submit.trace,
+        )
 
     def _preempt(self, slot: int) -> None:
+        submit = (request := self._requeue(slot)).submit
+        request.preemptions += 1
+        self.preemptions += 1
+        self._outbox.notify(submit, Preempted(submit.key, submit.rid, submit.trace))
+
+    def _requeue(self, slot: int) -> Request:
         tokens = self._table.tokens[slot, : self._table.length[slot]].copy()
         request = self.vacate(slot).request
         request.tokens = tokens
-        request.preemptions += 1
-        self.preemptions += 1
-        submit = request.submit
-        self.waiting[submit.key] = request
-        self.waiting.move_to_end(submit.key, last=False)
-        self._outbox.notify(submit, Preempted(submit.key, submit.rid, submit.trace))
+        self.waiting[request.submit.key] = request
+        self.waiting.move_to_end(request.submit.key, last=False)
+        return request

@@ -6,6 +6,7 @@ from outrider.protocol.control import Capacity, WindowCache
 from outrider.protocol.drafters import Speculation
 from outrider.protocol.requests import Submit
 from outrider.protocol.settings import Settings
+from outrider.protocol.shipments import Shipment
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,7 @@ class Limits:
     trim_tokens: int = 512
     groups: int = 1  # In a replica.
     replicas: int = 1
+    group_ranks: int = 1
 
     @staticmethod
     def of(settings: Settings, capacity: Capacity) -> "Limits":
@@ -44,6 +46,7 @@ class Limits:
             speculation=settings.speculation,
             groups=settings.topology.attn_dp_size,
             replicas=settings.topology.replicas,
+            group_ranks=settings.topology.group_size,
         )
 
     @property
@@ -74,5 +77,12 @@ class Limits:
                 max(submit.dp_groups) >= self.groups * self.replicas
             ),
             "a token id is outside the vocabulary": lowest < 0 or highest >= self.vocab_size,
+            "its shipment does not fit its prompt or this model": (
+                isinstance(shipment := submit.handover, Shipment)
+                and (
+                    len(shipment.starts) != 1 + len(self.windows)
+                    or shipment.end >= len(submit.prompt)
+                )
+            ),
         }
         return [objection for objection, failed in checks.items() if failed]

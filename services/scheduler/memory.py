@@ -6,7 +6,8 @@ from itertools import chain
 
 import numpy as np
 
-from outrider.protocol.base import Int32, runs
+from outrider.protocol.base import Int32, int32, runs
+from outrider.protocol.handover import Expect
 from outrider.protocol.steps import Pages
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.pages import Grants, PagePool
@@ -61,18 +62,39 @@ class Memory:
             del cached[usable:]
         return cached
 
-    def share(self, row: Row, cached: list[int]) -> None:
+    def seat(self, row: Row, cached: list[int], filled: int) -> None:
+        """Holds pages for its known tokens. Its first `filled` positions will not be computed."""
         (pool := self.full[row.group]).hold(cached)
+        request, limits = row.request, self._limits
         for window in self._windows:
-            hashes, prompt = row.request.hashes.hashes, len(row.request.submit.prompt)
-            landmarks = len(pool.match(hashes)), prompt // self._limits.page_size
-            window.seat(row.slot, hashes, len(cached), landmarks)
-        self._grant(row, cached)
+            hashes, prompt = request.hashes.hashes, len(request.submit.prompt)
+            landmarks = len(pool.match(hashes)), prompt // limits.page_size
+            window.seat(row.slot, hashes, len(cached), filled, landmarks)
+        row.pages += cached + pool.allocate(limits.pages_for(len(request.tokens)) - len(cached))
+        self._table.capacity[row.slot] = len(row.pages) * limits.page_size
         self._table.published[row.slot] = len(cached)
+
+    def unfilled(self, row: Row, filled: int) -> Expect:
+        """What must be written for those positions to hold, beyond what the prefix cache gave."""
+        size, hit = self._limits.page_size, int(self._table.published[row.slot])
+        held = [(0, row.pages), *(window.pages_of(row.slot) for window in self._windows)]
+        starts = tuple(max(first, hit) * size for first, _ in held)
+        end = self._limits.pages_for(filled)
+        pages = tuple(int32(own[max(0, hit - first) : end - first]) for first, own in held)
+        return Expect(row.request.submit.key, starts, filled, pages)
+
+    def announce(self, row: Row) -> None:
+        """Puts the pages that it was seated with in the next plan."""
+        self._grants.add(row.slot, 0, row.pages)
+        for window in self._windows:
+            window.grants.add(row.slot, *window.pages_of(row.slot))
 
     def grow(self, row: Row, pages: int) -> None:
         """By so many."""
-        self._grant(row, self.full[row.group].allocate(pages))
+        new = self.full[row.group].allocate(pages)
+        self._grants.add(row.slot, len(row.pages), new)
+        row.pages += new
+        self._table.capacity[row.slot] = len(row.pages) * self._limits.page_size
 
     def grow_all(self, slots: Int32, counts: Int32) -> list[int]:
         """The same for many rows, in ascending slots. Returns the groups that lack the room.
@@ -169,8 +191,3 @@ class Memory:
     def _release(self, group: int, pages: list[list[int]]) -> None:
         for pool, own in zip(self.pools[group], pages, strict=True):
             pool.release(own)
-
-    def _grant(self, row: Row, pages: list[int]) -> None:
-        self._grants.add(row.slot, len(row.pages), pages)
-        row.pages += pages
-        self._table.capacity[row.slot] = len(row.pages) * self._limits.page_size

@@ -1,11 +1,12 @@
-"""What the core has to tell the detokenizers."""
+"""What the core has to say, apart from its plans."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import NamedTuple
 
 import numpy as np
 
 from outrider.protocol.base import Int32, Int64, Mask
+from outrider.protocol.handover import Expect, Forget, Reserved, Transferred
 from outrider.protocol.outputs import Notice, StepTime, Tokens
 from outrider.protocol.requests import Submit
 from outrider.protocol.scores import Scores
@@ -33,6 +34,9 @@ _NO_ROWS = Rows(np.empty(0, np.int64), _NO_COUNTS, _NO_COUNTS, _NO_COUNTS, Score
 
 class Outbox:
     def __init__(self) -> None:
+        # The workers of a DP group must get theirs before any plan that was made after them.
+        self.for_workers: deque[tuple[int, Expect | Forget]] = deque()
+        self.for_tokenizers: deque[tuple[int, Reserved | Transferred]] = deque()
         self._notices: defaultdict[int, list[Notice]] = defaultdict(list)  # By detokenizer.
         self._parts: list[tuple[int, list[Notice], tuple[StepTime, ...], Rows]] = []
 
@@ -47,6 +51,7 @@ class Outbox:
             self._parts.append((rank, self._notices.pop(rank, []), (step,), own))
 
     def take(self, now_us: int) -> list[Tokens]:
+        """For the detokenizers."""
         parts, self._parts = self._parts, []
         parts += [(rank, notices, (), _NO_ROWS) for rank, notices in self._notices.items()]
         self._notices.clear()

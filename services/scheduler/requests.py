@@ -8,6 +8,7 @@ import numpy as np
 from outrider.lazy_memory import reserve
 from outrider.protocol.base import Int32, Mask, runs
 from outrider.protocol.requests import Submit
+from outrider.protocol.shipments import Handover, Shipment
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.pages import PageHashes
 
@@ -18,6 +19,7 @@ class Request:
     tokens: Int32  # The prompt and the output, as of its last wait in the queue.
     hashes: PageHashes
     score_from: int  # The first prompt token whose logprob is still owed.
+    handover: Handover  # `Fetch` holds for one admission only.
     cached_tokens: int = 0
     preemptions: int = 0
 
@@ -28,6 +30,9 @@ class Request:
         self.hashes.extend(self.tokens)
         owes_scores = self.score_from < len(self.submit.prompt)
         needed = (self.score_from if owes_scores else len(self.tokens)) - 1
+        if isinstance(self.handover, Shipment):  # A hit has no keys further back than its window.
+            reaches = zip(self.handover.starts[1:], limits.windows, strict=True)
+            needed = min([needed, *(start + cache.window - 1 for start, cache in reaches)])
         return self.hashes.hashes[: needed // limits.page_size]
 
 

@@ -12,6 +12,7 @@ from outrider.logs import request_ids
 from outrider.protocol.codec import Message, ProtocolError
 from outrider.protocol.control import Process, Ready, Role
 from outrider.protocol.experts import CountExperts, ExpertLoad, Place, QueryExperts
+from outrider.protocol.handover import Awaiting, Landed, Recall, Shipped
 from outrider.protocol.outputs import Preempted
 from outrider.protocol.profiles import Profiled, StartProfile, StopProfile
 from outrider.protocol.requests import Abort, AbortNamed, Flush, Stop, Submit
@@ -79,8 +80,10 @@ class Scheduler:
                 self._step_started[number] = time.monotonic()
         now_us = time.time_ns() // 1000  # Before any plan leaves, so that no step starts earlier.
         while plans := core.plan():
+            self._send_orders()
             for group, plan in plans.items():
                 server.send_to_all(Role.WORKER, self._group_ranks[group], plan)
+        self._send_orders()
         for tokens in core.outbox.take(now_us):
             server.send(Role.DETOKENIZER, tokens.detokenizer, tokens)
             for notice in tokens.notices:
@@ -111,6 +114,8 @@ class Scheduler:
                 core.abort(key)
             case AbortNamed(prefix):
                 core.abort_where(lambda submit: submit.rid.startswith(prefix))
+            case Awaiting() | Landed() | Shipped() | Recall():
+                core.hand_over(message)
             case Flush():
                 core.flush()
             case Query():
@@ -127,6 +132,14 @@ class Scheduler:
                 server.send(Role.TOKENIZER, message.origin, message)
             case _:
                 raise ProtocolError(f"the {peer.role} sent the scheduler {type(message).__name__}")
+
+    def _send_orders(self) -> None:
+        outbox = self._core.outbox
+        while outbox.for_workers:
+            group, order = outbox.for_workers.popleft()
+            self._server.send_to_all(Role.WORKER, self._group_ranks[group], order)
+        while outbox.for_tokenizers:
+            self._server.send(Role.TOKENIZER, *outbox.for_tokenizers.popleft())
 
     def _release(self, departed: Sequence[Process]) -> None:
         """Nobody would get these requests' text."""

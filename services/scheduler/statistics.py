@@ -70,7 +70,7 @@ class Statistics:
         pairs = zip(self._ratios, _totals(work, uptime_s), strict=True)
         rates = Rates(*(ratio.until(*totals) for ratio, totals in pairs))
         kv = tuple(pool.counts() for pool in group.pools)
-        queue = len(group.rows), len(group.waiting)
+        queue = len(group.rows), len(group.waiting), len(group.receptions.open)
         return GroupStatus(kv, *queue, self._logged_tokens_per_s, work, rates)
 
     def _work(self) -> Work:
@@ -82,7 +82,8 @@ class Statistics:
         return Work(self._steps, self._seconds, *tokens, *rows, drafted, accepted)
 
     def _count_prefills(self, plan: Plan) -> None:
-        new, cached = sum(c.width for c in plan.chunks), sum(a.cached for a in plan.admit)
+        new = sum(chunk.width for chunk in plan.chunks)
+        cached = sum(admit.cached - admit.transferred for admit in plan.admit)
         self._prefilled += new
         self._cached += cached
         self._log.info(

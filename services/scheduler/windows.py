@@ -46,14 +46,22 @@ class Window:
                 end = index
         return end
 
-    def seat(self, slot: int, hashes: list[bytes], hit: int, landmarks: Sequence[int]) -> None:
-        """`landmarks` are page counts near which a later prompt may well branch off."""
-        self._landmarks[slot] = landmarks
-        first = self._oldest(hit)
-        self.held[slot] = pages = self._pool(slot).match(hashes[first:hit])
-        self._pool(slot).hold(pages)
-        self.grants.add(slot, first, pages)
-        self._first[slot], self._end[slot] = first, hit
+    def seat(
+        self, slot: int, hashes: list[bytes], hit: int, filled: int, landmarks: Sequence[int]
+    ) -> None:
+        """With the window that ends at position `filled`, from the `hit` cached pages or new ones.
+
+        `landmarks` are page counts near which a later prompt may well branch off.
+        """
+        self._landmarks[slot], pool = landmarks, self._pool(slot)
+        first, end = self._oldest(filled // self._limits.page_size), self._limits.pages_for(filled)
+        pool.hold(cached := pool.match(hashes[first:hit]))
+        self.held[slot] = cached + pool.allocate(end - max(first, hit))
+        self._first[slot], self._end[slot] = first, end
+
+    def pages_of(self, slot: int) -> tuple[int, list[int]]:
+        """With the index of the first."""
+        return int(self._first[slot]), self.held[slot]
 
     def cover(self, slots: Int32, widths: Int32) -> None:
         """Gives these rows pages for so many more positions."""
@@ -67,7 +75,8 @@ class Window:
             self._end[slot] = end
 
     def publish(self, slot: int, index: int, page_hash: bytes) -> None:
-        self._pool(slot).publish(self.held[slot][index - self._first[slot]], page_hash)
+        if index >= self._first[slot]:  # Earlier ones were never transferred.
+            self._pool(slot).publish(self.held[slot][index - self._first[slot]], page_hash)
 
     def slide(self, slots: Int32) -> None:
         size = self._limits.page_size

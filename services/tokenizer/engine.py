@@ -14,12 +14,15 @@ from outrider.launch.contract import ServiceContext
 from outrider.protocol.codec import Message, ProtocolError
 from outrider.protocol.control import Capacity, Detokenizers, Ready
 from outrider.protocol.experts import ExpertLoad, ExpertReport, QueryExperts
+from outrider.protocol.handover import Reserved, Transferred
 from outrider.protocol.outputs import Delta, Failed, Running, Text
 from outrider.protocol.profiles import Profiled
 from outrider.protocol.requests import Abort, AbortNamed, Delivered, Submit
+from outrider.protocol.shipments import Handover, Shipment
 from outrider.protocol.status import Query, Recent, Status
 from outrider.tokenizer.errors import ApiError, invalid
 from outrider.tokenizer.generation import Choice, Generation
+from outrider.tokenizer.handover.prefills import open_prefills
 from outrider.tokenizer.jobs import Job
 from outrider.tokenizer.links import DetokenizerLinks, Link, Questions, detokenizer_at
 from outrider.tokenizer.observing.tallies import Tallies
@@ -50,12 +53,17 @@ class Engine:
 
         self.send = Link(client, self._receive, lost, self._break).send
         self.questions = Questions(self.send)
+        self.prefills = open_prefills(context, self.capacity, self.send, tallies)
         connect = detokenizer_at(sockets, endpoint.key, context.process, agreed)
         self.detokenizers = DetokenizerLinks(connect, self._receive, self._orphan, self._break)
 
     @contextmanager
     def generate(
-        self, jobs: Sequence[Job], routing: RoutingFields, visit: Visit
+        self,
+        jobs: Sequence[Job],
+        routing: RoutingFields,
+        visit: Visit,
+        shipments: Sequence[Shipment] = (),
     ) -> Iterator[Generation]:
         """Whatever ends the block, a lost client included, frees the jobs that still run."""
         groups = allowed_groups(routing, visit.headers, self._settings.topology.dp_groups)
@@ -63,7 +71,9 @@ class Engine:
         generation = visit.generation
         try:
             for index, job in enumerate(jobs):
-                choice = Choice(index, job, self._submit_for(job, groups, visit), generation)
+                handover = shipments[index] if shipments else self.prefills.handover
+                submit = self._submit_for(job, groups, handover, visit)
+                choice = Choice(index, job, submit, generation)
                 generation.choices.append(choice)
                 self.live[choice.submit.key] = choice
                 self._rids[job.rid] += 1
@@ -120,7 +130,9 @@ class Engine:
             raise invalid("rid", f"{taken[0]!r} is in use by a running request")
         self.check_linked()
 
-    def _submit_for(self, job: Job, groups: tuple[int, ...], visit: Visit) -> Submit:
+    def _submit_for(
+        self, job: Job, groups: tuple[int, ...], handover: Handover, visit: Visit
+    ) -> Submit:
         return Submit(
             key=next(self._keys),
             rid=job.rid,
@@ -133,6 +145,7 @@ class Engine:
             delivered=Delivered.nothing(),
             dp_groups=groups,
             cache_salt=job.cache_salt,
+            handover=handover,
             trace=visit.trace.context,
         )
 
@@ -149,6 +162,11 @@ class Engine:
                 | ExpertReport(load=ExpertLoad(ticket=ticket))
             ):
                 self.questions.answer(ticket, message)
+            case Reserved(shipment):
+                if choice := self.live.get(shipment.key):  # If not, its `Abort` is on the way.
+                    self.prefills.reserved(choice.submit, shipment)
+            case Transferred():
+                self.prefills.transferred(message)
             case Detokenizers(addresses):
                 self.detokenizers.follow(dict(addresses))
             case Ready(capacity):

@@ -13,6 +13,11 @@ class RoutingFields(Protocol):
     data_parallel_rank: int | None  # Its older name.
 
 
+class AnyGroup:
+    routed_dp_rank: int | None = None
+    data_parallel_rank: int | None = None
+
+
 def allowed_groups(
     fields: RoutingFields, headers: Mapping[str, str], count: int
 ) -> tuple[int, ...]:

@@ -15,11 +15,13 @@ from outrider.checkpoint.generation import special_tokens
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.launch.contract import ServiceContext
 from outrider.launch.pulse import Pulse
+from outrider.protocol.settings import PrefillMode
 from outrider.protocol.status import BEAT_S
 from outrider.tokenizer import access, errors
 from outrider.tokenizer.bodies import MAX_BODY_BYTES
 from outrider.tokenizer.engine import Engine
 from outrider.tokenizer.frontend import FRONTEND, Frontend
+from outrider.tokenizer.handover import terms
 from outrider.tokenizer.jobs import JobMaker
 from outrider.tokenizer.observing.history import History
 from outrider.tokenizer.observing.observer import Observer
@@ -34,6 +36,7 @@ from outrider.tokenizer.routes import (
     metrics,
     profiles,
 )
+from outrider.tokenizer.routes.prefill import PrefillRoutes
 from outrider.tokenizer.templates import ChatTemplate
 
 PARTING_S = 0.3
@@ -102,6 +105,10 @@ def _application(context: ServiceContext, observer: Observer) -> web.Application
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
     app.add_routes(web.route(r.method, r.path, observer.observed(r.handler)) for r in GENERATING)
     app.add_routes([*ROUTES, web.get("/metrics", metrics.route(context.settings))])
+    if isinstance(context.settings.disaggregation, PrefillMode):
+        for_decode = PrefillRoutes(context.launch.cluster_key)
+        app.router.add_post(terms.HANDSHAKE_PATH, for_decode.handshake)
+        app.router.add_post(terms.PREFILL_PATH, observer.observed(for_decode.prefill))
     return app
 
 
@@ -109,7 +116,9 @@ async def _work(context: ServiceContext, loading: asyncio.Future[Frontend]) -> N
     """It ends only by a fault."""
     front = await loading
     context.started()
-    await asyncio.gather(_beat(front.engine, context.pulse), _keep_history(front))
+    await asyncio.gather(
+        _beat(front.engine, context.pulse), _keep_history(front), front.engine.prefills.watch()
+    )
 
 
 async def _beat(engine: Engine, pulse: Pulse) -> None:

@@ -15,6 +15,7 @@ from outrider.protocol.outputs import Closed, Failed, Tokens
 from outrider.protocol.requests import Delivered, OutputRules, Sampling, Submit
 from outrider.protocol.scores import MAX_TOP_LOGPROBS, Scores
 from outrider.protocol.settings import Settings
+from outrider.protocol.shipments import Local
 from outrider.scheduler.core import Core
 from outrider.scheduler.limits import Limits
 from outrider.training.workspace import Sample
@@ -67,7 +68,7 @@ class Answerer:
         self._rules = OutputRules(new_tokens, settings.eos_token_ids, (), False, False, True, False)
         self._kernels, groups = open_kernels(KernelChoice.of(settings, 0)), size_caches(settings)
         self._runner = load_runner(settings, self._kernels, groups, load=load)
-        self._core = Core(Limits.of(settings, Capacity(groups, "")), epoch=0)
+        self._core = Core(Limits.of(settings, Capacity(groups, "", False)), epoch=0)
         self._table = self._core.replicas[0].table
         self._answers: dict[int, _Answer] = {}
         self.state_bytes = 0  # Of all its answers, finished or not.
@@ -93,7 +94,7 @@ class Answerer:
         vocab = self._settings.model.vocab_size
         sampling = Sampling(key, temperature, vocab, 1, 0.05, 1, 0, 0, min(MAX_TOP_LOGPROBS, vocab))
         request = int32(prompt), len(prompt), sampling, self._rules, Delivered.nothing()
-        self._core.submit(Submit(key, "", 0, 0, *request, (0,), "", {}))
+        self._core.submit(Submit(key, "", 0, 0, *request, (0,), "", Local(), {}))
         self._answers[key] = _Answer(prompt)
 
     def step(self) -> dict[int, Sample]:

@@ -57,6 +57,7 @@ class Built(NamedTuple):
     model: Model
     drafter: Drafter
     placements: Placements
+    caches: Caches
 
 
 def measure(settings: Settings) -> Footprint:
@@ -96,7 +97,7 @@ def _build(
     context = DispatchContext(settings, kernels, ranks.attention, ranks.replica)
     placements, caches = (
         Placements(settings, kernels, ranks),
-        Caches(settings, kernels, positions, slots),
+        Caches(settings, kernels, ranks.attention, positions, slots),
     )
     moe = _moe(settings.target_moe, spec.layers, context, placements)
     scope = Scope(settings, kernels, loader, caches, ranks, moe)
@@ -121,7 +122,7 @@ def _build(
     drafts.check(optional_for_drafts)
     for each in (loader, drafts):  # More threads than cores, since some wait for the disk.
         each.finish(min(MAX_LOAD_THREADS, 2 * settings.cpu_threads))
-    return Built(model, drafter, placements), scope, drafts
+    return Built(model, drafter, placements, caches), scope, drafts
 
 
 def _moe(

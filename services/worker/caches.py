@@ -8,8 +8,10 @@ import torch
 from outrider.config.footprint import binding
 from outrider.protocol.models import Rope
 from outrider.protocol.settings import Settings
+from outrider.protocol.topology import shared_part
 from outrider.worker.formats import FP8
 from outrider.worker.kernels.interface import CacheShape, KvCache, Rotary, RowCache, Storage
+from outrider.worker.parallel.groups import Group
 from outrider.worker.rope import rotations
 
 
@@ -17,11 +19,18 @@ class Caches:
     """Layers of one window form a group; those with none are group 0."""
 
     def __init__(
-        self, settings: Settings, storage: Storage, positions: int, slots: Callable[[int], int]
+        self,
+        settings: Settings,
+        storage: Storage,
+        ranks: Group,
+        positions: int,
+        slots: Callable[[int], int],
     ) -> None:
         name = settings.kv_cache_dtype
         self.dtype: torch.dtype = FP8 if name == "fp8_e4m3" else getattr(torch, name)
         self.token_bytes: Counter[int | None] = Counter({None: 0})  # By window, in group order.
+        self.made: list[tuple[KvCache | RowCache, int]] = []  # With the heads of all ranks.
+        self._ranks = ranks
         self._context = settings.context_length
         self._storage = storage
         self._positions = positions
@@ -29,17 +38,22 @@ class Caches:
         self._rotaries: dict[Rope, Rotary] = {}
 
     def keys_and_values(
-        self, heads: int, key_dim: int, value_dim: int, window: int | None
+        self, all_heads: int, key_dim: int, value_dim: int, window: int | None
     ) -> KvCache:
+        """For this rank's share of so many KV heads."""
+        heads = len(shared_part(all_heads, self._ranks.rank, self._ranks.size))
         window = binding(window, self._context)
         self.token_bytes[window] += heads * (key_dim + value_dim) * self.dtype.itemsize
         group = list(self.token_bytes).index(window)
         shape = CacheShape(heads, key_dim, value_dim, group, window)
-        return self._storage.allocate_cache(self._slots(group), shape, self.dtype)
+        cache = self._storage.allocate_cache(self._slots(group), shape, self.dtype)
+        self.made.append((cache, all_heads))
+        return cache
 
     def rows(self, dim: int) -> RowCache:
         self.token_bytes[None] += dim * self.dtype.itemsize
-        return self._storage.allocate_rows(self._slots(0), dim, self.dtype)
+        self.made.append((cache := self._storage.allocate_rows(self._slots(0), dim, self.dtype), 1))
+        return cache
 
     def rotary(self, rope: Rope) -> Rotary:
         if rope not in self._rotaries:

@@ -12,6 +12,7 @@ from outrider.protocol.control import CacheGroups
 from outrider.protocol.scores import SCORE_ROWS
 from outrider.protocol.settings import Settings
 from outrider.worker.building import Built, load_model, measure
+from outrider.worker.handover.packing import Packer
 from outrider.worker.kernels.interface import Kernels
 from outrider.worker.layout import DraftShape, Shape
 from outrider.worker.parallel.groups import ONE_RANK, Ranks
@@ -44,13 +45,13 @@ def load_runner(
     positions += settings.speculation.overrun  # No page is given for these, so they use page 0.
     slots = settings.max_running_requests + 1  # With slot 0.
     with _needing_memory(settings, "the weights and KV", "--max-total-tokens, --context-length"):
-        model, drafter, placements = load(settings, kernels, ranks, groups, positions)
+        model, drafter, placements, caches = load(settings, kernels, ranks, groups, positions)
         state = new_state(
             slots, positions, settings.page_size, kernels.device, len(groups.in_order)
         )
     transfers = transfers_for(kernels.device)
     parts = model, drafter, settings.speculation, kernels, state, transfers
-    runner = Runner(*parts, ranks, placements)
+    runner = Runner(*parts, ranks, placements, Packer(caches, kernels, state, transfers))
     ranks.wait_for_all()  # Collectives have a time-out, and loading has none.
     prepare = _prepare_cpu if kernels.device.type == "cpu" else _prepare_gpu
     prepare(runner, settings)

@@ -20,6 +20,7 @@ from outrider.protocol.steps import Chunk, Plan, Trim
 from outrider.worker.decoder import Model
 from outrider.worker.drafters.interface import Drafter
 from outrider.worker.experts.placement import Placements
+from outrider.worker.handover.packing import Packer
 from outrider.worker.kernels.interface import Kernels, NotRecordable, Peers, Recording, RowState
 from outrider.worker.layout import DraftShape, Layout, Shape, StepInputs, lay_out, lay_out_drafts
 from outrider.worker.parallel.groups import Ranks
@@ -49,8 +50,10 @@ class Runner:
         transfers: Transfers,
         ranks: Ranks,
         placements: Placements,
+        packer: Packer,
     ) -> None:
         self.placements = placements
+        self.packer = packer
         self._model = model
         self._drafter = drafter
         self._speculation = speculation

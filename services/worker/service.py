@@ -15,9 +15,13 @@ from outrider.protocol.client import Client
 from outrider.protocol.codec import Message, ProtocolError
 from outrider.protocol.control import Arrived, Capacity, Meet, Ready, Refused
 from outrider.protocol.experts import CountExperts, Place
+from outrider.protocol.handover import Expect, Forget
 from outrider.protocol.profiles import StartProfile, StopProfile
+from outrider.protocol.sockets import wait_for_any
 from outrider.protocol.status import BEAT_S
 from outrider.protocol.steps import Plan, Trim
+from outrider.worker.handover.couriers import Courier
+from outrider.worker.handover.opening import open_courier
 from outrider.worker.kernels.interface import Kernels
 from outrider.worker.kernels.select import KernelChoice, open_kernels
 from outrider.worker.loading import load_runner, size_caches
@@ -37,7 +41,7 @@ def run(context: ServiceContext) -> None:
     # Beside the native kernels, torch's own threads would only spin on the same cores.
     torch.set_num_threads(1 if settings.kernel_backend == "native" else settings.cpu_threads)
     kernels = open_kernels(KernelChoice.of(settings, context.process.rank))
-    groups = size_caches(settings)
+    groups, courier_for = size_caches(settings), open_courier(context)
     ranks = _arrive(context, scheduler, kernels)
     runner = load_runner(settings, kernels, groups, ranks)
     log.info(
@@ -49,9 +53,11 @@ def run(context: ServiceContext) -> None:
         threads=settings.cpu_threads,
         kv_tokens=groups.full.pages * settings.page_size,
     )
-    scheduler.send(Ready(Capacity(groups, kernels.variant)))
+    scheduler.send(Ready(Capacity(groups, kernels.variant, runner.packer.fnuz)))
     context.started()
-    _serve(context, scheduler, runner, answers=ranks.attention.rank == 0)
+    _serve(
+        context, scheduler, runner, courier_for(runner.packer), answers=ranks.attention.rank == 0
+    )
 
 
 def _arrive(context: ServiceContext, scheduler: Client, kernels: Kernels) -> Ranks:
@@ -72,7 +78,9 @@ def _arrive(context: ServiceContext, scheduler: Client, kernels: Kernels) -> Ran
     return join(joining, answer, kernels, [store for store, _ in hosted])
 
 
-def _serve(context: ServiceContext, scheduler: Client, runner: Runner, answers: bool) -> NoReturn:
+def _serve(
+    context: ServiceContext, scheduler: Client, runner: Runner, courier: Courier, answers: bool
+) -> NoReturn:
     """While a GPU runs one step, the next is queued behind it as soon as its plan arrives.
 
     The ranks of an attention group get the same results, and only the first sends them.
@@ -82,19 +90,26 @@ def _serve(context: ServiceContext, scheduler: Client, runner: Runner, answers: 
         runner, context.process.rank, settings.profile_dir, settings.device != "cpu"
     )
     running: deque[Launched] = deque()
+    sockets = [scheduler.socket, *courier.sockets]
     while True:
         for beat in context.pulse.due():
             scheduler.send(beat)
-        if running and running[0].arrived():
+        while running and running[0].arrived():
             launched = running.popleft()
             if answers:
                 scheduler.send(launched.result())
-        elif scheduler.wait(0 if running else BEAT_S):
+        for landed in courier.work():
+            scheduler.send(landed)
+        if scheduler.socket in wait_for_any(sockets, 0 if running or courier.busy else BEAT_S):
             match scheduler.receive():
                 case Plan() as plan:
                     running.append(profiler.launch(plan))
+                    courier.launched(plan)
                     for admit in plan.admit if answers else ():
                         log.debug("Request admitted", slot=admit.slot, **trace_id(admit.trace))
+                case Expect() | Forget() as expectation:
+                    for awaiting in courier.obey(expectation):
+                        scheduler.send(awaiting)
                 case Trim() as trim:
                     runner.trim(trim)
                 case CountExperts(ticket):

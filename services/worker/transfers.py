@@ -32,6 +32,11 @@ class Transfers(Protocol):
 
     def upload_into(self, tensor: Tensor, array: Array) -> None: ...
 
+    def move_down(self, tensor: Tensor) -> Array:
+        """As `download`, of a tensor that nothing else uses, so a CPU needs no copy."""
+
+    def move_up(self, array: Array) -> Tensor: ...
+
 
 @dataclass(frozen=True, slots=True)
 class _Moment:
@@ -59,6 +64,12 @@ class HostTransfers:
     def upload_into(self, tensor: Tensor, array: Array) -> None:
         tensor.numpy()[:] = array
 
+    def move_down(self, tensor: Tensor) -> Array:
+        return tensor.numpy()
+
+    def move_up(self, array: Array) -> Tensor:
+        return torch.from_numpy(array)
+
 
 class CudaTransfers:
     """Through pinned buffers, which torch reuses only once their copies have run."""
@@ -80,6 +91,12 @@ class CudaTransfers:
 
     def upload_into(self, tensor: Tensor, array: Array) -> None:
         tensor.copy_(_pinned(array), non_blocking=True)
+
+    def move_down(self, tensor: Tensor) -> Array:
+        return self.download([tensor])[0]
+
+    def move_up(self, array: Array) -> Tensor:
+        return torch.from_numpy(array).pin_memory().to(self._device, non_blocking=True)
 
 
 def _pinned_like(tensor: Tensor) -> Tensor:

@@ -38,6 +38,7 @@ VALUES = {
 READ_ELSEWHERE = {flags.MODEL_PATH, flags.TOKENIZER_PATH, flags.SAMPLING_DEFAULTS}
 READ_ELSEWHERE |= {flags.DEVICE, flags.CONFIG, *flags.SECTIONS["Speculation"]}
 READ_ELSEWHERE |= {*flags.SECTIONS["Ranks and hosts"], *flags.SECTIONS["Experts"]}  # tests/parallel
+READ_ELSEWHERE |= {*flags.SECTIONS["Prefill and decode instances"]}  # tests/disaggregation
 READ_ELSEWHERE |= {flags.API_KEY, flags.HEALTH_PORT}  # The launcher's own: tests/deployment
 
 

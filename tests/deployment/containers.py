@@ -56,6 +56,7 @@ class Container:
         )
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         self.env = {"PATH": path, **dict(image), **service["environment"]}
+        self.scheduler = self.env["OUTRIDER_SCHEDULER_ADDRESS"].partition(":")[0]
         steps = ["mount -t tmpfs none /srv", f"mount --bind {folder}/hosts /etc/hosts"]
         for source, target in mounts(service):
             (folder / source).mkdir(exist_ok=True)

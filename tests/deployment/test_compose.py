@@ -10,7 +10,7 @@ import yaml
 
 from tests.deployment.containers import FILES, OPS, Container, configuration, instructions, mounts
 from tests.support.network import network
-from tests.support.server import Launch, wait_until
+from tests.support.server import Launch, generate_body, wait_until
 
 ROLES = "tokenizer", "scheduler", "worker", "detokenizer"
 ON_CPUS = [name for name in FILES if not re.search("nvidia|amd", name)]
@@ -82,7 +82,7 @@ def test_its_own_commands_serve_a_completion_when_started_in_reverse(name, smol_
             options = {"program": [*container.wrapper, program], "verb": verb, "env": container.env}
             with host.entered():
                 launches[service] = launch = stack.enter_context(Launch(*flags, **options))
-            if "scheduler" not in containers:
+            if verb != "scheduler" and container.scheduler not in containers:
                 wait_until(lambda launch=launch: "Waiting for the scheduler" in launch.log())
                 assert not container.is_healthy()
         wait_until(lambda: all(container.is_healthy() for container in containers.values()))
@@ -90,6 +90,10 @@ def test_its_own_commands_serve_a_completion_when_started_in_reverse(name, smol_
         with client.entered(), openai.OpenAI(base_url=url, api_key=KEY, max_retries=0) as api:
             fields = {"model": "any", "prompt": "The capital of France is", "temperature": 0}
             assert "Paris" in api.completions.create(**fields).choices[0].text
+            meta = api.post(
+                f"{url[:-3]}/generate", body=generate_body("Hello there", 2), cast_to=object
+            )["meta_info"]
+            assert meta["transferred_tokens"] == ("prefill-worker" in services)
             with pytest.raises(openai.AuthenticationError):
                 api.with_options(api_key="other").completions.create(**fields)
         logs = "".join(launch.log() for launch in launches.values())

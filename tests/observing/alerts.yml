@@ -29,7 +29,9 @@ tests:
       - {series: 'outrider_expert_rank_tokens_total{instance="well", moe_ep_rank="0"}', values: 0+550x60}
       - {series: 'outrider_expert_rank_tokens_total{instance="sick", moe_ep_rank="1"}', values: 0+100x60}
       - {series: 'outrider_expert_rank_tokens_total{instance="well", moe_ep_rank="1"}', values: 0+450x60}
+      - {series: 'outrider_prefill_instance_up{instance="sick"}', values: 0+0x60}
+      - {series: 'outrider_prefill_instance_up{instance="well"}', values: 1+0x60}
     promql_expr_test:
       - expr: count by (instance) (count by (instance, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 50m
-        exp_samples: [{labels: '{instance="sick"}', value: 8}]
+        exp_samples: [{labels: '{instance="sick"}', value: 9}]

@@ -1,24 +1,13 @@
 """/metrics, and a real Prometheus that scrapes it with the deployment's own files."""
 
-import json
-import math
-import re
 import subprocess
-import threading
-from contextlib import closing, contextmanager, suppress
-from http.client import HTTPConnection
-from itertools import count
 from pathlib import Path
-from urllib.parse import urlencode
-
-import pytest
-import yaml
 
 from tests.observing.conftest import MODEL
 from tests.support.programs import require
-from tests.support.server import Server, free_port, together, wait_until
+from tests.support.prometheus import OPS, check_queries, queries
+from tests.support.server import Server, together, wait_until
 
-OPS = Path(__file__).parents[2] / "ops"
 SGLANGS = """
     num_running_reqs num_queue_reqs token_usage num_used_tokens max_total_num_tokens
     kv_available_tokens kv_evictable_tokens prompt_tokens_total generation_tokens_total
@@ -130,72 +119,7 @@ def test_promtool_accepts_the_configuration_and_the_alerts_fire():
     promtool("test", "rules", Path(__file__).with_name("alerts.yml"))
 
 
-@contextmanager
-def prometheus(folder, target):
-    config = yaml.safe_load((OPS / "prometheus/prometheus.yml").read_text())
-    config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
-    config["rule_files"] = [str(OPS / "prometheus" / name) for name in config["rule_files"]]
-    config["scrape_configs"][0]["static_configs"] = [{"targets": [target]}]
-    (folder / "config.yml").write_text(yaml.safe_dump(config))
-    address = f"127.0.0.1:{free_port()}"
-    flags = f"--config.file={folder}/config.yml", f"--web.listen-address={address}"
-
-    def ask(path, **query):
-        with suppress(ConnectionError), closing(HTTPConnection(address)) as connection:
-            connection.request("GET", f"/api/v1/{path}?{urlencode(query)}")
-            if (reply := connection.getresponse()).status != 503:
-                return json.load(reply)["data"]
-
-    command = [require("prometheus"), *flags, f"--storage.tsdb.path={folder}/data"]
-    with subprocess.Popen(command) as process:
-        try:
-            wait_until(lambda: ask("query", query="up"))
-            yield ask
-        finally:
-            process.kill()
-
-
-def dashboard_queries():
-    for path in (OPS / "grafana/dashboards").glob("*.json"):
-        board = json.loads(path.read_text())
-        (variable,) = (v["query"] for v in board["templating"]["list"] if v["type"] == "query")
-        yield re.sub(r"label_values\((\w+), (\w+)\)", r'\1{\2!=""}', variable)
-        for target in (target for panel in board["panels"] for target in panel.get("targets", ())):
-            if "expr" in target:
-                yield target["expr"].replace("$instance", ".+").replace("$__rate_interval", "1m")
-
-
-def alert_queries():
-    """Without the threshold, which a healthy server does not pass."""
-    (group,) = yaml.safe_load((OPS / "prometheus/alerts.yml").read_text())["groups"]
-    return [re.fullmatch(r"(.*) (==|>) [\d.]+", rule["expr"])[1] for rule in group["rules"]]
-
-
 def test_every_query_of_the_dashboards_and_alerts_returns_data(busy, tmp_path):
-    empty, done = {*dashboard_queries(), *alert_queries()}, threading.Event()
-    assert len(empty) == 50
-
-    def load():
-        for n in count():
-            one_of_many(busy, n % 24)
-            if done.is_set():
-                return
-
-    def has_data(query):
-        results = ask("query", query=query)["result"]
-        return results and all(math.isfinite(float(each["value"][1])) for each in results)
-
-    with prometheus(tmp_path, busy.url.removeprefix("http://")) as ask:
-        (loader := threading.Thread(target=load)).start()
-        try:
-            wait_until(lambda: empty.difference_update([*filter(has_data, empty)]) or not empty)
-        except AssertionError:
-            pytest.fail(f"no data: {empty}")
-        finally:
-            done.set()
-            loader.join()
-        (rules,) = ask("rules")["groups"]
-        assert {(rule["health"], rule["state"]) for rule in rules["rules"]} <= {
-            ("ok", "inactive"),
-            ("ok", "pending"),
-        }
+    wanted = set(queries(paired=False))
+    assert len(wanted) == 50
+    check_queries(tmp_path, busy, wanted, lambda n: one_of_many(busy, n % 24))

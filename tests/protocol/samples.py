@@ -4,7 +4,18 @@ from pathlib import Path
 
 import numpy as np
 
-from outrider.protocol import VERSION, control, experts, outputs, profiles, requests, status, steps
+from outrider.protocol import (
+    VERSION,
+    control,
+    experts,
+    handover,
+    outputs,
+    profiles,
+    requests,
+    shipments,
+    status,
+    steps,
+)
 from outrider.protocol.base import int32
 from outrider.protocol.codec import encode
 from outrider.protocol.scores import Scores
@@ -24,13 +35,15 @@ SCORES = Scores(
     np.array([-0.5, -3], np.float32),
 )
 WIDE = np.array([1, 2**40], np.int64)
+DESTINATION = shipments.Destination("10.0.0.3", 4002, True)
+SHIPMENT = shipments.Shipment(9, (DESTINATION,), (0, 1), 2)
 SUBMIT = requests.Submit(
-    9, "r", 1, 2, int32([1, 2, 3]), 1, SAMPLING, RULES, DELIVERED, (0, 1), "salt", TRACE
+    9, "r", 1, 2, int32([1, 2, 3]), 1, SAMPLING, RULES, DELIVERED, (0, 1), "salt", SHIPMENT, TRACE
 )
 PLAN = steps.Plan(
     steps.Header(7, 8, 1, 1, 4, False, (steps.Pass((6, 0)), steps.Pass((3, 0))), TRACE),
     int32([4]),
-    (steps.Admit(1, 2, int32([1, 2, 3]), 3, 2, 1, SAMPLING, TRACE),),
+    (steps.Admit(1, 2, int32([1, 2, 3]), 3, 2, 1, 1, (SHIPMENT,), SAMPLING, TRACE),),
     (steps.Pages(int32([1]), int32([0]), int32([17])),),
     (steps.Chunk(1, 1, 2, 1, 1, True),),
     int32([2, 3]),
@@ -44,12 +57,12 @@ STATES = [
     outputs.Failed("why"),
 ]
 LOGPROBS = (outputs.Logprob(5, -0.5, ((5, -0.5), (9, -3.0))),)
-USAGE = outputs.Usage(1, 2, 3, 4, 5, 6, 7)
+USAGE = outputs.Usage(1, 2, 3, 4, 5, 6, 7, 8)
 COUNTS = int32([1, 2]), int32([0, 1]), int32([0, 1])
 GROUPS = control.CacheGroups(control.FullCache(100, 512), (control.WindowCache(9, 256, 129),))
 WORK = status.Work(1, 0.5, 2, 3, 4, 5, 6, (9, 8), (7, 1))
 GROUP_STATUS = status.GroupStatus(
-    (status.PageCounts(100, 60, 30),), 2, 3, 99.5, WORK, status.Rates(90.0, 0.5, 1.5, 0.25)
+    (status.PageCounts(100, 60, 30),), 2, 3, 1, 99.5, WORK, status.Rates(90.0, 0.5, 1.5, 0.25)
 )
 BEAT = status.Beat(2**33, 1.5)
 TALLIED = {"queue_time_seconds": [1.0, 0.0, 0.5]}
@@ -61,7 +74,7 @@ MESSAGES = [
     control.Hello(VERSION, PROCESS, {"page_size": "16"}),
     control.Welcome(),
     control.Refused("why"),
-    control.Ready(control.Capacity(GROUPS, "avx2")),
+    control.Ready(control.Capacity(GROUPS, "avx2", False)),
     control.Arrived("avx2"),
     control.Meet("10.0.0.1", 4000),
     control.Enquiry(VERSION, control.Role.WORKER, 0, (OFFER,)),
@@ -84,6 +97,22 @@ MESSAGES = [
     experts.Place(2, int32([1, 0, 1])),
     experts.QueryExperts(1),
     experts.ExpertReport(experts.ExpertLoad(1, WIDE, WIDE[:1]), int32([1, 0, 1])),
+    handover.Expect(9, (0, 16), 20, (int32([4, 5]), int32([6]))),
+    handover.Awaiting(9, 1, DESTINATION),
+    handover.Reserved(SHIPMENT),
+    handover.Handshake(
+        VERSION,
+        {"dtype": "float32"},
+        (handover.PrefillOrder("r", int32([1, 2, 3]), 1, 2, "s", SHIPMENT),),
+    ),
+    handover.Parcel(9, 0, 2, 1, 16, 20),
+    handover.Staged("10.0.0.4:4003", 2**46, 4096, 2**61),
+    handover.Prefilling("avx2", 3, SCORES),
+    handover.Shipped(9, SCORES),
+    handover.Recall(9),
+    handover.Landed(9, 4096),
+    handover.Forget(9),
+    handover.Transferred(9, 20, 4096),
     SUBMIT,
     requests.Abort(9),
     requests.Stop(9),

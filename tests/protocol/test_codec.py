@@ -73,7 +73,7 @@ def test_a_column_of_the_wrong_type_cannot_be_sent():
         type(PLAN)(*msgspec.structs.astuple(PLAN)[:-1], np.array([2, 3]))
 
 
-@pytest.mark.parametrize("opening", ["Hello", "Enquiry"])
+@pytest.mark.parametrize("opening", ["Hello", "Enquiry", "Handshake"])
 def test_another_version_is_recognised_whatever_its_shape(opening):
     with pytest.raises(VersionMismatch, match=f"{VERSION} here, 99 at the peer"):
         decode(msgpack.packb([opening, 99, {"new": "shape"}]))

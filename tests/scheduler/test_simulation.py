@@ -3,9 +3,11 @@ from collections import Counter
 import pytest
 
 from outrider.protocol.drafters import Speculation
+from outrider.protocol.handover import Transferred
 from outrider.scheduler.lengths import Lengths, Pinned
 from outrider.scheduler.memory import Memory
 from outrider.scheduler.pages import PageHashes, PagePool
+from outrider.scheduler.receptions import Receptions
 from outrider.scheduler.simulator.run import simulate
 from outrider.scheduler.windows import Window
 
@@ -13,6 +15,8 @@ EXERCISED = ["preemptions", "prefix hits", "Aborted", "Failed"]
 EXERCISED += ["mixed steps", "overlapped steps", "padded steps", "trims", "hits past a window"]
 EXERCISED += ["none accepted", "some accepted", "all accepted", "changed lengths", "rewound hits"]
 EXERCISED += ["idle groups", "groups that only prefill"]
+EXERCISED += ["transfers", "abandoned transfers", "late parcels", "shipments"]
+EXERCISED += ["transfers past a window", "transfers after a hit"]
 
 
 def test_every_answer_is_right_under_random_schedules():
@@ -52,6 +56,7 @@ def hash_pages_alone(hashes, tokens):
         (Window, "slide", lambda window, slots: None),
         (Window, "longest_hit", lambda window, group, hashes, most: most),
         (Speculation, "overrun", property(lambda speculation: speculation.most)),
+        (Receptions, "abandon", lambda receptions, key: receptions._close(Transferred(key, 0, 0))),
         (Pinned, "choose", lambda policy, *_: Lengths(policy.length, policy.length)),
     ],
 )

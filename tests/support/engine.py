@@ -44,7 +44,7 @@ class Engine:
     def __init__(self, folder, *flags, machine=CPU, kernels=None):
         self.settings = settings_for(folder, "--max-total-tokens", 4096, *flags, machine=machine)
         groups = size_caches(self.settings)
-        self.core = Core(Limits.of(self.settings, Capacity(groups, "")), epoch=1)
+        self.core = Core(Limits.of(self.settings, Capacity(groups, "", False)), epoch=1)
         self.plans = []
         self.load(groups, kernels)
 

@@ -4,6 +4,7 @@ import msgspec
 
 from outrider.protocol.base import int32
 from outrider.protocol.requests import Delivered, OutputRules, Sampling, Submit
+from outrider.protocol.shipments import Local
 
 GREEDY = Sampling(0, 0.0, 2**31 - 1, 1.0, 0.0, 1.0, 0.0, 0.0, 0)
 RULES = OutputRules(
@@ -25,6 +26,7 @@ def submit(key, prompt, tokens=16, **fields):
         delivered=Delivered.nothing(),
         dp_groups=(0,),
         cache_salt="",
+        handover=Local(),
         trace={},
     )
     return replace(plain, **fields)

@@ -5,6 +5,7 @@ from random import Random
 
 from outrider.protocol.base import int32
 from outrider.protocol.requests import Delivered, OutputRules, Sampling, Submit
+from outrider.protocol.shipments import Destination, Fetch, Handover, Local, Shipment
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.simulator.worker import (
     POISON_SEED,
@@ -18,6 +19,7 @@ from outrider.scheduler.simulator.worker import (
 @dataclass(slots=True)
 class Client:
     submit: Submit
+    prompt_kv: list[int]
     expected: list[int]
     expected_scores: list[float]
     fails: bool  # After the expected tokens.
@@ -35,7 +37,9 @@ class Client:
         assert self.cut_short or self.closed == self.fails, "a request failed, or failed to"
 
 
-def random_client(random: Random, key: int, limits: Limits, earlier: list[Client]) -> Client:
+def random_client(
+    random: Random, key: int, limits: Limits, earlier: list[Client], hands_over: bool
+) -> Client:
     """Many continue an earlier conversation, or share a part of one."""
     prompt: list[int] = []
     if earlier and random.random() < 0.6:
@@ -61,6 +65,10 @@ def random_client(random: Random, key: int, limits: Limits, earlier: list[Client
     # Some arrive as they would after a fault, with part of their answer delivered.
     delivered = output[: random.randrange(len(output))] if random.random() < 0.1 else []
     groups = tuple(range(limits.groups * limits.replicas))
+    handover: Handover = Fetch() if hands_over and random.random() < 0.8 else Local()
+    if hands_over and len(prompt) > 1 and random.random() < 0.2:
+        starts = [random.randrange(len(prompt)) for _ in range(1 + len(limits.windows))]
+        handover = Shipment(key, (Destination("", 1, False),), tuple(starts), len(prompt) - 1)
     submit = Submit(
         key=key,
         rid=str(key),
@@ -73,8 +81,9 @@ def random_client(random: Random, key: int, limits: Limits, earlier: list[Client
         delivered=Delivered(int32(delivered), 0),
         dp_groups=groups if random.random() < 0.7 else (random.choice(groups),),
         cache_salt=random.choice(["", "", "", "salted"]),
+        handover=Local() if delivered else handover,
         trace={},
     )
     places = range(len(delivered), len(output))
     sound = next((i for i in places if is_poisoned(seed, len(prompt) + i)), len(output))
-    return Client(submit, output[:sound], scores, sound < len(output), delivered)
+    return Client(submit, kv[: len(prompt)], output[:sound], scores, sound < len(output), delivered)

@@ -10,10 +10,13 @@ from msgspec.structs import replace as replace_fields
 from outrider.protocol.codec import Message, decode, encode
 from outrider.protocol.control import WindowCache, window_pages
 from outrider.protocol.drafters import Speculation
+from outrider.protocol.handover import Expect
 from outrider.protocol.outputs import Admitted, Closed, PromptScored, Tokens
+from outrider.protocol.shipments import Shipment
 from outrider.protocol.steps import Plan, Result
 from outrider.scheduler.core import Core
 from outrider.scheduler.limits import Limits
+from outrider.scheduler.simulator.afar import Afar
 from outrider.scheduler.simulator.clients import Client, random_client
 from outrider.scheduler.simulator.worker import FakeWorker, Page
 
@@ -48,6 +51,7 @@ def _random_limits(random: Random) -> Limits:
         speculation=_random_speculation(random),
         groups=random.choice([1, 1, 2, 3]),
         replicas=random.choice([1, 1, 1, 2]),
+        group_ranks=random.choice([1, 2]),
     )
     windows = []
     for window in random.sample([1, 2, 5, 17, 70], random.choice([0, 0, 1, 1, 2])):
@@ -81,24 +85,36 @@ class _Simulation:
         self._clients: list[Client] = []
         self._in_flight: list[deque[tuple[Result, set[Page]]]] = [deque() for _ in groups]
         self._seen: Counter[str] = Counter()
+        self._hands_over = random.random() < 0.5
+        self._afar = Afar(random, self._core, self._workers, self._clients, self._seen)
 
     def run(self) -> Counter[str]:
         core, random = self._core, self._random
-        events = [self._arrive, self._retire, self._abort, self._stop, self._flush]
+        events = [
+            self._arrive,
+            self._retire,
+            self._abort,
+            self._stop,
+            self._flush,
+            self._afar.advance,
+        ]
         weights = [
             random.choice([0.1, 1, 20]),
             len(core.groups),
             random.choice([0, 0.03]),
             0.01,
             0.005,
+            random.choice([0.5, 5]) * self._hands_over,
         ]
         for _ in range(MAX_TICKS):
             for event in random.choices(events, weights, k=random.randint(1, 3)):
                 event()
             while plans := core.plan():
+                self._afar.deliver(self._check_unused)
                 for group, plan in plans.items():
                     self._start(group, _over_the_wire(plan))
                 self._check_together(plans)
+            self._afar.deliver(self._check_unused)
             for tokens in core.outbox.take(0):
                 self._deliver(_over_the_wire(tokens))
             for group, trim in core.trim().items():
@@ -107,16 +123,25 @@ class _Simulation:
             core.audit()
             for replica in core.replicas:
                 busy = any(group.waiting or group.rows for group in replica.groups)
-                assert replica.flights or not busy, "a replica is stuck"
+                awaits = (
+                    any(group.receptions.open for group in replica.groups) and self._afar.errands
+                )
+                assert replica.flights or awaits or not busy, "a replica is stuck"
             if len(self._clients) == REQUESTS:
                 weights[0] = 0
-                if not any(self._in_flight):
+                if not any(self._in_flight) and not self._afar.errands:
                     return self._finish()
         raise AssertionError("the requests never finished")
 
     def _finish(self) -> Counter[str]:
         for client in self._clients:
             client.check()
+            if isinstance(shipment := client.submit.handover, Shipment) and not client.cut_short:
+                due = {(g, p) for g, some in shipment.ranges(0, shipment.end) for p in some}
+                sent = set().union(*(worker.shipped[shipment.key] for worker in self._workers))
+                assert sent == due, "a shipment is not whole"
+                self._seen["shipments"] += 1
+        assert not any(worker.expected for worker in self._workers), "a worker waits for ever"
         for kv in (pool.counts() for group in self._core.groups for pool in group.pools):
             assert kv.free_pages + kv.cached_pages == kv.total_pages, "a page has leaked"
         self._seen["preemptions"] = sum(group.preemptions for group in self._core.groups)
@@ -138,9 +163,16 @@ class _Simulation:
             self._seen["idle groups"] += not plan.chunks and not len(plan.decodes)
             self._seen["groups that only prefill"] += not rows and header.draft_k > 0
 
+    def _check_unused(self, dp_group: int, expect: Expect) -> None:
+        pages = {(group, page) for group, own in enumerate(expect.pages) for page in own.tolist()}
+        in_use = any(pages & touched for _, touched in self._in_flight[dp_group])
+        assert not in_use, "a transfer writes to a page that a plan in flight touches"
+        self._seen["transfers past a window"] += any(s > expect.starts[0] for s in expect.starts)
+        self._seen["transfers after a hit"] += expect.starts[0] > 0
+
     def _start(self, dp_group: int, plan: Plan) -> None:
         in_flight = self._in_flight[dp_group]
-        shared = {a.slot: a.cached // self._core.limits.page_size for a in plan.admit}
+        shared = {a.slot: self._core.limits.pages_for(a.cached) for a in plan.admit}
         for group, new in enumerate(plan.pages):
             for slot, index, page in zip(new.slots, new.indices, new.pages, strict=True):
                 if index >= shared.get(slot, 0):
@@ -182,7 +214,9 @@ class _Simulation:
 
     def _arrive(self) -> None:
         if (key := len(self._clients)) < REQUESTS:
-            client = random_client(self._random, key, self._core.limits, self._clients)
+            client = random_client(
+                self._random, key, self._core.limits, self._clients, self._hands_over
+            )
             self._clients.append(client)
             self._core.submit(_over_the_wire(client.submit))
 

@@ -1,5 +1,6 @@
 """A worker whose KV is a hash of the prefix, so a wrong, shared or freed page changes a token."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from random import Random
@@ -7,6 +8,7 @@ from random import Random
 import numpy as np
 
 from outrider.protocol.base import int32
+from outrider.protocol.handover import Expect, Forget
 from outrider.protocol.scores import Scores
 from outrider.protocol.steps import Admit, Plan, PromptScores, Result, RowError, Trim
 from outrider.scheduler.limits import Limits
@@ -45,6 +47,7 @@ class _Row:
     admit: Admit
     tokens: list[int]  # Then its drafts.
     computed: int
+    shipped: int = 0
     kv: list[int] = field(default_factory=list)  # As its latest step read and wrote it.
     pages: dict[tuple[int, int], int] = field(default_factory=dict)  # By group and index.
 
@@ -73,6 +76,10 @@ class FakeWorker:
         self._cache: dict[tuple[Page, int], int] = {}
         self._touched: set[Page] = set()
         self._drafted = 0
+        self.expected: dict[int, Expect] = {}
+        self.shipped: defaultdict[int, set[tuple[int, int]]] = defaultdict(
+            set
+        )  # Groups, positions.
 
     def run(self, plan: Plan) -> tuple[Result, set[Page]]:
         """The step's result, and the pages that it read or wrote."""
@@ -85,6 +92,7 @@ class FakeWorker:
             row = self._rows[chunk.slot]
             assert row.computed == chunk.start
             self._forward(row, row.tokens[chunk.start : chunk.start + chunk.width])
+            self._ship(row)
             if positions := range(chunk.score_start, chunk.score_start + chunk.score_width):
                 ids = [row.tokens[p + 1] for p in positions]
                 values = [logprob(row.kv[p], row.tokens[p + 1]) for p in positions]
@@ -125,6 +133,26 @@ class FakeWorker:
     def trim(self, trim: Trim) -> None:
         lost = {(group, page) for group, pages in enumerate(trim.pages) for page in pages.tolist()}
         self._cache = {place: kv for place, kv in self._cache.items() if place[0] not in lost}
+
+    def obey(self, order: Expect | Forget) -> None:
+        if isinstance(order, Expect):
+            self.expected[order.key] = order
+        else:
+            self.expected.pop(order.key, None)
+
+    def land(self, key: int, group: int, positions: range, kv: Sequence[int]) -> None:
+        if expect := self.expected.get(key):
+            for position in positions:
+                index, offset = divmod(position - expect.starts[group], self._limits.page_size)
+                self._cache[(group, int(expect.pages[group][index])), offset] = kv[position]
+
+    def _ship(self, row: _Row) -> None:
+        for shipment in row.admit.shipments:
+            for group, positions in shipment.ranges(row.shipped, row.computed):
+                found = [self._cache.get(self._place(row, group, p)) for p in positions]
+                assert found == row.kv[positions.start : positions.stop], "wrong KV is shipped"
+                self.shipped[shipment.key] |= {(group, position) for position in positions}
+        row.shipped = row.computed
 
     def _apply(self, plan: Plan) -> None:
         for slot in plan.release.tolist():

@@ -39,9 +39,18 @@ function drawGroups({ groups }) {
   }));
 }
 
+function drawPrefills({ prefills, totals }) {
+  const here = totals.num_bootstrap_failed_reqs + totals.num_transfer_failed_reqs;
+  $("#prefills").hidden = !prefills.length;
+  $("#prefills .note").textContent = `${count(totals.kv_transfers)} transfers of ${count(totals.kv_transferred_tokens)} tokens`
+    + ` and ${count(totals.kv_transferred_bytes / 1e6)} MB; ${count(here)} prefilled here instead`;
+  $("#prefills tbody").replaceChildren(...prefills.map(({ url, state, reason, requests }) => cellsOf(
+    url, element("td", `state ${state === "up" ? "green" : "red"}`, reason ? `${state}: ${reason}` : state), count(requests))));
+}
+
 function drawHeader(state) {
   const { totals } = state;
-  const facts = [state.kernels, state.dtype, state.ranks > 1 && `${state.ranks} ranks`, state.drafter, `v${state.version}`];
+  const facts = [state.engine_type !== "unified" && state.engine_type, state.kernels, state.dtype, state.ranks > 1 && `${state.ranks} ranks`, state.drafter, `v${state.version}`];
   $("#model").textContent = state.model;
   $("#facts").replaceChildren(...facts.filter(Boolean).map((fact) => element("span", "", fact)));
   $("#totals").textContent = `${count(totals.num_requests)} since the start, with ${count(totals.prompt_tokens)} tokens in`
@@ -69,7 +78,7 @@ async function poll() {
     if (response.status === 401) return lock();
     if (response.ok) {
       const state = await response.json();
-      for (const draw of [drawHeader, drawProcesses, drawGroups]) draw(state);
+      for (const draw of [drawHeader, drawProcesses, drawGroups, drawPrefills]) draw(state);
       drawCharts(state.history);
       drawRequests(state.requests);
       showHealth(state.ailment || "Healthy", state.ailment ? "red" : "green", false);

@@ -9,12 +9,32 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from outrider.protocol.experts import ExpertLoad
-from outrider.protocol.settings import Settings
+from outrider.protocol.settings import DecodeMode, Settings
 from outrider.protocol.status import Counts, GroupStatus, ProcessStatus, Status
-from outrider.tokenizer.observing.tallies import COUNTERS, HISTOGRAMS, RESPONSES
+from outrider.tokenizer.observing.tallies import (
+    COUNTERS,
+    HISTOGRAMS,
+    RESPONSES,
+    TRANSFER_COUNTERS,
+    TRANSFER_HISTOGRAMS,
+)
 
 Labels = Mapping[str, object]
 Series = Iterable[tuple[Labels, float]]
+
+
+GroupMeasures = dict[str, tuple[str, Callable[[GroupStatus], float]]]
+
+_BY_ENGINE_TYPE: Mapping[str, GroupMeasures] = {
+    "prefill": {
+        "num_prefill_bootstrap_queue_reqs": ("Requests that wait.", lambda g: g.waiting),
+        "num_prefill_inflight_queue_reqs": ("Those being computed and sent.", lambda g: g.running),
+    },
+    "decode": {
+        "num_decode_prealloc_queue_reqs": ("Requests that wait for pages.", lambda g: g.waiting),
+        "num_decode_transfer_queue_reqs": ("Those that wait for their KV.", lambda g: g.receiving),
+    },
+}
 
 
 def token_usage(group: GroupStatus) -> float:
@@ -30,6 +50,7 @@ class Metrics(Collector):
     healthy: bool
     statuses: Sequence[Status]
     loads: Sequence[ExpertLoad]
+    prefills: Mapping[str, bool]  # By URL: whether it is up.
 
     def text(self) -> bytes:
         return generate_latest(self)
@@ -40,11 +61,15 @@ class Metrics(Collector):
             yield from self._requests(status.counts)
             yield from self._groups(status.dp_groups)
             yield from self._processes(status)
+        if self.prefills:
+            ups = (({"url": url}, up) for url, up in self.prefills.items())
+            yield self._family("prefill_instance_up", "1 if it takes this instance's orders.", ups)
         for load in self.loads:
             yield from self._experts(load)
 
     def _requests(self, counts: Counts) -> Iterator[Metric]:
-        for name, help in COUNTERS.items():
+        decodes = isinstance(self.settings.disaggregation, DecodeMode)
+        for name, help in (COUNTERS | (TRANSFER_COUNTERS if decodes else {})).items():
             yield self._family(f"{name}_total", help, [({}, sum(counts.get(name, ())))])
         responses = (
             (
@@ -55,7 +80,7 @@ class Metrics(Collector):
             if name.startswith(RESPONSES)
         )
         yield self._family(f"{RESPONSES}_total", "HTTP responses.", responses)
-        for histogram in HISTOGRAMS:
+        for histogram in (*HISTOGRAMS, *TRANSFER_HISTOGRAMS * decodes):
             *buckets, total = counts.get(histogram.name, [0.0] * (len(histogram.bounds) + 2))
             family = Metric(
                 self.settings.metrics_prefix + histogram.name, histogram.help, "histogram"
@@ -79,7 +104,8 @@ class Metrics(Collector):
             for number, first in enumerate(firsts)
         ]
         placed = list(zip(ranks, groups, strict=True))
-        for name, (help, value) in _of_a_group(self.settings.page_size).items():
+        own = _BY_ENGINE_TYPE.get(self.settings.engine_type, {})
+        for name, (help, value) in (_of_a_group(self.settings.page_size) | own).items():
             yield self._family(name, help, ((labels, value(group)) for labels, group in placed))
         modes = (
             (labels | {"mode": mode}, count)
@@ -134,12 +160,15 @@ class Metrics(Collector):
         return family
 
     def _add(self, family: Metric, suffix: str, labels: Labels, value: float) -> None:
-        common = {"model_name": self.settings.served_model_name, "engine_type": "unified"}
+        common = {
+            "model_name": self.settings.served_model_name,
+            "engine_type": self.settings.engine_type,
+        }
         own = {name: str(label) for name, label in labels.items()}
         family.add_sample(family.name + suffix, common | own, value)
 
 
-def _of_a_group(page: int) -> dict[str, tuple[str, Callable[[GroupStatus], float]]]:
+def _of_a_group(page: int) -> GroupMeasures:
     def used_pages(group: GroupStatus) -> int:
         return group.kv[0].total_pages - group.kv[0].free_pages - group.kv[0].cached_pages
 

@@ -100,4 +100,4 @@ def _tracer(settings: Settings) -> Tracer:
     from outrider.tokenizer.observing.otlp import OtlpTracer  # The SDK is slow to import.
 
     log.info("Exporting traces", endpoint=export.endpoint, protocol=export.protocol)
-    return OtlpTracer(export)
+    return OtlpTracer(export, settings.engine_type)

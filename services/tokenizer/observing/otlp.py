@@ -102,11 +102,11 @@ _SCOPE = InstrumentationScope("outrider", __version__)
 
 
 class OtlpTracer:
-    def __init__(self, export: OtlpExport) -> None:
+    def __init__(self, export: OtlpExport, engine_type: str) -> None:
         logging.getLogger("opentelemetry.util.re").addFilter(_without_headers)
         # With no sampler, the SDK goes by OTEL_TRACES_SAMPLER.
         sampler = ParentBasedTraceIdRatio(export.sample_ratio) if export.sample_ratio < 1 else None
-        common = {"service.version": __version__}
+        common = {"service.version": __version__, "engine_type": engine_type}
         self._resources = {
             role: Resource.create({"service.name": f"{export.service_name}-{role}", **common})
             for role in Role

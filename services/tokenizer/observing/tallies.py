@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from msgspec import json
 
+from outrider.protocol.handover import Transferred
 from outrider.protocol.outputs import StageName
 from outrider.protocol.status import RECENT_REQUESTS, Counts, Tally
 from outrider.tokenizer.generation import Choice
@@ -41,6 +42,22 @@ END_TO_END = Histogram(
 )
 QUEUE = Histogram("queue_time_seconds", "Until a request is first admitted.", _bounds(0.001, 1000))
 HISTOGRAMS = FIRST_TOKEN, INTER_TOKEN, END_TO_END, QUEUE
+TRANSFER_TIME = Histogram(
+    "kv_transfer_latency_ms",
+    "From reserving a request's pages until its KV is there, so with its prefill.",
+    tuple(1000 * bound for bound in _bounds(0.005, 500)),
+)
+TRANSFER_SPEED = Histogram(
+    "kv_transfer_speed_gb_s", "Its bytes over that time.", _bounds(0.001, 500)
+)
+TRANSFER_HISTOGRAMS = TRANSFER_TIME, TRANSFER_SPEED
+TRANSFER_COUNTERS = {
+    "kv_transfers": "Requests whose KV came from a prefill instance.",
+    "kv_transferred_tokens": "Their tokens that did.",
+    "kv_transferred_bytes": "The size of those, over all ranks.",
+    "num_bootstrap_failed_reqs": "Requests prefilled here, since no other instance did it.",
+    "num_transfer_failed_reqs": "Requests prefilled here, since their KV was lost on the way.",
+}
 COUNTERS = {
     "prompt_tokens": "Prompt tokens of ended requests, as `usage` counts them.",
     "cached_tokens": "Those of them that the prefix cache held.",
@@ -80,6 +97,16 @@ class Tallies:
             self._observe(END_TO_END, ended.seconds)
             if choice.stages:
                 self._observe(QUEUE, seconds_in(choice, StageName.QUEUED))
+
+    def transferred(self, outcome: Transferred, seconds: float) -> None:
+        self._totals["kv_transfers"] += 1
+        self._totals["kv_transferred_tokens"] += outcome.tokens
+        self._totals["kv_transferred_bytes"] += outcome.size
+        self._observe(TRANSFER_TIME, 1000 * seconds)
+        self._observe(TRANSFER_SPEED, outcome.size / 1e9 / max(seconds, 1e-6))
+
+    def not_transferred(self, computed: bool) -> None:
+        self._totals["num_transfer_failed_reqs" if computed else "num_bootstrap_failed_reqs"] += 1
 
     def responded(self, method: str, route: str, status: int) -> None:
         self._totals[f"{RESPONSES} {method} {route} {status}"] += 1

@@ -113,6 +113,7 @@ class Ended:
             "gen_ai.usage.prompt_tokens": used,
             "gen_ai.usage.completion_tokens": made,
             "gen_ai.usage.cached_tokens": sum(choice.usage.cached_tokens for choice in prompts),
+            "gen_ai.usage.transferred_tokens": sum(c.usage.transferred_tokens for c in choices),
             **{f"gen_ai.latency.{name}": seconds for name, seconds in _latencies(first).items()},
         }
 

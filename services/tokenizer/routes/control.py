@@ -97,6 +97,8 @@ async def server_info(request: web.Request) -> web.Response:
             "dp_size": topology.dp_groups,
             "enable_dp_attention": topology.attn_dp_size > 1,
             **_speculative_flags(front.settings),
+            "disaggregation_mode": front.settings.engine_type.replace("unified", "null"),
+            "prefill_instances": prefill_instances(front),
             "processes": [msgspec.structs.asdict(each.process) for each in status.processes],
             "kv": {name: sum(group[name] for group in counts) for name in counts[0]},
             "kv_groups": [
@@ -120,6 +122,13 @@ async def server_info(request: web.Request) -> web.Response:
             ],
         }
     )
+
+
+def prefill_instances(front: Frontend) -> list[Json]:
+    return [
+        {"url": each.url, "state": each.state, "reason": each.reason, "requests": len(each.orders)}
+        for each in front.engine.prefills.instances
+    ]
 
 
 def _summed(pools: Sequence[PageCounts]) -> dict[str, int]:

@@ -14,8 +14,8 @@ from outrider.tokenizer.bodies import json_reply
 from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.observing.metrics import token_usage
-from outrider.tokenizer.observing.tallies import COUNTERS
-from outrider.tokenizer.routes.control import check_health
+from outrider.tokenizer.observing.tallies import COUNTERS, TRANSFER_COUNTERS
+from outrider.tokenizer.routes.control import check_health, prefill_instances
 
 PATH = "/dashboard"
 SCRIPTS = "elements.js", "charts.js", "requests.js", "chat.js", "page.js"
@@ -67,7 +67,9 @@ async def state(request: web.Request) -> web.Response:
             "chats": bool(settings.chat_template),
             "max_tokens": front.max_tokens,
             "ailment": ailment,
-            "totals": {name: sum(status.counts.get(name, ())) for name in COUNTERS},
+            "totals": {
+                name: sum(status.counts.get(name, ())) for name in COUNTERS | TRANSFER_COUNTERS
+            },
             "history": list(front.history.points),
             "groups": [
                 {"running": g.running, "waiting": g.waiting, "kv_used": token_usage(g)}
@@ -78,6 +80,8 @@ async def state(request: web.Request) -> web.Response:
                 structs.asdict(p.process) | structs.asdict(p.beat) | {"silent_s": p.silent_s}
                 for p in status.processes
             ],
+            "engine_type": settings.engine_type,
+            "prefills": prefill_instances(front),
             "silence_limit_s": settings.health_check_timeout,
             "requests": [Raw(each) for each in recent.requests],
         }

@@ -163,6 +163,7 @@ class _Writer:
             "prompt_tokens": len(choice.job.prompt.tokens),
             "completion_tokens": usage.completion_tokens,
             "cached_tokens": usage.cached_tokens,
+            "transferred_tokens": usage.transferred_tokens,
             "num_retractions": usage.preemptions,
             "weight_version": WEIGHT_VERSION,
             "dp_rank": usage.dp_group,

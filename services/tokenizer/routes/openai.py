@@ -49,6 +49,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "priority": (0,),
     "use_beam_search": (False,),
     "bootstrap_room": (),
+    "kv_transfer_params": ({},),
     "lora_path": (),
 }
 _FINISH_REASONS = {

@@ -186,6 +186,12 @@ class Storage(Protocol):
 
     def allocate_rows(self, slots: int, dim: int, dtype: torch.dtype) -> RowCache: ...
 
+    def by_slot(self, cache: KvCache | RowCache) -> list[Tensor]:
+        """Views of its keys and its values, or of its rows as one head: [runs, n, heads, ...].
+
+        Slot s is at [s // n, s % n], and the trailing dimensions have a head's values in order.
+        """
+
     def trim(self, cache_slots: Sequence[Sequence[range]]) -> None:
         """May free idle buffers, and the memory behind these slots of each cache group."""
 

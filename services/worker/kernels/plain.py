@@ -48,6 +48,11 @@ class PlainStorage:
     def allocate_rows(self, slots: int, dim: int, dtype: torch.dtype) -> RowCache:
         return RowCache(self._empty(slots, dim, dtype=dtype))
 
+    def by_slot(self, cache: KvCache | RowCache) -> list[Tensor]:
+        if isinstance(cache, RowCache):
+            return [cache.rows[:, None, None]]
+        return [cache.keys[:, None], cache.values[:, None]]
+
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self._empty(*shape, dtype=dtype)
 

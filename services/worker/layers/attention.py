@@ -38,7 +38,9 @@ class GroupedAttention:
         self.norms = _head_norms(scope, spec.key_dim, eps) if spec.qk_norm else None
         self.sinks = _sinks(scope, spec.heads, own) if spec.sinks else None
         self.rotary = scope.caches.rotary(spec.rope)
-        cache = scope.caches.keys_and_values(len(own_kv), spec.key_dim, spec.value_dim, spec.window)
+        cache = scope.caches.keys_and_values(
+            spec.kv_heads, spec.key_dim, spec.value_dim, spec.window
+        )
         self.cache = replace(
             cache,
             key_scale=scope.cache_scale("k"),

@@ -59,6 +59,13 @@ class PanelStorage:
         rows = self._cache(0, slots, PANEL, dim + -dim % PANEL, dtype)
         return RowCache(rows.flatten(0, 1)[:, :dim])
 
+    def by_slot(self, cache: KvCache | RowCache) -> list[Tensor]:
+        if isinstance(cache, RowCache):
+            return [cache.rows[:, None, None]]
+        keys = torch.unflatten(cache.keys, 2, (-1, PANEL, _RUNS.get(cache.keys.dtype, 1)))
+        values = torch.unflatten(cache.values, 2, (PANEL, -1))[..., : cache.shape.value_dim]
+        return [keys.permute(0, 3, 1, 2, 4), values.transpose(1, 2)]
+
     def trim(self, cache_slots: Sequence[Sequence[range]]) -> None:
         for group, cache in self._caches:
             base, size = cache.data_ptr(), cache[0].nbytes

@@ -1,0 +1,135 @@
+"""A pair on one core each beside one instance on both, and the transport beside plain TCP."""
+
+import argparse
+import asyncio
+import multiprocessing
+import os
+import socket
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+
+import numpy as np
+
+from outrider.bench.client import Pacing, connect
+from outrider.bench.workloads import WARM_UP, Workload
+from outrider.launch.background import BackgroundServer, background_server
+from outrider.protocol.handover import Parcel
+from outrider.protocol.settings import Endpoint
+from outrider.protocol.shipments import Destination
+from outrider.protocol.sockets import wait_for_any
+from outrider.worker.handover.packing import PARCEL_BYTES
+from outrider.worker.handover.zeromq import ZmqReceiver, ZmqSender
+
+STREAMS, ARRIVAL, EVERY_S = Workload(4, 0, 32, 800), Workload(1, 0, 1024, 1), 5
+PARCELS = 250
+KEY = "only for this benchmark"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    first, second = sorted(os.sched_getaffinity(0))[:2]
+    _transports(args.rounds)
+    mode = "--disaggregation-mode"
+    with (
+        _on({first, second}, args.model, "--chunked-prefill-size", "512") as one,
+        _on({first}, args.model, mode, "prefill") as prefill,
+        _on({second}, args.model, mode, "decode", "--prefill-url", prefill.url) as decode,
+    ):
+        print("Medians: a stream's longest gap (ms), its usual gap (ms), a long prompt's wait (s)")
+        for _ in range(args.rounds):
+            for name, server in (("one instance", one), ("pair", decode)):
+                longest, usual, wait = asyncio.run(_gaps(server))
+                print(
+                    f"{name:<14}{1000 * longest:>8.0f}{1000 * usual:>8.1f}{wait:>8.2f}", flush=True
+                )
+        totals = decode.call("/dashboard/state")["totals"]
+        assert totals["kv_transfers"] == totals["num_requests"], "some were prefilled locally"
+
+
+@contextmanager
+def _on(cores: set[int], *flags: str) -> Iterator[BackgroundServer]:
+    usual = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    with background_server(flags) as server:
+        os.sched_setaffinity(0, usual)
+        yield server
+
+
+async def _gaps(server: BackgroundServer) -> tuple[float, float, float]:
+    vocab_size = server.call("/server_info")["model"]["vocab_size"]
+    async with connect(server.url, "", vocab_size, "") as client:
+        await client.run(WARM_UP, Pacing())
+        streams, arrivals = asyncio.create_task(client.run(STREAMS, Pacing())), []
+        while not (await asyncio.wait([streams], timeout=EVERY_S))[0]:
+            arrivals.append(asyncio.create_task(client.run(ARRIVAL, Pacing())))
+        waits = [run.seconds for run in await asyncio.gather(*arrivals)]
+    gaps = [stream.gaps_s for stream in streams.result().streams]
+    longest = statistics.median(max(own) for own in gaps)
+    usual = statistics.median(statistics.median(own) for own in gaps)
+    return longest, usual, statistics.median(waits)
+
+
+def _transports(rounds: int) -> None:
+    ways = {"plain TCP": (_take_tcp, _send_tcp, ""), "zmq": (_take_zmq, _send_zmq, "")}
+    ways["zmq with CURVE"] = _take_zmq, _send_zmq, KEY
+    speeds = [{name: _speed(*way) for name, way in ways.items()} for _ in range(rounds)]
+    print(f"GB/s on loopback in parcels of {PARCEL_BYTES >> 20} MiB, and the share of plain TCP's")
+    for name in ways:
+        best, plain = (max(one[each] for one in speeds) for each in (name, "plain TCP"))
+        print(f"{name:<14}{best:>8.2f}{best / plain:>8.2f}", flush=True)
+
+
+def _speed(
+    take: Callable[[Connection, str], None], send: Callable[[int, str], object], key: str
+) -> float:
+    ours, theirs = multiprocessing.Pipe()
+    (taker := multiprocessing.get_context("spawn").Process(target=take, args=(theirs, key))).start()
+    _kept_open = send(ours.recv(), key)
+    seconds: float = ours.recv()
+    taker.join()
+    return (PARCELS - 1) * PARCEL_BYTES / seconds / 1e9
+
+
+def _take_tcp(report: Connection, _: str) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        report.send(listener.getsockname()[1])
+        link, buffer, times = listener.accept()[0], bytearray(PARCEL_BYTES), []
+        for _parcel in range(PARCELS):
+            link.recv_into(buffer, PARCEL_BYTES, socket.MSG_WAITALL)
+            times.append(time.perf_counter())
+    report.send(times[-1] - times[0])
+
+
+def _send_tcp(port: int, _: str) -> None:
+    payload = bytes(range(256)) * (PARCEL_BYTES // 256)
+    with socket.create_connection(("127.0.0.1", port)) as link:
+        for _parcel in range(PARCELS):
+            link.sendall(payload)
+
+
+def _take_zmq(report: Connection, key: str) -> None:
+    receiver, times = ZmqReceiver(Endpoint("tcp://127.0.0.1:*", key)), list[float]()
+    report.send(receiver.port)
+    while len(times) < PARCELS:
+        wait_for_any([receiver.socket], 1)
+        times += [time.perf_counter() for _ in receiver.receive()]
+    report.send(times[-1] - times[0])
+
+
+def _send_zmq(port: int, key: str) -> ZmqSender:
+    sender, payload = ZmqSender(key), np.ones(PARCEL_BYTES, np.uint8)
+    for n in range(PARCELS):
+        assert sender.send(
+            Destination("127.0.0.1", port, bool(key)), Parcel(0, 0, 1, 0, n, n + 1), payload
+        )
+    return sender
+
+
+if __name__ == "__main__":
+    main()

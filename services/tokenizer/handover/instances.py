@@ -1,0 +1,188 @@
+"""One prefill instance, as a decode instance's tokenizer sees it."""
+
+import asyncio
+import io
+import socket
+import zlib
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import accumulate, takewhile
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+import structlog
+from msgspec.structs import replace
+
+from outrider.protocol import VERSION
+from outrider.protocol.base import Int32, TraceContext
+from outrider.protocol.codec import ProtocolError, decode, encode
+from outrider.protocol.handover import Handshake, Prefilling, PrefillOrder
+from outrider.protocol.sockets import host_towards, tcp_address
+from outrider.tokenizer.handover import terms
+
+PROBE_EVERY_S = 1.0
+CONNECT_S = 2.0
+BLOCK_TOKENS = 32
+REMEMBERED_BLOCKS = 1 << 16
+REQUEST_TOKENS = 256  # What another decode instance's request there is taken to cost.
+
+log = structlog.get_logger()
+
+
+class State(StrEnum):
+    UP = "up"
+    ABSENT = "absent"  # It fails at once, so a request loses nothing by trying it.
+    SILENT = "silent"
+    MISMATCHED = "mismatched"
+
+
+class Failure(Exception):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    http: aiohttp.ClientSession
+    agreed: dict[str, str]
+    key: str
+    kernel_variant: str
+    probe_s: float
+
+
+def blocks_of(prompt: Int32, salt: str) -> list[int]:
+    """A checksum of the prompt up to each block's end. A clash only misleads the choice."""
+    data, size = prompt.tobytes(), 4 * BLOCK_TOKENS
+    blocks = (data[start : start + size] for start in range(0, len(data), size))
+    seed = zlib.crc32(salt.encode())
+    return list(accumulate(blocks, lambda sum, block: zlib.crc32(block, sum), initial=seed))[1:]
+
+
+class Instance:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.state, self.reason = State.ABSENT, ""  # The reason is for any state but UP.
+        self.orders: dict[asyncio.Timeout, int] = {}  # Those in flight, with their new tokens.
+        self._others = 0
+        self._blocks: OrderedDict[int, None] = OrderedDict()  # What it was sent, and so may cache.
+
+    def cost(self, blocks: Sequence[int]) -> tuple[bool, int, int]:
+        """The tokens that it would compute before this prompt is done.
+
+        Among equals a prompt's start decides, so that all decode instances send it to the same one.
+        """
+        tokens = (
+            self._new_tokens(blocks) + sum(self.orders.values()) + REQUEST_TOKENS * self._others
+        )
+        return self.state is not State.UP, tokens, hash((zlib.crc32(self.url.encode()), blocks[0]))
+
+    async def watch(self, caller: Caller) -> None:
+        while True:
+            try:
+                await self._probe(caller)
+            except Failure:  # A host that has vanished resets no connection.
+                for cut in self.orders:
+                    if not cut.expired():
+                        cut.reschedule(0)
+            await asyncio.sleep(PROBE_EVERY_S)
+
+    async def prefill(
+        self, caller: Caller, order: PrefillOrder, blocks: Sequence[int], trace: TraceContext
+    ) -> Prefilling:
+        try:
+            async with asyncio.timeout(None) as cut:
+                self.orders[cut] = self._new_tokens(blocks)
+                self._remember(blocks)
+                order = await self._addressed(order)
+                return await self._call(caller, terms.PREFILL_PATH, (order,), trace)
+        except TimeoutError:
+            raise Failure(self.reason) from None
+        finally:
+            del self.orders[cut]
+
+    async def _probe(self, caller: Caller) -> None:
+        try:
+            async with asyncio.timeout(caller.probe_s):
+                answer = await self._call(caller, terms.HANDSHAKE_PATH, (), {})
+        except TimeoutError:
+            raise self._become(State.SILENT, f"it was silent for {caller.probe_s:g} s") from None
+        self._others = max(0, answer.requests - len(self.orders))
+
+    async def _addressed(self, order: PrefillOrder) -> PrefillOrder:
+        """Ranks on this host get the address at which that instance reaches it."""
+        if all(destination.host for destination in order.shipment.destinations):
+            return order
+        try:
+            async with asyncio.timeout(CONNECT_S):
+                found = await asyncio.get_running_loop().getaddrinfo(
+                    urlsplit(self.url).hostname, 0, type=socket.SOCK_STREAM
+                )
+            theirs = min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0]
+            own = host_towards(tcp_address(str(theirs), 1))
+        except OSError as error:
+            raise Failure(f"there is no route to it: {error}") from None
+        places = tuple(replace(each, host=each.host or own) for each in order.shipment.destinations)
+        return replace(order, shipment=replace(order.shipment, destinations=places))
+
+    async def _call(
+        self, caller: Caller, path: str, orders: tuple[PrefillOrder, ...], trace: Mapping[str, str]
+    ) -> Prefilling:
+        body = encode(Handshake(VERSION, caller.agreed, orders))
+        headers = {terms.SIGNATURE_HEADER: terms.signature(caller.key, body), **trace}
+        try:
+            async with caller.http.post(
+                self.url + path, data=io.BytesIO(body), headers=headers, allow_redirects=False
+            ) as reply:
+                status, content = reply.status, await reply.read()
+        except aiohttp.ClientError as error:
+            state = State.SILENT if isinstance(error, TimeoutError) else State.ABSENT
+            raise self._become(state, f"{type(error).__name__}: {error}") from None
+        if status != 200:
+            raise self._refusal(status, content, about_order=bool(orders))
+        try:
+            if not isinstance(answer := decode(content), Prefilling):
+                raise ProtocolError(type(answer).__name__)
+        except ProtocolError as error:
+            raise self._become(State.MISMATCHED, f"it is not Outrider: {error}") from None
+        if self.state is not State.UP and answer.kernel_variant != caller.kernel_variant:
+            variants = {"here": caller.kernel_variant, "there": answer.kernel_variant}
+            log.warning("A prefill instance rounds otherwise, so answers may differ", **variants)
+        self._become(State.UP, "")
+        return answer
+
+    def _refusal(self, status: int, content: bytes, about_order: bool) -> Failure:
+        try:
+            reason = str(msgspec.json.decode(content)["error"]["message"])[:500]
+        except (msgspec.DecodeError, LookupError, TypeError):
+            reason = f"it answered {status}"
+        known = {
+            401: "--api-key differs",
+            404: "it lacks --disaggregation-mode prefill",
+            terms.MISMATCH: f"it refused the handshake: {reason}",
+        }
+        if status in known:
+            return self._become(State.MISMATCHED, known[status])
+        if about_order:  # Such as a prompt that is too long for it, or a full queue.
+            return Failure(reason)
+        return self._become(State.SILENT if status == terms.STUCK else State.ABSENT, reason)
+
+    def _become(self, state: State, reason: str) -> Failure:
+        if (state, bool(reason)) != (self.state, bool(self.reason)):
+            tell = {State.UP: log.info, State.MISMATCHED: log.error}.get(state, log.warning)
+            tell(f"A prefill instance is {state}", url=self.url, reason=reason)
+        if state is not State.UP:
+            self._blocks.clear()
+        self.state, self.reason = state, reason
+        return Failure(reason)
+
+    def _new_tokens(self, blocks: Sequence[int]) -> int:
+        return BLOCK_TOKENS * (len(blocks) - len([*takewhile(self._blocks.__contains__, blocks)]))
+
+    def _remember(self, blocks: Sequence[int]) -> None:
+        for block in reversed(blocks):  # A prefix then outlives its continuations.
+            self._blocks[block] = None
+            self._blocks.move_to_end(block)
+        while len(self._blocks) > REMEMBERED_BLOCKS:
+            self._blocks.popitem(last=False)

@@ -1,0 +1,1 @@
+"""Moving KV from a prefill instance's workers to a decode instance's."""

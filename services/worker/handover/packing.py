@@ -1,0 +1,130 @@
+"""KV as it travels: for each cache in the order of the layers, [tokens, heads, values].
+
+That is the same for every back end and page size. Only the heads depend on the two ranks.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider.protocol.base import Int32
+from outrider.protocol.topology import shared_part
+from outrider.worker.caches import Caches
+from outrider.worker.kernels.interface import KvCache, RowState, Storage
+from outrider.worker.transfers import Array, Mark, Transfers
+
+PARCEL_BYTES = 4 << 20  # Small enough to be put in place between two decode steps.
+_ALIGNMENT = 8
+
+
+class Seat(NamedTuple):
+    """A rank within its attention group."""
+
+    rank: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """What one rank sends another of a cache group, as views of this rank's caches."""
+
+    views: Sequence[Tensor]
+
+    @property
+    def most_tokens(self) -> int:
+        """In a parcel."""
+        room = PARCEL_BYTES - _ALIGNMENT * len(self.views)
+        return max(1, room // sum(view[0, 0].nbytes for view in self.views))
+
+    def spans(self, tokens: int) -> list[slice]:
+        """Each view's bytes in a parcel."""
+        spans, end = [], 0
+        for view in self.views:
+            start = end + -end % _ALIGNMENT
+            spans.append(
+                slice(start, end := start + tokens * view.shape[2:].numel() * view.itemsize)
+            )
+        return spans
+
+
+class Packer:
+    def __init__(
+        self, caches: Caches, storage: Storage, state: RowState, transfers: Transfers
+    ) -> None:
+        self.share = cache(self._share)
+        self._caches = caches
+        self._storage = storage
+        self._state = state
+        self._transfers = transfers
+
+    @property
+    def fnuz(self) -> bool:
+        views = (view for held, _ in self._caches.made for view in self._storage.by_slot(held))
+        return any(view.dtype == torch.float8_e4m3fnuz for view in views)
+
+    def pack(self, share: Share, group: int, slot: int, positions: range) -> tuple[Array, Mark]:
+        """Of a running row. The bytes mean nothing until the mark is reached."""
+        device, size = self._storage.device, self._state.page_size
+        places = torch.arange(positions.start, positions.stop, device=device)
+        slots = self._state.page_table[group, slot][places // size].long() * size + places % size
+        spans = share.spans(len(positions))
+        payload = torch.empty(spans[-1].stop, dtype=torch.uint8, device=device)
+        for view, piece, index in _pieces(share, spans, payload, slots):
+            torch.ops.aten.index.Tensor_out(view, index, out=piece)
+        for span, later in pairwise(spans):
+            payload[span.stop : later.start] = 0
+        return self._transfers.move_down(payload), self._transfers.mark()
+
+    def unpack(self, share: Share, pages: Int32, offsets: range, payload: Array) -> None:
+        """Into these positions of a run of pages."""
+        places, size = np.arange(offsets.start, offsets.stop), self._state.page_size
+        slots = self._transfers.upload(
+            pages[places // size].astype(np.int64) * size + places % size
+        )
+        spans, data = share.spans(len(offsets)), self._transfers.move_up(payload)
+        for view, piece, index in _pieces(share, spans, data, slots):
+            view.index_put_(index, piece)
+
+    def _share(self, group: int, sender: Seat, receiver: Seat, own: Seat) -> Share:
+        views = []
+        for held, heads in self._caches.made:
+            in_group = (held.shape.group if isinstance(held, KvCache) else 0) == group
+            if in_group and (sent := heads_sent(heads, sender, receiver)):
+                first = shared_part(heads, *own).start
+                kept = slice(sent.start - first, sent.stop - first)
+                views += [_widened(view[:, :, kept]) for view in self._storage.by_slot(held)]
+        return Share(views)
+
+
+def heads_sent(heads: int, sender: Seat, receiver: Seat) -> range:
+    """Where several senders have copies of a head, they take turns by receiver."""
+    theirs, ours = shared_part(heads, *receiver), shared_part(heads, *sender)
+    holders = [rank for rank in range(sender.size) if shared_part(heads, rank, sender.size) == ours]
+    chosen = holders[receiver.rank % len(holders)] == sender.rank
+    return range(max(theirs.start, ours.start), min(theirs.stop, ours.stop) * chosen)
+
+
+def _pieces(
+    share: Share, spans: Sequence[slice], payload: Tensor, slots: Tensor
+) -> list[tuple[Tensor, Tensor, tuple[Tensor, Tensor]]]:
+    """Each view, its part of the payload, and where those tokens lie in it."""
+    indices = {n: (slots // n, slots % n) for n in {view.shape[1] for view in share.views}}
+    return [
+        (view, payload[span].view(view.dtype).view(-1, *view.shape[2:]), indices[view.shape[1]])
+        for view, span in zip(share.views, spans, strict=True)
+    ]
+
+
+def _widened(view: Tensor) -> Tensor:
+    """As the widest integers that its strides allow, since torch indexes element by element."""
+    for dtype in (torch.int64, torch.int32, torch.int16):
+        with suppress(RuntimeError):
+            return view.view(dtype)
+    return view.view(torch.uint8)

@@ -1,0 +1,116 @@
+"""Instances on hosts of their own, which are network namespaces."""
+
+import signal
+from contextlib import ExitStack
+from importlib.util import find_spec
+
+import pytest
+import zmq
+
+from outrider.protocol.sockets import HANDSHAKE_FAILED
+from tests.disaggregation.conftest import DECODE, PREFILL, Pair, moved, prompt, states
+from tests.parallel.conftest import MTP, layout
+from tests.support.engine import Engine
+from tests.support.messages import submit
+from tests.support.network import Host, network
+from tests.support.programs import give_up
+from tests.support.server import Server, generate_body, together, wait_until
+
+KEY = "--cluster-key", "a key of some length"
+
+
+def test_two_prefill_and_two_decode_instances(tiny):
+    engine = Engine(tiny)
+    with network(5) as (client, *hosts), ExitStack() as stack, client.entered():
+        urls = [word for host in hosts[:2] for word in ("--prefill-url", f"{host.address}:30000")]
+
+        def start(host):
+            own = (
+                PREFILL
+                if host in hosts[:2]
+                else (*DECODE, *urls, "--disaggregation-bootstrap-port", 8998)
+            )
+            with host.entered():
+                return stack.enter_context(
+                    Server(tiny, *own, *KEY, "--host", host.address, "--port", 30000)
+                )
+
+        servers = together(start, hosts)
+        prefills, decodes = servers[:2], servers[2:]
+        wait_until(lambda: all(states(decode) == ["up", "up"] for decode in decodes))
+
+        def check(decode, prompts):
+            replies = decode.json("/generate", generate_body(prompts, 6))
+            expected = engine.run(*(submit(n, each, 6) for n, each in enumerate(prompts)))
+            assert [reply["output_ids"] for reply in replies] == [one.tokens for one in expected]
+            assert list(map(moved, replies)) == [len(each) - 1 for each in prompts]
+
+        def totals(name):
+            return [prefill.metric(name) for prefill in prefills]
+
+        for n, decode in enumerate(decodes):
+            check(decode, [prompt(f"{n} {i}", 200) for i in range(8)])
+        assert min(totals("num_requests_total")) >= 4, "the load is not shared"
+
+        # A prefix goes back to where it is cached, also by way of the other decode instance.
+        before = sum(totals("cached_tokens_total"))
+        for seed in range(4):
+            for ending, decode in enumerate([decodes[0], decodes[1], decodes[0]]):
+                decode.flush()
+                check(decode, [[*prompt(seed, 640), ending]])
+        assert sum(totals("cached_tokens_total")) - before >= 6 * 640
+
+        prefills[0].process.kill()
+        prefills[0].process.wait()
+        check(decodes[0], [prompt(100 + i, 50) for i in range(6)])
+        for server in (prefills[1], *decodes):
+            server.wait_idle()
+        with zmq.Context() as context, context.socket(zmq.PUSH) as stranger:  # It has no key.
+            stranger.linger, events = 0, stranger.get_monitor_socket(HANDSHAKE_FAILED)
+            stranger.connect(f"tcp://{hosts[2].address}:8998")
+            refused = events.poll(60_000)
+            events.close()
+        assert refused
+
+
+@pytest.fixture
+def loopback_only():
+    """Mooncake listens on every interface."""
+    if not find_spec("mooncake"):
+        give_up("the mooncake extra is not installed")
+    with Host("").entered():
+        yield
+
+
+def test_mooncake_over_tcp(loopback_only, targets):
+    folder, backend = (
+        targets("mimo_v2_flash").folder,
+        ("--disaggregation-transfer-backend", "mooncake"),
+    )
+    engine, chunks = (
+        Engine(folder),
+        ("--chunked-prefill-size", 8),
+    )  # More parcels than staging places.
+    with Pair(
+        folder, *MTP, *backend, prefill=chunks, decode=(*layout(2), "--page-size", 4)
+    ) as pair:
+
+        def check(seed):
+            reply = pair.decode.generate(tokens := prompt(seed, 200), 8)
+            assert (reply["output_ids"], moved(reply)) == (
+                engine.run(submit(0, tokens, 8))[0].tokens,
+                199,
+            )
+
+        check(0)
+        assert pair.prefill.lines("KV moves through Mooncake")[0]["protocol"] == "tcp"
+        with pair.decode.send("/generate", generate_body(prompt(1, 3000))):
+            wait_until(lambda: pair.prefill.load()["num_running_reqs"])
+            pair.decode.process.send_signal(signal.SIGKILL)
+        pair.start_decode()
+        check(2)
+        pair.prefill.process.kill()
+        pair.prefill.process.wait()
+        pair.start_prefill()
+        check(3)
+        pair.wait_idle()

@@ -1,0 +1,86 @@
+"""KV between back ends, page sizes and layouts, without a model or a network."""
+
+from collections import Counter
+from itertools import product
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from outrider.protocol.base import int32
+from outrider.protocol.handover import Expect, Forget, Landed, Parcel
+from outrider.protocol.shipments import Destination
+from outrider.protocol.topology import shared_part
+from outrider.worker.handover.couriers import Lander
+from outrider.worker.handover.packing import Seat, heads_sent
+from tests.disaggregation.conftest import prompt
+from tests.support.engine import Engine
+from tests.support.messages import submit
+
+ONLY = Seat(0, 1)
+
+
+@pytest.mark.parametrize("heads", [1, 2, 8, 12])
+def test_each_rank_gets_each_of_its_heads_from_exactly_one_sender(heads):
+    sizes = [n for n in range(1, 25) if heads % n == 0 or n % heads == 0]
+    for senders, receivers in product(sizes, sizes):
+        for rank in range(receivers):
+            sent = [
+                heads_sent(heads, Seat(n, senders), Seat(rank, receivers)) for n in range(senders)
+            ]
+            assert Counter(h for some in sent for h in some) == Counter(
+                shared_part(heads, rank, receivers)
+            )
+            assert all(
+                set(some) <= set(shared_part(heads, n, senders)) for n, some in enumerate(sent)
+            )
+
+
+def packed(engine, tokens):
+    """Of the request that it ran last."""
+    packer, slot = engine.runner.packer, engine.plans[0].admit[0].slot
+    return packer.pack(packer.share(0, ONLY, ONLY, ONLY), 0, slot, range(tokens))[0]
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v32"])
+@pytest.mark.parametrize("kv_dtype", ["float32", "bfloat16", "fp8_e4m3"])
+def test_back_ends_pack_the_same_values_in_the_same_order(targets, family, kv_dtype):
+    values = []
+    for flags in (("native", "--page-size", 3), ("torch", "--page-size", 16)):
+        engine = Engine(
+            targets(family).folder, "--kv-cache-dtype", kv_dtype, "--kernel-backend", *flags
+        )
+        engine.run(submit(0, prompt(0, 13), 1))
+        dtype = torch.float8_e4m3fn if kv_dtype == "fp8_e4m3" else getattr(torch, kv_dtype)
+        values.append(torch.from_numpy(packed(engine, 13)).view(dtype).float())
+    assert (
+        torch.isclose(*values, rtol=0.15, atol=0.02).float().mean() > 0.99 and values[0].std() > 0.1
+    )
+
+
+def test_only_a_parcel_that_is_expected_whole_and_in_order_is_written(targets):
+    source, target = (Engine(targets("llama").folder, "--page-size", 4) for _ in range(2))
+    source.run(submit(0, prompt(0, 8), 1))
+    target.run(submit(0, prompt(1, 8), 1))
+    payload, before, queue = packed(source, 8), packed(target, 8), []
+    receiver = SimpleNamespace(socket=None, receive=lambda: [queue.pop()] if queue else [])
+    lander = Lander(target.runner.packer, ONLY, receiver, Destination("", 1, False))
+    pages = int32(target.plans[0].pages[0].pages)
+
+    def land(*fields, data=payload):
+        queue.append((Parcel(*fields), data))
+        return lander.work()
+
+    for key in (1, 2):
+        lander.obey(Expect(key, (0,), 8, (pages,)))
+    lander.obey(Forget(1))
+    for wrong in [(1, 0, 1, 0, 0, 8), (2, 1, 1, 0, 0, 8), (2, 0, 1, 1, 0, 8), (2, 0, 1, 0, 4, 12)]:
+        assert land(*wrong) == []
+    assert (
+        land(2, 0, 1, 0, 0, 8, data=payload[:-8])
+        == land(2, 0, 1, 0, 4, 8, data=packed(source, 4))
+        == []
+    )
+    assert (packed(target, 8) == before).all() and (before != payload).any()
+    assert land(2, 0, 1, 0, 0, 8) == [Landed(2, len(payload))]
+    assert (packed(target, 8) == payload).all()
