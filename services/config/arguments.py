@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import yaml
 
 from outrider.checkpoint.files import read_text, user_path, without_nulls
-from outrider.config import flags, values
+from outrider.config import flags, foreign, values
 from outrider.config.flags import Flag
 from outrider.errors import UserError
 
@@ -172,9 +172,9 @@ def _plain(typed: str) -> str:
 def _known() -> dict[str, _Spelling | str]:
     """By name: an accepted flag, or why it is refused."""
     known: dict[str, _Spelling | str] = {
-        name: reason for reason, names in flags.REFUSED.items() for name in names.split()
+        name: reason for reason, names in foreign.REFUSED.items() for name in names.split()
     }
-    for flag in flags.accepted():
+    for flag in foreign.accepted():
         known |= dict.fromkeys(flag.names.split(), _Spelling(flag, False))
         known |= dict.fromkeys(flag.opposites.split(), _Spelling(flag, True))
     return known
@@ -275,7 +275,7 @@ def _read_entry(name: str, node: yaml.Node, given: dict[str, object]) -> None:
 
 
 def _is_refused_and_off(name: str, value: str) -> bool:
-    refused = " ".join(flags.REFUSED.values()).split()
+    refused = " ".join(foreign.REFUSED.values()).split()
     return _plain(name) in refused and value.lower() in ("false", "no", "off")
 
 

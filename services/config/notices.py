@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from outrider.checkpoint import hub
-from outrider.config import flags
+from outrider.config import flags, foreign
 from outrider.config.arguments import Arguments
 from outrider.config.disaggregation import disaggregation_notices
 from outrider.config.experts import expert_notices
@@ -20,7 +20,7 @@ def notices(args: Arguments, settings: Settings) -> Iterator[str]:
     """A line for each flag that was mapped, or could not have its full effect."""
     args = with_objects(args)
     yield from service_notices(args)
-    for name, help in flags.EQUIVALENT_VARIABLES.items():
+    for name, help in foreign.EQUIVALENT_VARIABLES.items():
         if os.environ.get(name, "").strip().lower() in ("1", "true"):
             yield f"{name} changes nothing here. {help}"
     yield from speculation_notices(args, settings.drafter)
@@ -54,7 +54,7 @@ def notices(args: Arguments, settings: Settings) -> Iterator[str]:
 
 def service_notices(args: Arguments) -> Iterator[str]:
     """Those that depend on no model."""
-    for flag in flags.EQUIVALENT:
+    for flag in foreign.EQUIVALENT:
         if flag in args:
             yield f"{flag.name} changes nothing here. {flag.help}"
     yield from tracing_notices(args)

@@ -3,7 +3,7 @@
 import textwrap
 from typing import Any
 
-from outrider.config import flags
+from outrider.config import flags, foreign
 from outrider.config.arguments import CONFIG_VERSION
 from outrider.config.flags import Flag
 from outrider.config.roles import reader_of
@@ -11,7 +11,7 @@ from outrider.config.roles import reader_of
 _INTRODUCTION = f"""\
 # Flags of `outrider serve`
 
-<!-- Written by `make docs` from services/config/flags.py. -->
+<!-- Written by `make docs` from services/config/flags.py and foreign.py. -->
 
 The first name is SGLang's where it has one; the others are aliases, mostly vLLM's. Any prefix that
 fits one flag works (`--mem-fraction`), underscores may stand for dashes, and counts take a suffix:
@@ -54,10 +54,10 @@ def markdown() -> str:
         ]
         lines.append("")
     lines += ["## Accepted, with one log line", "", "| Flag | Here |", "| --- | --- |"]
-    lines += [f"| {_quoted(flag.names)} | {flag.help} |" for flag in flags.EQUIVALENT]
-    lines += [f"| `{name}=1` | {help} |" for name, help in flags.EQUIVALENT_VARIABLES.items()]
+    lines += [f"| {_quoted(flag.names)} | {flag.help} |" for flag in foreign.EQUIVALENT]
+    lines += [f"| `{name}=1` | {help} |" for name, help in foreign.EQUIVALENT_VARIABLES.items()]
     lines += ["", "## Refused", "", "| Flags | Reason |", "| --- | --- |"]
-    lines += [f"| {_quoted(names)} | {reason} |" for reason, names in flags.REFUSED.items()]
+    lines += [f"| {_quoted(names)} | {reason} |" for reason, names in foreign.REFUSED.items()]
     return "\n".join(lines) + "\n"
 
 
@@ -67,7 +67,7 @@ def help_text(command: str = "serve") -> str:
     lines = [f"usage: outrider {command}{model} [FLAG ...]", "", _VARIABLES]
     sections = {
         **flags.SECTIONS,
-        "Accepted for scripts written for other servers": flags.EQUIVALENT,
+        "Accepted for scripts written for other servers": foreign.EQUIVALENT,
     }
     for title, section in sections.items():
         own = [

@@ -13,7 +13,7 @@ from typing import Any, cast
 import msgspec
 
 from outrider.checkpoint.files import user_path
-from outrider.config import flags
+from outrider.config import flags, foreign
 from outrider.config.arguments import Arguments, with_variable
 from outrider.config.flags import Flag
 from outrider.config.hosts import LINK_FLAGS
@@ -90,7 +90,7 @@ def for_role(role: Role, args: Arguments) -> tuple[Arguments, list[str]]:
 
 def shared_flags(args: Arguments) -> dict[str, str]:
     """Digests of the values that the worker resolves for all."""
-    local = (*_EVERY_ROLE, *(flag for own in _OWN.values() for flag in own), *flags.EQUIVALENT)
+    local = (*_EVERY_ROLE, *(flag for own in _OWN.values() for flag in own), *foreign.EQUIVALENT)
     return {
         name: hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
         for name, value in args.without(local).given.items()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from outrider.config import flags
+from outrider.config import foreign
 from outrider.config.arguments import parse
 from outrider.errors import UserError
 
@@ -72,8 +72,8 @@ def test_mistakes_are_named(line, message):
 
 
 def test_no_two_flags_share_a_name():
-    listed = [f"{flag.names} {flag.opposites}" for flag in flags.accepted()]
-    names = " ".join([*listed, *flags.REFUSED.values()]).split()
+    listed = [f"{flag.names} {flag.opposites}" for flag in foreign.accepted()]
+    names = " ".join([*listed, *foreign.REFUSED.values()]).split()
     assert len(names) == len(set(names))
 
 

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from structlog.testing import capture_logs
 
-from outrider.config import flags, machine, reference
+from outrider.config import flags, foreign, machine, reference
 from outrider.config.arguments import parse
 from outrider.config.notices import notices
 from outrider.config.resolve import resolve
@@ -49,7 +49,7 @@ def outcome(*words):
 
 
 @pytest.mark.parametrize(
-    "flag", [f for f in flags.accepted() if f not in READ_ELSEWHERE], ids=lambda flag: flag.name
+    "flag", [f for f in foreign.accepted() if f not in READ_ELSEWHERE], ids=lambda flag: flag.name
 )
 def test_no_flag_is_ignored_silently(tiny, flag):
     only = flag.help.split()[1].rstrip(",") if flag.help.startswith("Only ") else "48"
@@ -61,7 +61,7 @@ def test_no_flag_is_ignored_silently(tiny, flag):
 def test_the_flag_reference_is_current():
     page = Path(__file__).parents[2] / "docs" / "flags.md"
     assert page.read_text() == reference.markdown(), "run `make docs`"
-    assert all(flag.name in reference.help_text() for flag in flags.accepted())
+    assert all(flag.name in reference.help_text() for flag in foreign.accepted())
 
 
 def test_nothing_is_left_to_derive(tiny):

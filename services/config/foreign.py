@@ -1,0 +1,99 @@
+"""Other servers' flags and variables that change nothing here, or are refused."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from outrider.config.flags import SECTIONS, Flag, switch
+from outrider.config.values import integer, one_of, text
+
+
+def _only(name: str, reason: str) -> Callable[[str], str]:
+    def read(value: str) -> str:
+        if value.strip().lower().removesuffix(".0") != name:
+            raise ValueError(f"only {name} is supported: {reason}")
+        return name
+
+    return read
+
+
+_EXACT = "a draft must be the model's own token, so that no answer changes"
+
+# Flags of other servers that change nothing here. Each one's help is logged when it is given.
+EQUIVALENT: tuple[Flag[Any], ...] = (
+    switch("--trust-remote-code", "Models are built in, and a checkpoint's code is never run."),
+    switch(
+        "--enable-cache-report --enable-prompt-tokens-details",
+        "Cached tokens are always reported.",
+    ),
+    switch("--skip-server-warmup", "The server sends itself no warm-up request."),
+    switch("--disable-prefill-cuda-graph", "Prefill steps are never recorded."),
+    switch("--enable-chunked-prefill --enable-mixed-chunk", "Prefill chunks mix with decodes."),
+    Flag(
+        "--attention-backend --prefill-attention-backend --decode-attention-backend",
+        text,
+        "",
+        "The built-in kernels of `--kernel-backend` stand in for `fa3`, `flashinfer`, `aiter` "
+        "and the rest.",
+    ),
+    Flag(
+        "--speculative-draft-attention-backend --speculative-attention-mode",
+        text,
+        "",
+        "Verifying and drafting use the kernels of `--kernel-backend`.",
+    ),
+    *(
+        Flag(
+            f"--speculative-accept-threshold-{kind}",
+            _only("1", _EXACT),
+            "",
+            "Only 1, the default, is accepted.",
+        )
+        for kind in ("single", "acc")
+    ),
+    Flag(
+        "--schedule-policy --scheduling-policy",
+        one_of("fcfs", "lpm"),
+        "",
+        "Requests start in order of arrival, and a common prefix is computed once.",
+    ),
+    Flag(
+        "--pp-size --pipeline-parallel-size --pp -pp",
+        _only("1", "there are no pipeline stages; --tp-size can span hosts"),
+        "",
+        "Only 1, the default, is accepted.",
+    ),
+    Flag("--load-balance-method", text, "", "Requests go to a group by cached prefix and load."),
+    switch("--enable-dp-lm-head", "Each attention group always has its own output head."),
+    Flag("--moe-dense-tp-size", integer(1), "", "Dense MLPs are split within an attention group."),
+    Flag("--deepep-mode", text, "", "A dispatcher is told of each step whether it is recorded."),
+    switch("--enable-metrics", "`/metrics` is always on; `--metrics-prefix sglang:` renames them."),
+    Flag("--trace-modules --collect-detailed-traces", text, "", "A trace always has every stage."),
+)
+
+# Variables of other servers that change nothing here, with what is logged when one is set.
+EQUIVALENT_VARIABLES: Mapping[str, str] = {
+    "SGLANG_ENABLE_SPEC_V2": "Speculation overlaps with scheduling as any other step does.",
+    "SGLANG_USE_AITER": "The built-in kernels of `--kernel-backend` stand in for AITER's.",
+    "VLLM_ROCM_USE_AITER": "The built-in kernels of `--kernel-backend` stand in for AITER's.",
+}
+
+# Flags of other servers that are refused, by the reason given.
+REFUSED: Mapping[str, str] = {
+    "drafts are chains and not trees": """
+        --speculative-ngram-min-bfs-breadth --speculative-ngram-max-bfs-breadth""",
+    "a head drafts from its own vocabulary, as those of outrider train-draft do": """
+        --speculative-token-map""",
+    "use --disaggregation-mode and --prefill-url, which need no router": "--kv-transfer-config",
+    "there is one key, --api-key, for every route": "--admin-api-key",
+    "tool calls, reasoning and structured output are not parsed or enforced": """
+        --tool-call-parser --enable-auto-tool-choice --reasoning-parser --grammar-backend
+        --structured-outputs-config""",
+    "a stalled step is reported by /health, not restarted": "--watchdog-timeout",
+    "choose the GPU with --base-gpu-id or CUDA_VISIBLE_DEVICES": "--device-ids",
+    "a prompt that is too long is refused, never cut": "--allow-auto-truncate",
+    "the tokenizer is always loaded; token ids are accepted as prompts": "--skip-tokenizer-init",
+}
+
+
+def accepted() -> list[Flag[Any]]:
+    return [flag for section in (*SECTIONS.values(), EQUIVALENT) for flag in section]
