@@ -22,6 +22,7 @@ from outrider.protocol.control import (
 from outrider.protocol.experts import CountExperts, ExpertLoad, ExpertReport, Place, QueryExperts
 from outrider.protocol.handover import (
     Awaiting,
+    Dropped,
     Expect,
     Forget,
     Handshake,
@@ -49,7 +50,7 @@ Message = (
     | CountExperts | ExpertLoad | Place | QueryExperts | ExpertReport
     | StartProfile | StopProfile | Profiled
     | Expect | Awaiting | Reserved | Handshake | Parcel | Staged | Prefilling
-    | Shipped | Recall | Landed | Forget | Transferred
+    | Shipped | Recall | Landed | Forget | Transferred | Dropped
 )  # fmt: skip
 
 

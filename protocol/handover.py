@@ -71,11 +71,19 @@ class Staged(Tagged, frozen=True):
     stamp: Positive
 
 
+class Dropped(Tagged, frozen=True):
+    """A prefill worker has lost a parcel. Its scheduler tells every tokenizer."""
+
+    key: Count
+    reason: str
+
+
 class Prefilling(Tagged, frozen=True):
     """The answer to a `Handshake`, once its order has been computed."""
 
     kernel_variant: str
     requests: Count  # That run or wait there; only counted when there was no order.
+    dropped: tuple[Dropped, ...]  # The latest, likewise. They may be another instance's.
     scores: Scores  # Of the order's prompt.
 
 

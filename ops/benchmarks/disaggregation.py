@@ -21,7 +21,7 @@ from outrider.protocol.settings import Endpoint
 from outrider.protocol.shipments import Destination
 from outrider.protocol.sockets import wait_for_any
 from outrider.worker.handover.packing import PARCEL_BYTES
-from outrider.worker.handover.zeromq import ZmqReceiver, ZmqSender
+from outrider.worker.handover.zeromq import ZmqSender, zmq_receiver
 
 STREAMS, ARRIVAL, EVERY_S = Workload(4, 0, 32, 800), Workload(1, 0, 1024, 1), 5
 PARCELS = 250
@@ -114,7 +114,7 @@ def _send_tcp(port: int, _: str) -> None:
 
 
 def _take_zmq(report: Connection, key: str) -> None:
-    receiver, times = ZmqReceiver(Endpoint("tcp://127.0.0.1:*", key)), list[float]()
+    receiver, times = zmq_receiver(Endpoint("tcp://127.0.0.1:*", key)), list[float]()
     report.send(receiver.port)
     while len(times) < PARCELS:
         wait_for_any([receiver.socket], 1)
@@ -125,7 +125,7 @@ def _take_zmq(report: Connection, key: str) -> None:
 def _send_zmq(port: int, key: str) -> ZmqSender:
     sender, payload = ZmqSender(key), np.ones(PARCEL_BYTES, np.uint8)
     for n in range(PARCELS):
-        assert sender.send(
+        sender.send(
             Destination("127.0.0.1", port, bool(key)), Parcel(0, 0, 1, 0, n, n + 1), payload
         )
     return sender

@@ -27,6 +27,7 @@ from outrider.protocol.control import (
     Refused,
     Role,
 )
+from outrider.protocol.handover import Dropped
 from outrider.protocol.server import Server
 from outrider.protocol.status import RECENT_REQUESTS, Beat, Counts, ProcessStatus, Tally
 
@@ -64,6 +65,8 @@ class Peers:
                         self.counts[name] = [old + new for old, new in both]
                 case Hello():
                     self._welcome(peer)
+                case Dropped():
+                    self._tell_tokenizers(message)
                 case Listening(address):
                     self._detokenizers[peer.rank] = address
                     self._tell_tokenizers(self._roster())

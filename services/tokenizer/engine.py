@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import secrets
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,7 +14,7 @@ from outrider.launch.contract import ServiceContext
 from outrider.protocol.codec import Message, ProtocolError
 from outrider.protocol.control import Capacity, Detokenizers, Ready
 from outrider.protocol.experts import ExpertLoad, ExpertReport, QueryExperts
-from outrider.protocol.handover import Reserved, Transferred
+from outrider.protocol.handover import Dropped, Reserved, Transferred
 from outrider.protocol.outputs import Delta, Failed, Running, Text
 from outrider.protocol.profiles import Profiled
 from outrider.protocol.requests import Abort, AbortNamed, Delivered, Submit
@@ -29,6 +29,8 @@ from outrider.tokenizer.observing.tallies import Tallies
 from outrider.tokenizer.observing.visits import Visit
 from outrider.tokenizer.routing import RoutingFields, allowed_groups
 
+DROPS_KEPT = 256
+
 
 class Engine:
     def __init__(self, context: ServiceContext, agreed: dict[str, str], tallies: Tallies) -> None:
@@ -37,6 +39,7 @@ class Engine:
         self.capacity: asyncio.Future[Capacity] = loop.create_future()
         self.broken: asyncio.Future[None] = loop.create_future()  # Only ever gets an exception.
         self.live: dict[int, Choice] = {}
+        self.dropped: deque[Dropped] = deque(maxlen=DROPS_KEPT)  # For decode instances' probes.
         self._left: dict[int, Choice] = {}  # Their clients have gone; their stages are yet to come.
         self._settings = context.settings
         self._rank = context.process.rank
@@ -167,6 +170,8 @@ class Engine:
                     self.prefills.reserved(choice.submit, shipment)
             case Transferred():
                 self.prefills.transferred(message)
+            case Dropped():
+                self.dropped.append(message)
             case Detokenizers(addresses):
                 self.detokenizers.follow(dict(addresses))
             case Ready(capacity):

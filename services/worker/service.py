@@ -98,8 +98,8 @@ def _serve(
             launched = running.popleft()
             if answers:
                 scheduler.send(launched.result())
-        for landed in courier.work():
-            scheduler.send(landed)
+        for news in courier.work():
+            scheduler.send(news)
         if scheduler.socket in wait_for_any(sockets, 0 if running or courier.busy else BEAT_S):
             match scheduler.receive():
                 case Plan() as plan:

@@ -139,7 +139,38 @@ def test_late_kv_of_an_aborted_request_does_not_reach_the_next_in_its_pages(pair
         assert checked.result() == LONG // 4 - 1
 
 
-def test_aborts_and_hang_ups_at_every_stage(pair):
+@pytest.mark.parametrize("hangs_up", [False, True])
+def test_giving_up_at_every_stage(pair, hangs_up):
+    """In the queue, before any KV, in the middle of it, and after it all."""
+
+    @contextmanager
+    def doomed(length, tokens, stage):
+        body = generate_body(fresh(length), tokens, rid=(rid := f"doomed-{next(SEEDS)}."))
+        with pair.decode.send("/generate", body):
+            wait_until(stage)
+            yield
+            if not hangs_up:
+                assert pair.decode.call("/abort_request", {"rid": rid}).status == 200
+
+    def counts(name):
+        return lambda: pair.decode.metric(f"num_decode_{name}_queue_reqs") == 1
+
+    with (
+        frozen(pair.prefill.pid_of("worker")),
+        doomed(LONG, 1, counts("transfer")),
+        doomed(LONG, 1, counts("prealloc")),
+    ):
+        pass
+    pair.wait_idle()
+    with mid_transfer(pair) as hold, doomed(LONG, 1, hold):
+        pass
+    pair.wait_idle()
+    transfers = pair.decode.metric("kv_transfers_total")
+    with doomed(20, 1000, lambda: pair.decode.metric("kv_transfers_total") > transfers):
+        pass
+
+
+def test_aborts_and_hang_ups_at_random_moments(pair):
     def give_up(n):
         with pair.decode.send("/generate", generate_body(fresh(150), 300, rid=f"stage-{n}.")):
             time.sleep(0.001 * n**2)

@@ -12,7 +12,7 @@ from tests.disaggregation.conftest import DECODE, PREFILL, Pair, moved, prompt, 
 from tests.parallel.conftest import MTP, layout
 from tests.support.engine import Engine
 from tests.support.messages import submit
-from tests.support.network import Host, network
+from tests.support.network import Host, ip, network
 from tests.support.programs import give_up
 from tests.support.server import Server, generate_body, together, wait_until
 
@@ -59,6 +59,13 @@ def test_two_prefill_and_two_decode_instances(tiny):
                 decode.flush()
                 check(decode, [[*prompt(seed, 640), ending]])
         assert sum(totals("cached_tokens_total")) - before >= 6 * 640
+
+        for host in hosts[:2]:
+            with host.entered():  # As a firewall would.
+                ip(f"rule add to {hosts[3].address} dport 8998 blackhole")
+        assert moved(decodes[1].generate(prompt(99, 50), 2)) == 0 and "lossy" in states(decodes[1])
+        assert f"{hosts[3].address}, port 8998, was not taken" in decodes[1].log()
+        assert decodes[1].metric("num_transfer_failed_reqs_total") == 1
 
         prefills[0].process.kill()
         prefills[0].process.wait()

@@ -3,9 +3,10 @@
 import asyncio
 import io
 import socket
+import time
 import zlib
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import accumulate, takewhile
@@ -19,12 +20,13 @@ from msgspec.structs import replace
 from outrider.protocol import VERSION
 from outrider.protocol.base import Int32, TraceContext
 from outrider.protocol.codec import ProtocolError, decode, encode
-from outrider.protocol.handover import Handshake, Prefilling, PrefillOrder
+from outrider.protocol.handover import Dropped, Handshake, Prefilling, PrefillOrder
 from outrider.protocol.sockets import host_towards, tcp_address
 from outrider.tokenizer.handover import terms
 
 PROBE_EVERY_S = 1.0
 CONNECT_S = 2.0
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 5.0, 300.0
 BLOCK_TOKENS = 32
 REMEMBERED_BLOCKS = 1 << 16
 REQUEST_TOKENS = 256  # What another decode instance's request there is taken to cost.
@@ -37,6 +39,7 @@ class State(StrEnum):
     ABSENT = "absent"  # It fails at once, so a request loses nothing by trying it.
     SILENT = "silent"
     MISMATCHED = "mismatched"
+    LOSSY = "lossy"  # It answers, but its KV has not arrived. It is tried again after a pause.
 
 
 class Failure(Exception):
@@ -66,6 +69,7 @@ class Instance:
         self.state, self.reason = State.ABSENT, ""  # The reason is for any state but UP.
         self.orders: dict[asyncio.Timeout, int] = {}  # Those in flight, with their new tokens.
         self._others = 0
+        self._pause_s, self._paused_until = FIRST_PAUSE_S, 0.0
         self._blocks: OrderedDict[int, None] = OrderedDict()  # What it was sent, and so may cache.
 
     def cost(self, blocks: Sequence[int]) -> tuple[bool, int, int]:
@@ -78,10 +82,21 @@ class Instance:
         )
         return self.state is not State.UP, tokens, hash((zlib.crc32(self.url.encode()), blocks[0]))
 
-    async def watch(self, caller: Caller) -> None:
+    def delivered(self) -> None:
+        self._pause_s = FIRST_PAUSE_S
+
+    def lost(self, reason: str) -> None:
+        """Behind a firewall, say, every request would otherwise wait in vain."""
+        if self.state is State.UP:
+            self._paused_until = time.monotonic() + self._pause_s
+            self._pause_s = min(2 * self._pause_s, LONGEST_PAUSE_S)
+            self._become(State.LOSSY, reason)
+
+    async def watch(self, caller: Caller, dropped: Callable[["Instance", Dropped], None]) -> None:
         while True:
             try:
-                await self._probe(caller)
+                for each in await self._probe(caller):
+                    dropped(self, each)
             except Failure:  # A host that has vanished resets no connection.
                 for cut in self.orders:
                     if not cut.expired():
@@ -102,13 +117,14 @@ class Instance:
         finally:
             del self.orders[cut]
 
-    async def _probe(self, caller: Caller) -> None:
+    async def _probe(self, caller: Caller) -> Sequence[Dropped]:
         try:
             async with asyncio.timeout(caller.probe_s):
                 answer = await self._call(caller, terms.HANDSHAKE_PATH, (), {})
         except TimeoutError:
             raise self._become(State.SILENT, f"it was silent for {caller.probe_s:g} s") from None
         self._others = max(0, answer.requests - len(self.orders))
+        return answer.dropped
 
     async def _addressed(self, order: PrefillOrder) -> PrefillOrder:
         """Ranks on this host get the address at which that instance reaches it."""
@@ -146,6 +162,8 @@ class Instance:
                 raise ProtocolError(type(answer).__name__)
         except ProtocolError as error:
             raise self._become(State.MISMATCHED, f"it is not Outrider: {error}") from None
+        if self.state is State.LOSSY and time.monotonic() < self._paused_until:
+            return answer
         if self.state is not State.UP and answer.kernel_variant != caller.kernel_variant:
             variants = {"here": caller.kernel_variant, "there": answer.kernel_variant}
             log.warning("A prefill instance rounds otherwise, so answers may differ", **variants)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import aiohttp
@@ -12,7 +13,7 @@ from outrider.launch.contract import ServiceContext
 from outrider.logs import request_ids
 from outrider.protocol.codec import Message, ProtocolError
 from outrider.protocol.control import Capacity
-from outrider.protocol.handover import PrefillOrder, Recall, Shipped, Transferred
+from outrider.protocol.handover import Dropped, PrefillOrder, Recall, Shipped, Transferred
 from outrider.protocol.requests import Submit
 from outrider.protocol.scores import Scores
 from outrider.protocol.settings import DecodeMode
@@ -63,6 +64,15 @@ class OwnPrefills:
         pass
 
 
+@dataclass(frozen=True, slots=True)
+class _Fetch:
+    submit: Submit
+    shipment: Shipment
+    started: float = field(default_factory=time.monotonic)
+    asked: list[Instance] = field(default_factory=list)
+    loss: asyncio.Future[str] = field(default_factory=asyncio.Future)  # The last one's reason.
+
+
 class RemotePrefills:
     handover = Fetch()
 
@@ -79,33 +89,42 @@ class RemotePrefills:
         self._send = send
         self._tallies = tallies
         self._caller = asyncio.create_task(_caller(context, mode, capacity))
-        self._fetches: dict[int, tuple[asyncio.Task[None], float]] = {}
+        self._fetches: dict[int, tuple[_Fetch, asyncio.Task[None]]] = {}
 
     def reserved(self, submit: Submit, shipment: Shipment) -> None:
-        task = asyncio.create_task(self._fetch(submit, shipment))
-        self._fetches[submit.key] = task, time.monotonic()
+        fetch = _Fetch(submit, shipment)
+        self._fetches[submit.key] = fetch, asyncio.create_task(self._fetch(fetch))
 
     def transferred(self, outcome: Transferred) -> None:
         """Hanging up is what frees the request at a prefill instance that still has it."""
         if outcome.key in self._fetches:
-            task, started = self._fetches.pop(outcome.key)
+            fetch, task = self._fetches.pop(outcome.key)
             task.cancel()
             if outcome.tokens:
-                self._tallies.transferred(outcome, time.monotonic() - started)
+                fetch.asked[-1].delivered()
+                self._tallies.transferred(outcome, time.monotonic() - fetch.started)
 
     async def watch(self) -> None:
         caller = await self._caller
         async with caller.http:
-            await asyncio.gather(*(instance.watch(caller) for instance in self.instances))
+            await asyncio.gather(*(each.watch(caller, self._dropped) for each in self.instances))
 
-    async def _fetch(self, submit: Submit, shipment: Shipment) -> None:
+    def _dropped(self, instance: Instance, dropped: Dropped) -> None:
+        if dropped.key in self._fetches:
+            fetch, _ = self._fetches[dropped.key]
+            if fetch.asked[-1:] == [instance] and not fetch.loss.done():
+                fetch.loss.set_result(dropped.reason)
+
+    async def _fetch(self, fetch: _Fetch) -> None:
+        submit = fetch.submit
         ids, answered = request_ids(submit.rid, submit.trace), False
         try:
             async with asyncio.timeout(self._timeout_s):
-                self._send(Shipped(submit.key, await self._order(submit, shipment)))
+                self._send(Shipped(submit.key, await self._order(fetch)))
                 answered = True
-                await asyncio.sleep(LANDING_S)
-            reason = f"its KV did not arrive within {LANDING_S:g} s of its prefill"
+                await asyncio.wait([fetch.loss], timeout=LANDING_S)
+            late = f"its KV did not arrive within {LANDING_S:g} s of its prefill"
+            reason = fetch.loss.result() if fetch.loss.done() else late
         except TimeoutError:
             reason = (
                 f"its KV did not arrive within {self._timeout_s:g} s (--disaggregation-timeout)"
@@ -115,14 +134,17 @@ class RemotePrefills:
         except Exception as error:  # A fault here must not leave the request waiting for ever.
             log.exception("A hand-over failed", **ids)
             reason = type(error).__name__
+        if answered:
+            fetch.asked[-1].lost(reason)
         log.warning(
             "No prefill instance served a request, so it is prefilled here", reason=reason, **ids
         )
         self._tallies.not_transferred(answered)
         self._send(Recall(submit.key))
 
-    async def _order(self, submit: Submit, shipment: Shipment) -> Scores:
+    async def _order(self, fetch: _Fetch) -> Scores:
         """From the cheapest instance, and from the next if that fails."""
+        submit, shipment = fetch.submit, fetch.shipment
         caller, blocks = await self._caller, blocks_of(submit.prompt, submit.cache_salt)
         details = submit.score_from, submit.sampling.top_logprobs, submit.cache_salt
         order = PrefillOrder(submit.rid, submit.prompt, *details, shipment)
@@ -132,7 +154,7 @@ class RemotePrefills:
             for instance in self.instances
             if instance not in failures and instance.state in (State.UP, State.ABSENT)
         ]:
-            instance = min(hopeful, key=lambda each: each.cost(blocks))
+            fetch.asked.append(instance := min(hopeful, key=lambda each: each.cost(blocks)))
             try:
                 scores = (await instance.prefill(caller, order, blocks, submit.trace)).scores
                 if scores.token_ids.tolist() == submit.prompt[submit.score_from :].tolist():

@@ -24,6 +24,7 @@ def agreed(settings: Settings, capacity: Capacity) -> dict[str, str]:
         "speculative_algorithm": f"{own['speculative_algorithm']} {own['drafter']}"
         if has_kv
         else "none",
+        "draft layers, by speculative_num_steps,": str(settings.speculation.rewind),
         "windows within context_length": str([c.window for c in capacity.cache_groups.windows]),
         "disaggregation_transfer_backend": mode.transport.backend,
     }

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from outrider.protocol.base import int32
 from outrider.protocol.codec import ProtocolError, VersionMismatch, decode, encode
-from outrider.protocol.handover import Handshake, Prefilling, PrefillOrder
+from outrider.protocol.handover import Dropped, Handshake, Prefilling, PrefillOrder
 from outrider.protocol.outputs import Logprob, ReachedLength
 from outrider.protocol.scores import MAX_TOP_LOGPROBS, Scores
 from outrider.protocol.settings import differences
@@ -38,7 +38,8 @@ class PrefillRoutes:
             check_health(front, status := await front.engine.status())
         except ApiError as error:
             raise ApiError(terms.STUCK, str(error)) from None
-        return _reply(front, sum(group.running + group.waiting for group in status.dp_groups), ())
+        requests = sum(group.running + group.waiting for group in status.dp_groups)
+        return _reply(front, requests, front.engine.dropped, ())
 
     async def prefill(self, request: web.Request) -> web.Response:
         front = frontend(request)
@@ -49,7 +50,7 @@ class PrefillRoutes:
             (choice,) = await generation.finished()
         if not isinstance(choice.state, ReachedLength):
             raise ApiError(503, "the request was aborted there")
-        return _reply(front, 0, choice.prompt_logprobs)
+        return _reply(front, 0, (), choice.prompt_logprobs)
 
     async def _read(self, request: web.Request, front: Frontend) -> Handshake:
         body, given = await request.read(), request.headers.get(terms.SIGNATURE_HEADER, "")
@@ -90,7 +91,9 @@ class PrefillRoutes:
         return front.maker.jobs(rid, prompt, fields, length, top, order.cache_salt)[0]
 
 
-def _reply(front: Frontend, requests: int, logprobs: Sequence[Logprob]) -> web.Response:
+def _reply(
+    front: Frontend, requests: int, dropped: Sequence[Dropped], logprobs: Sequence[Logprob]
+) -> web.Response:
     tops = [top for entry in logprobs for top in entry.top]
     scores = Scores(
         int32(entry.token_id for entry in logprobs),
@@ -99,5 +102,5 @@ def _reply(front: Frontend, requests: int, logprobs: Sequence[Logprob]) -> web.R
         int32(token_id for token_id, _ in tops),
         np.array([logprob for _, logprob in tops], np.float32),
     )
-    body = encode(Prefilling(front.capacity.kernel_variant, requests, scores))
+    body = encode(Prefilling(front.capacity.kernel_variant, requests, tuple(dropped), scores))
     return web.Response(body=body, content_type=terms.CONTENT_TYPE)

@@ -12,10 +12,8 @@ from typing import Protocol
 
 import structlog
 
-from outrider.logs import trace_id
-from outrider.protocol.base import TraceContext
 from outrider.protocol.codec import ProtocolError
-from outrider.protocol.handover import Awaiting, Expect, Forget, Landed, Parcel
+from outrider.protocol.handover import Awaiting, Dropped, Expect, Forget, Landed, Parcel
 from outrider.protocol.shipments import Destination, Shipment
 from outrider.protocol.sockets import Socket
 from outrider.protocol.steps import Plan
@@ -24,6 +22,8 @@ from outrider.worker.handover.transport import Receiver, Sender
 from outrider.worker.transfers import Array, Mark
 
 LANDING_S = 0.002  # Between two steps it starts on no further parcel after this long.
+
+PACKED_PARCELS = 16  # A long cached prefix leaves while it is packed, so that memory is bounded.
 
 log = structlog.get_logger()
 
@@ -41,7 +41,7 @@ class Courier(Protocol):
 
     def obey(self, order: Expect | Forget) -> list[Awaiting]: ...
 
-    def work(self) -> list[Landed]:
+    def work(self) -> Sequence[Landed | Dropped]:
         """A bounded amount."""
 
 
@@ -58,14 +58,13 @@ class Idle:
     def obey(self, order: Expect | Forget) -> list[Awaiting]:
         raise ProtocolError("this worker is not of a decode instance")
 
-    def work(self) -> list[Landed]:
+    def work(self) -> Sequence[Landed | Dropped]:
         return []
 
 
 @dataclass(slots=True)
 class _Outgoing:
     shipment: Shipment
-    trace: TraceContext
     done: int = 0
     dropped: bool = False
 
@@ -89,22 +88,26 @@ class Shipper(Idle):
             self._rows.pop(slot, None)
         for admit in plan.admit:
             for shipment in admit.shipments:
-                self._rows[admit.slot] = _Outgoing(shipment, admit.trace)
+                self._rows[admit.slot] = _Outgoing(shipment)
         for chunk in plan.chunks:
             if (row := self._rows.get(chunk.slot)) and not row.dropped:
                 done, row.done = row.done, chunk.start + chunk.width
                 for group, positions in row.shipment.ranges(done, row.done):
                     self._pack(row, chunk.slot, group, positions)
 
-    def work(self) -> list[Landed]:
-        self._sender.tidy()
+    def work(self) -> Sequence[Landed | Dropped]:
+        self._send_ready()
+        for loss in (losses := self._sender.losses()):
+            log.error("A transfer is dropped", reason=loss.reason)
+            for row in (*self._rows.values(), *(packed[0] for packed in self._packed)):
+                row.dropped |= row.shipment.key == loss.key
+        return losses
+
+    def _send_ready(self) -> None:
         while self._packed and self._packed[0][-1].query():
             row, to, parcel, payload, _ = self._packed.popleft()
-            if not row.dropped and not self._sender.send(to, parcel, payload):
-                row.dropped = True
-                place = {"host": to.host, "port": to.port, **trace_id(row.trace)}
-                log.error("A decode instance takes no KV, so a transfer is dropped", **place)
-        return []
+            if not row.dropped:
+                self._sender.send(to, parcel, payload)
 
     def _pack(self, row: _Outgoing, slot: int, group: int, positions: range) -> None:
         destinations, seat = row.shipment.destinations, self._seat
@@ -114,6 +117,8 @@ class Shipper(Idle):
                 some = range(start, min(start + share.most_tokens, positions.stop))
                 parcel = Parcel(row.shipment.key, *seat, group, some.start, some.stop)
                 self._packed.append((row, to, parcel, *self._packer.pack(share, group, slot, some)))
+                while len(self._packed) > PACKED_PARCELS:
+                    self._send_ready()
 
 
 @dataclass(slots=True)
@@ -141,7 +146,7 @@ class Lander(Idle):
         self._incoming[order.key] = _Incoming(order)
         return [Awaiting(order.key, self._seat.rank, self._at)]
 
-    def work(self) -> list[Landed]:
+    def work(self) -> Sequence[Landed | Dropped]:
         landed, deadline = [], time.monotonic() + LANDING_S
         while time.monotonic() < deadline and (arrived := self._receiver.receive()):
             ((parcel, payload),) = arrived

@@ -7,11 +7,10 @@ time is used again, so the reader checks its stamp after the bytes.
 
 import os
 import secrets
-import threading
 import time
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import structlog
@@ -19,16 +18,15 @@ import zmq
 
 from outrider.errors import UserError
 from outrider.protocol.codec import ProtocolError, decode, encode
-from outrider.protocol.handover import Parcel, Staged
+from outrider.protocol.handover import Dropped, Parcel, Staged
 from outrider.protocol.settings import Endpoint
 from outrider.protocol.shipments import Destination
-from outrider.protocol.sockets import Socket, host_towards, readable, tcp_address, wait_for_any
+from outrider.protocol.sockets import host_towards, tcp_address
+from outrider.worker.handover.links import PLACES, Inlet, Links
 from outrider.worker.handover.packing import PARCEL_BYTES
-from outrider.worker.handover.transport import STALL_S
-from outrider.worker.handover.zeromq import RECEIVED_PARCELS, Links, listen, next_parcel
 from outrider.worker.transfers import Array
 
-PLACES = 16
+READ_S = 5
 STAMP_BYTES = 8
 
 log = structlog.get_logger()
@@ -39,7 +37,7 @@ class _Engines:
 
     def __init__(self, devices: str, memory: Array) -> None:
         self._rdma = bool(devices) or any(Path("/sys/class/infiniband").glob("*"))
-        usual = {"MC_LOG_LEVEL": "ERROR", "MC_TRANSFER_TIMEOUT": str(STALL_S)}
+        usual = {"MC_LOG_LEVEL": "ERROR", "MC_TRANSFER_TIMEOUT": str(READ_S)}
         for name, value in (usual | ({} if self._rdma else {"MC_FORCE_TCP": "1"})).items():
             os.environ.setdefault(name, value)
         try:
@@ -68,97 +66,50 @@ class _Engines:
         return self._open[host]
 
 
-class _Loan(NamedTuple):
-    place: int
-    to: Destination
-    since: float
-
-
 class MooncakeSender:
     def __init__(self, key: str, devices: str) -> None:
         self._places = np.zeros((PLACES, STAMP_BYTES + PARCEL_BYTES), np.uint8)
         self._engines = _Engines(devices, self._places)
-        self._links = Links(zmq.DEALER, key)
-        self._free = list(range(PLACES))
-        self._loans: dict[bytes, _Loan] = {}  # By stamp, oldest first.
+        self._links = Links(key)
 
-    def send(self, to: Destination, parcel: Parcel, payload: Array) -> bool:
+    def send(self, to: Destination, parcel: Parcel, payload: Array) -> None:
         try:
             _, session = self._engines.towards(tcp_address(to.host, to.port))
         except OSError as error:
-            log.warning("A destination cannot be reached", reason=str(error))
-            return False
-        if to in self._make_room():
-            return False
-        stamp = (number := 1 + secrets.randbits(62)).to_bytes(STAMP_BYTES, "little")
-        self._loans[stamp] = _Loan(index := self._free.pop(), to, time.monotonic())
-        place = self._places[index]
-        place[:STAMP_BYTES] = np.frombuffer(stamp, np.uint8)  # First, so the old one is void.
-        place[STAMP_BYTES:][: len(payload)] = payload
-        staged = Staged(session, place.ctypes.data, len(payload), number)
-        return self._links.send(to, encode(parcel), encode(staged))
+            self._links.lose(to, parcel.key, f"has no way there: {error}")
+            return
+        place, stamp = self._links.free_place(), 1 + secrets.randbits(62)
+        memory = self._places[place]
+        memory[:STAMP_BYTES].view("<u8")[0] = stamp  # First, so that the old one is void.
+        memory[STAMP_BYTES:][: len(payload)] = payload
+        staged = Staged(session, memory.ctypes.data, len(payload), stamp)
+        self._links.send(to, place, parcel, encode(staged))
 
-    def tidy(self) -> None:
-        self._links.tidy()
-
-    def _make_room(self) -> list[Destination]:
-        """Returns any destination that it had to give up on."""
-        while True:
-            for socket in self._links.sockets.values():
-                while readable(socket):
-                    if loan := self._loans.pop(socket.recv(), None):
-                        self._free.append(loan.place)
-            if self._free:
-                return []
-            oldest = next(iter(self._loans.values()))
-            if (left := oldest.since + STALL_S - time.monotonic()) <= 0:
-                stamps = [stamp for stamp, loan in self._loans.items() if loan.to == oldest.to]
-                self._free += [self._loans.pop(stamp).place for stamp in stamps]
-                self._links.close(oldest.to)
-                return [oldest.to]
-            wait_for_any(list(self._links.sockets.values()), left)
+    def losses(self) -> list[Dropped]:
+        return self._links.losses()
 
 
-class MooncakeReceiver:
-    def __init__(self, endpoint: Endpoint, devices: str) -> None:
+class _Reader:
+    def __init__(self, devices: str) -> None:
         self._buffer = np.zeros(STAMP_BYTES + PARCEL_BYTES, np.uint8)
         self._engines = _Engines(devices, self._buffer)
-        notes, self.port = listen(zmq.ROUTER, endpoint)
-        self.socket, passing = (notes.context.socket(kind) for kind in (zmq.PULL, zmq.PUSH))
-        self.socket.rcvhwm = passing.sndhwm = RECEIVED_PARCELS
-        self.socket.bind("inproc://parcels")
-        passing.connect("inproc://parcels")
-        threading.Thread(target=self._fetch, args=(notes, passing), daemon=True).start()
+        self._shunned = "", 0.0  # Each read from a dead sender would take its whole time-out.
 
-    def receive(self) -> list[tuple[Parcel, Array]]:
-        return next_parcel(self.socket)
-
-    def _fetch(self, notes: Socket, passing: Socket) -> None:
-        failed = ""  # Each read from a dead sender would take its whole time-out.
-        while True:
-            route, *frames = notes.recv_multipart()
-            try:
-                if len(frames) != 2 or not isinstance(staged := decode(frames[1]), Staged):
-                    raise ProtocolError("it is no staged parcel")
-                if staged.session == failed and readable(notes):
-                    continue
-                failed = staged.session
-                payload, failed = self._read(staged), ""
-            except (ProtocolError, OSError) as error:
-                log.warning("Dropped a parcel", reason=str(error))
-                continue
-            notes.send_multipart([route, self._buffer[:STAMP_BYTES].tobytes()])
-            passing.send_multipart([frames[0], payload.data], copy=True)
-
-    def _read(self, staged: Staged) -> Array:
-        if staged.size > PARCEL_BYTES:
-            raise ProtocolError("it is too large")
-        engine, own = self._engines.towards(f"tcp://{staged.session}")[0], self._buffer.ctypes.data
+    def __call__(self, body: zmq.Frame) -> zmq.Frame:
+        if not isinstance(staged := decode(body.bytes), Staged) or staged.size > PARCEL_BYTES:
+            raise ProtocolError("it is no staged parcel")
+        session, own = staged.session, self._buffer.ctypes.data
+        if session == self._shunned[0] and time.monotonic() < self._shunned[1]:
+            raise OSError(f"reading from {session} failed just now")
+        engine, _ = self._engines.towards(f"tcp://{session}")
         for offset, size in ((STAMP_BYTES, staged.size), (0, STAMP_BYTES)):
-            if engine.transfer_sync_read(
-                staged.session, own + offset, staged.address + offset, size
-            ):
-                raise OSError(f"reading from {staged.session} failed")
-        if int.from_bytes(self._buffer[:STAMP_BYTES].tobytes(), "little") != staged.stamp:
-            raise OSError(f"{staged.session} had given up on it")
-        return self._buffer[STAMP_BYTES:][: staged.size]
+            if engine.transfer_sync_read(session, own + offset, staged.address + offset, size):
+                self._shunned = session, time.monotonic() + 1
+                raise OSError(f"reading from {session} failed")
+        if self._buffer[:STAMP_BYTES].view("<u8")[0] != staged.stamp:
+            raise OSError(f"{session} had given up on it")
+        return zmq.Frame(self._buffer[STAMP_BYTES:][: staged.size].tobytes())
+
+
+def mooncake_receiver(endpoint: Endpoint, devices: str) -> Inlet:
+    return Inlet(endpoint, _Reader(devices))

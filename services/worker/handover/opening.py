@@ -1,5 +1,6 @@
 """From settings to a courier and its transport."""
 
+import socket
 from collections.abc import Callable
 from typing import assert_never
 
@@ -9,10 +10,10 @@ from outrider.protocol.settings import DecodeMode, Endpoint, PrefillMode, Transp
 from outrider.protocol.shipments import Destination
 from outrider.protocol.sockets import host_towards, tcp_address
 from outrider.worker.handover.couriers import Courier, Idle, Lander, Shipper
-from outrider.worker.handover.mooncake import MooncakeReceiver, MooncakeSender
+from outrider.worker.handover.mooncake import MooncakeSender, mooncake_receiver
 from outrider.worker.handover.packing import Packer, Seat
 from outrider.worker.handover.transport import Receiver, Sender
-from outrider.worker.handover.zeromq import ZmqReceiver, ZmqSender
+from outrider.worker.handover.zeromq import ZmqSender, zmq_receiver
 
 
 def open_courier(context: ServiceContext) -> Callable[[Packer], Courier]:
@@ -45,8 +46,8 @@ def open_sender(transport: Transport, key: str) -> Sender:
 
 def open_receiver(transport: Transport, endpoint: Endpoint) -> Receiver:
     if transport.backend == "mooncake":
-        return MooncakeReceiver(endpoint, transport.ib_devices)
-    return ZmqReceiver(endpoint)
+        return mooncake_receiver(endpoint, transport.ib_devices)
+    return zmq_receiver(endpoint)
 
 
 def _hosts(context: ServiceContext, mode: DecodeMode) -> tuple[str, str]:
@@ -57,4 +58,4 @@ def _hosts(context: ServiceContext, mode: DecodeMode) -> tuple[str, str]:
     if mode.on_loopback:
         return "127.0.0.1", "127.0.0.1"
     # A prefill instance's name may not resolve yet, so the route to it is not known.
-    return "::" if any("[" in url for url in mode.prefill_urls) else "0.0.0.0", ""
+    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0", ""

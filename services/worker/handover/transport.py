@@ -2,20 +2,18 @@
 
 from typing import Protocol
 
-from outrider.protocol.handover import Parcel
+from outrider.protocol.handover import Dropped, Parcel
 from outrider.protocol.shipments import Destination
 from outrider.protocol.sockets import Socket
 from outrider.worker.transfers import Array
 
-STALL_S = 5  # The longest that a destination which takes nothing may hold up a prefill worker.
-
 
 class Sender(Protocol):
-    def send(self, to: Destination, parcel: Parcel, payload: Array) -> bool:
-        """Takes the payload over, and waits only if much is queued. False if it was dropped."""
+    def send(self, to: Destination, parcel: Parcel, payload: Array) -> None:
+        """Takes the payload over, and waits, for a bounded time, only if much is on its way."""
 
-    def tidy(self) -> None:
-        """Lets go of destinations that have been idle for long, and of what they did not take."""
+    def losses(self) -> list[Dropped]:
+        """Since the last call. Every parcel either arrives or shows here before long."""
 
 
 class Receiver(Protocol):
