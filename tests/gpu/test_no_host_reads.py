@@ -10,7 +10,9 @@ triton = pytest.importorskip("triton")
 
 from ops.gpu.offline import TARGETS, drafting_flags  # noqa: E402
 from outrider.errors import UserError  # noqa: E402
+from outrider.protocol.base import int32  # noqa: E402
 from outrider.selftest.checkpoints import TINY, write_description  # noqa: E402
+from outrider.worker.handover.packing import Seat  # noqa: E402
 from outrider.worker.kernels.interface import Recording  # noqa: E402
 from outrider.worker.kernels.reference.backend import ReferenceKernels  # noqa: E402
 from outrider.worker.kernels.triton import backend, platforms  # noqa: E402
@@ -55,6 +57,20 @@ def test_the_host_never_waits_inside_a_step(tmp_path, family, kind, graphs):
     assert guard.seen["copies"] > 100
     assert any(plan.header.replay for plan in engine.plans) == (not graphs)
     assert (platform.recorded, platform.launched) == at_start, "start-up left something to do"
+
+
+@pytest.mark.parametrize("family", ["llama", "glm_moe_dsa"])
+def test_nor_while_kv_leaves_or_lands(tmp_path, family):
+    flags = "--load-format", "dummy", "--kv-cache-dtype", "fp8", "--disable-cuda-graph"
+    kernels = backend.TritonKernels(Checked(), torch.bfloat16)
+    packer = gpu_engine(
+        kernels, write_description(tmp_path, TINY[family]), *flags
+    ).runner.real.packer
+    with guarded() as guard:
+        share = packer.share(0, *[Seat(0, 1)] * 3)
+        payload, _ = packer.pack(share, 0, 1, range(3, 40))
+        packer.unpack(share, int32([4, 2, 9]), range(37), payload)
+    assert guard.seen["copies"] == 3
 
 
 @pytest.mark.parametrize(
