@@ -37,14 +37,16 @@ from outrider.protocol.handover import (
 )
 from outrider.protocol.outputs import Text, Tokens
 from outrider.protocol.profiles import Profiled, StartProfile, StopProfile
-from outrider.protocol.requests import Abort, AbortNamed, Flush, Stop, Submit
+from outrider.protocol.requests import Abort, AbortNamed, Flush, Pause, Stop, Submit
 from outrider.protocol.status import Beat, Query, QueryRecent, Recent, Status, Tally
+from outrider.protocol.steering import Discard, Prepare, Prepared
 from outrider.protocol.steps import Plan, Result, Trim
 
 Message = (
     Hello | Welcome | Refused | Enquiry | Briefing
     | Listening | Detokenizers | Arrived | Meet | Ready
-    | Submit | Abort | AbortNamed | Stop | Flush
+    | Submit | Abort | AbortNamed | Stop | Flush | Pause
+    | Prepare | Prepared | Discard
     | Plan | Result | Trim | Tokens | Text
     | Beat | Tally | Query | Status | QueryRecent | Recent
     | CountExperts | ExpertLoad | Place | QueryExperts | ExpertReport

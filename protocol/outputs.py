@@ -15,6 +15,7 @@ from outrider.protocol.base import (
     total,
 )
 from outrider.protocol.handover import Transferred
+from outrider.protocol.markup import Part
 from outrider.protocol.requests import Delivered, OutputRules
 from outrider.protocol.scores import Scores
 
@@ -140,6 +141,7 @@ class Usage(Record, frozen=True):
     drafted: Count
     accepted: Count
     transferred_tokens: Count
+    reasoning_tokens: Count
 
 
 class StageName(StrEnum):
@@ -166,6 +168,7 @@ class Stage(Record, frozen=True):
 class Delta(Record, frozen=True):
     key: Count
     text: str
+    parts: tuple[Part, ...]  # Empty unless the rules have a markup.
     token_ids: tuple[Count, ...]
     logprobs: tuple[Logprob, ...]  # Empty unless the rules ask for them.
     draft_marks: tuple[bool, ...]  # Likewise.

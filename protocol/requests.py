@@ -14,8 +14,10 @@ from outrider.protocol.base import (
     TraceContext,
     check_columns,
 )
+from outrider.protocol.markup import Markup
 from outrider.protocol.scores import MAX_TOP_LOGPROBS
-from outrider.protocol.shipments import Handover
+from outrider.protocol.shipments import Handover, Local
+from outrider.protocol.steering import Steering
 
 
 class Sampling(Record, frozen=True):
@@ -38,10 +40,19 @@ class OutputRules(Record, frozen=True):
     max_new_tokens: Count
     stop_token_ids: tuple[Count, ...]
     stop_strings: tuple[Annotated[str, Meta(min_length=1)], ...]
+    stop_patterns: tuple[str, ...]  # In RE2's syntax. A match stays in the text.
     keep_stop: bool
     skip_special_tokens: bool
     logprobs: bool
     draft_marks: bool  # Whether each token was an accepted draft.
+    markup: Markup
+
+    @staticmethod
+    def plain(max_new_tokens: int, stop_token_ids: tuple[int, ...]) -> "OutputRules":
+        """For tools that drive the scheduler's core themselves."""
+        return OutputRules(
+            max_new_tokens, stop_token_ids, (), (), False, True, True, False, Markup.none()
+        )
 
 
 class Delivered(Record, frozen=True):
@@ -66,10 +77,13 @@ class Submit(Tagged, frozen=True):
     prompt: Int32
     score_from: Positive  # Prompt tokens from here on get logprobs: none at the prompt's length.
     sampling: Sampling
+    steering: Steering
     rules: OutputRules
     delivered: Delivered
     dp_groups: Annotated[tuple[Count, ...], Meta(min_length=1)]  # The groups that may serve it.
     cache_salt: str
+    user: str  # Users of one priority get equal shares of the slots.
+    priority: int  # The highest is admitted first.
     handover: Handover
     trace: TraceContext
 
@@ -77,6 +91,12 @@ class Submit(Tagged, frozen=True):
         check_columns(len(self.prompt), np.int32, prompt=self.prompt)
         if self.score_from > len(self.prompt):
             raise ValueError("score_from lies past the prompt")
+
+    @staticmethod
+    def plain(key: int, prompt: Int32, sampling: Sampling, rules: OutputRules) -> "Submit":
+        """Likewise for tools, on one DP group."""
+        request = prompt, len(prompt), sampling, Steering.none(), rules, Delivered.nothing()
+        return Submit(key, str(key), 0, 0, *request, (0,), "", "", 0, Local(), {})
 
 
 class Abort(Tagged, frozen=True):
@@ -99,3 +119,9 @@ class Stop(Tagged, frozen=True):
 
 class Flush(Tagged, frozen=True):
     """Forget every cached prefix."""
+
+
+class Pause(Tagged, frozen=True):
+    """While paused, requests keep their places and no step starts."""
+
+    paused: bool

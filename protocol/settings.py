@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from outrider.protocol.drafters import DrafterSpec, Speculation
+from outrider.protocol.markup import ReasoningName, ToolsName
 from outrider.protocol.models import DType, ModelSpec
 from outrider.protocol.topology import Topology
 
@@ -96,6 +97,8 @@ class Settings(Struct, frozen=True):
     tokenizer_folder: str
     served_model_name: str
     chat_template: str  # Jinja source; empty for a model that cannot chat.
+    tool_call_parser: ToolsName
+    reasoning_parser: ReasoningName
     eos_token_ids: tuple[int, ...]
     sampling_defaults: SamplingDefaults
     load_format: Literal["safetensors", "dummy"]
@@ -110,6 +113,9 @@ class Settings(Struct, frozen=True):
 
     host: str
     port: int
+    uds: str  # If not empty, this Unix socket takes their place.
+    allowed_origins: tuple[str, ...]
+    schedule_low_priority_values_first: bool
     stream_interval: int
     incremental_streaming_output: bool
     max_queued_requests: int

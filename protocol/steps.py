@@ -19,6 +19,7 @@ from outrider.protocol.base import (
 from outrider.protocol.requests import Sampling
 from outrider.protocol.scores import Scores
 from outrider.protocol.shipments import Shipment
+from outrider.protocol.steering import Steering
 
 
 class Pass(Record, frozen=True):
@@ -54,6 +55,7 @@ class Admit(Record, frozen=True):
     transferred: Count  # Of the cached positions, those that a prefill instance sent.
     shipments: tuple[Shipment, ...]  # At most one: each chunk's KV then leaves after its step.
     sampling: Sampling
+    steering: Steering
     trace: TraceContext
 
     def __post_init__(self) -> None:

@@ -14,6 +14,7 @@ from random import Random
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from outrider import logs
 from outrider.config.arguments import parse
@@ -22,10 +23,9 @@ from outrider.config.resolve import resolve
 from outrider.protocol.base import int32
 from outrider.protocol.codec import Message, decode, encode
 from outrider.protocol.control import CacheGroups, Capacity, FullCache, Process, Role
-from outrider.protocol.requests import Delivered, OutputRules, Sampling, Submit
+from outrider.protocol.requests import OutputRules, Sampling, Submit
 from outrider.protocol.scores import Scores
 from outrider.protocol.settings import Settings
-from outrider.protocol.shipments import Local
 from outrider.protocol.steps import Plan, Result
 from outrider.scheduler.core import Core
 from outrider.scheduler.limits import Limits
@@ -134,23 +134,9 @@ def step_times(settings: Settings, steps: int, turnover: bool) -> list[float]:
 
 def _request(key: int, groups: int, random: Random, tokens: int) -> Submit:
     prompt = int32(random.choices(range(1000), k=random.randint(*PROMPT_TOKENS)))
-    rules = OutputRules(tokens, (2,), (), False, True, False, False)
-    sampling, anywhere = Sampling(key, 1, 1, 1, 0, 1, 0, 0, 0), tuple(range(groups))
-    return Submit(
-        key,
-        "",
-        0,
-        0,
-        prompt,
-        len(prompt),
-        sampling,
-        rules,
-        Delivered.nothing(),
-        anywhere,
-        "",
-        Local(),
-        {},
-    )
+    rules = replace(OutputRules.plain(tokens, (2,)), logprobs=False)
+    submit = Submit.plain(key, prompt, Sampling(key, 1, 1, 1, 0, 1, 0, 0, 0), rules)
+    return replace(submit, dp_groups=tuple(range(groups)))
 
 
 def _settings(groups: int, flags: Sequence[str]) -> Settings:

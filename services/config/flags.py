@@ -80,6 +80,31 @@ MODEL_OVERRIDES = Flag(
 CHAT_TEMPLATE = Flag(
     "--chat-template", text, "the checkpoint's", "A Jinja file, or the template's own text."
 )
+TOOL_CALL_PARSER = Flag(
+    "--tool-call-parser",
+    one_of(
+        *("auto", "none", "hermes", "llama", "mimo", "glm", "deepseek_v3", "deepseek_v32"),
+        **dict.fromkeys(("qwen", "qwen25"), "hermes"),
+        **dict.fromkeys(("llama3", "llama3_json"), "llama"),
+        **dict.fromkeys(("qwen3_coder", "qwen3_xml"), "mimo"),
+        **dict.fromkeys(("glm45", "glm47"), "glm"),
+        **dict.fromkeys(("deepseekv3", "deepseekv31", "deepseek_v31"), "deepseek_v3"),
+        deepseekv32="deepseek_v32",
+    ),
+    "the checkpoint's",
+    "`hermes` (also `qwen`), `llama`, `mimo`, `glm`, `deepseek_v3`, `deepseek_v32` or `none`.",
+)
+REASONING_PARSER = Flag(
+    "--reasoning-parser",
+    one_of(
+        *("auto", "none", "think", "always_think"),
+        **dict.fromkeys(("qwen3", "mimo", "glm45", "glm47", "deepseek-v3", "deepseek_v3"), "think"),
+        **dict.fromkeys(("deepseek-r1", "deepseek_r1", "qwen3-thinking"), "always_think"),
+    ),
+    "the checkpoint's",
+    "`think` (also `qwen3`, `mimo`, `glm45`, `deepseek-v3`), `always_think` (`deepseek-r1`) or "
+    "`none`.",
+)
 SAMPLING_DEFAULTS = Flag(
     "--sampling-defaults --generation-config",
     one_of("model", "openai", auto="model", vllm="openai"),
@@ -95,6 +120,23 @@ RANDOM_SEED = Flag(
 
 HOST = Flag("--host", text, "127.0.0.1", "Address to listen on.")
 PORT = Flag("--port", integer(0, 65535), "30000", "HTTP port; 0 picks a free one.")
+UDS = Flag("--uds", text, "none", "A Unix socket to listen on instead.")
+CERTIFICATE = Flag("--ssl-certfile", text, "none", "Serve HTTPS with this PEM certificate chain.")
+PRIVATE_KEY = Flag("--ssl-keyfile", text, "in the certificate's file", "Its private key.")
+KEY_PASSWORD = Flag("--ssl-keyfile-password", values.secret, "none", "That key's password.")
+CLIENT_AUTHORITIES = Flag(
+    "--ssl-ca-certs", text, "none", "Clients must have a certificate that one of these has signed."
+)
+ALLOWED_ORIGINS = Flag(
+    "--allowed-origins",
+    values.origins,
+    "`*`",
+    "Web origins whose pages may call the model: a JSON list, or commas between. `[]` is none.",
+    "several",
+)
+LOW_PRIORITY_FIRST = switch(
+    "--schedule-low-priority-values-first", "The lowest `priority` goes first, as in vLLM."
+)
 STREAM_INTERVAL = Flag("--stream-interval", integer(1), "1", "Tokens to gather for each event.")
 INCREMENTAL_STREAMING = switch(
     "--incremental-streaming-output", "`/generate` events carry only what is new."
@@ -103,10 +145,13 @@ MAX_QUEUED_REQUESTS = Flag(
     "--max-queued-requests --max-num-queued-reqs",
     integer(0, 32768),
     "4096",
-    "Requests that may wait beyond the running limit, in each tokenizer; more get 503.",
+    "Requests that may wait beyond the running limit, in each tokenizer; more get 429 or 503.",
 )
 API_KEY = Flag(
-    "--api-key", values.secret, "none", "A bearer token for every route but health and metrics."
+    "--api-key",
+    values.secret,
+    "none",
+    "A bearer token or `x-api-key` for all but health and metrics.",
 )
 
 TOKENIZERS = Flag(
@@ -489,15 +534,19 @@ PROFILE_DIR = Flag(
 )
 
 # No message may show their values.
-SECRETS = API_KEY, CLUSTER_KEY, PREFILL_URL  # One that is refused may hold a password.
+SECRETS = API_KEY, CLUSTER_KEY, KEY_PASSWORD, PREFILL_URL  # A URL may hold a password.
 
 SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
     "Model": (
         MODEL_PATH, TOKENIZER_PATH, REVISION, SERVED_MODEL_NAME, LOAD_FORMAT, DTYPE, QUANTIZATION,
-        CONTEXT_LENGTH, MODEL_OVERRIDES, EXTERNAL_MODEL_PACKAGE, CHAT_TEMPLATE, SAMPLING_DEFAULTS,
-        RANDOM_SEED,
+        CONTEXT_LENGTH, MODEL_OVERRIDES, EXTERNAL_MODEL_PACKAGE, CHAT_TEMPLATE, TOOL_CALL_PARSER,
+        REASONING_PARSER, SAMPLING_DEFAULTS, RANDOM_SEED,
     ),
-    "HTTP": (HOST, PORT, STREAM_INTERVAL, INCREMENTAL_STREAMING, MAX_QUEUED_REQUESTS, API_KEY),
+    "HTTP": (
+        HOST, PORT, UDS, STREAM_INTERVAL, INCREMENTAL_STREAMING, MAX_QUEUED_REQUESTS,
+        LOW_PRIORITY_FIRST, API_KEY, ALLOWED_ORIGINS, CERTIFICATE, PRIVATE_KEY, KEY_PASSWORD,
+        CLIENT_AUTHORITIES,
+    ),
     "Services": (TOKENIZERS, DETOKENIZERS, DETOKENIZER_PORT, HEALTH_PORT, HEALTH_TIMEOUT),
     "Kernels": (
         DEVICE, BASE_GPU_ID, KERNEL_BACKEND, DETERMINISTIC, CPU_THREADS, DISABLE_GRAPHS,

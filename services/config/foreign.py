@@ -18,6 +18,14 @@ def _only(name: str, reason: str) -> Callable[[str], str]:
 
 _EXACT = "a draft must be the model's own token, so that no answer changes"
 
+SCHEDULE_POLICY = Flag(
+    "--schedule-policy --scheduling-policy",
+    one_of("fcfs", "lpm", "priority"),
+    "",
+    "Requests start by priority, share and arrival, and a common prefix is computed once. "
+    "`priority` turns on `--schedule-low-priority-values-first`.",
+)
+
 # Flags of other servers that change nothing here. Each one's help is logged when it is given.
 EQUIVALENT: tuple[Flag[Any], ...] = (
     switch("--trust-remote-code", "Models are built in, and a checkpoint's code is never run."),
@@ -50,12 +58,10 @@ EQUIVALENT: tuple[Flag[Any], ...] = (
         )
         for kind in ("single", "acc")
     ),
-    Flag(
-        "--schedule-policy --scheduling-policy",
-        one_of("fcfs", "lpm"),
-        "",
-        "Requests start in order of arrival, and a common prefix is computed once.",
-    ),
+    SCHEDULE_POLICY,
+    switch("--enable-priority-scheduling", "A request's `priority` always counts."),
+    switch("--enable-auto-tool-choice", "Calls are parsed whenever a request has tools."),
+    Flag("--grammar-backend", text, "", "Structured output always uses llguidance."),
     Flag(
         "--pp-size --pipeline-parallel-size --pp -pp",
         _only("1", "there are no pipeline stages; --tp-size can span hosts"),
@@ -85,8 +91,7 @@ REFUSED: Mapping[str, str] = {
         --speculative-token-map""",
     "use --disaggregation-mode and --prefill-url, which need no router": "--kv-transfer-config",
     "there is one key, --api-key, for every route": "--admin-api-key",
-    "tool calls, reasoning and structured output are not parsed or enforced": """
-        --tool-call-parser --enable-auto-tool-choice --reasoning-parser --grammar-backend
+    "llguidance is always used, and --reasoning-parser names the reasoning's markup": """
         --structured-outputs-config""",
     "a stalled step is reported by /health, not restarted": "--watchdog-timeout",
     "choose the GPU with --base-gpu-id or CUDA_VISIBLE_DEVICES": "--device-ids",

@@ -112,6 +112,8 @@ def describe(args: Arguments, machine: Machine) -> Settings:
         tokenizer_folder=str(tokenizer_folder),
         served_model_name=args.get(flags.SERVED_MODEL_NAME, source),
         chat_template=template,
+        tool_call_parser="none",
+        reasoning_parser="none",
         eos_token_ids=generation.eos_token_ids(model.vocab_size, config, generation_config),
         sampling_defaults=generation.sampling_defaults(obeyed, model.vocab_size),
         load_format=load_format,

@@ -32,6 +32,8 @@ _OWN: Mapping[Role, tuple[Flag[Any], ...]] = {
         flags.PORT, flags.INCREMENTAL_STREAMING, flags.MAX_QUEUED_REQUESTS, flags.API_KEY,
         flags.TOKENIZERS, flags.LOG_REQUESTS, flags.METRICS_PREFIX, flags.ENABLE_TRACE,
         flags.OTLP_ENDPOINT, flags.OTLP_SERVICE_NAME, flags.TRACE_SAMPLE_RATIO, flags.TRACE_PROMPTS,
+        flags.UDS, flags.ALLOWED_ORIGINS, flags.LOW_PRIORITY_FIRST, flags.CERTIFICATE,
+        flags.PRIVATE_KEY, flags.KEY_PASSWORD, flags.CLIENT_AUTHORITIES,
     ),
     Role.SCHEDULER: (flags.DECODE_LOG_INTERVAL, flags.CHECK_INVARIANTS),
     Role.DETOKENIZER: (flags.STREAM_INTERVAL, flags.DETOKENIZERS, flags.DETOKENIZER_PORT),
@@ -56,6 +58,11 @@ def service_fields(args: Arguments) -> dict[str, Any]:
     return {
         "host": args.get(flags.HOST, "127.0.0.1"),
         "port": args.get(flags.PORT, 30000),
+        "uds": str(user_path(uds).absolute()) if (uds := args.get(flags.UDS, "")) else "",
+        "allowed_origins": args.get(flags.ALLOWED_ORIGINS, ("*",)),
+        "schedule_low_priority_values_first": args.get(
+            flags.LOW_PRIORITY_FIRST, args.get(foreign.SCHEDULE_POLICY, "") == "priority"
+        ),
         "stream_interval": args.get(flags.STREAM_INTERVAL, 1),
         "incremental_streaming_output": args.get(flags.INCREMENTAL_STREAMING, False),
         "max_queued_requests": args.get(flags.MAX_QUEUED_REQUESTS, 4096),

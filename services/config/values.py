@@ -54,6 +54,20 @@ def urls(value: str) -> dict[str, bool]:
     return found
 
 
+def origins(value: str) -> tuple[str, ...]:
+    """As browsers send them: in lower case, and without a path."""
+    found = [part.lower().removesuffix("/") for part in re.findall(r"[^\s,\"']+", _unlisted(value))]
+    pattern = r"\*|[a-z][a-z0-9+.-]*://(\[[0-9a-f:.]+\]|[\w.-]+)(:\d{1,5})?"
+    if not value.strip() or not all(re.fullmatch(pattern, part, re.A) for part in found):
+        raise ValueError("expected *, [] or origins such as https://example.com")
+    return tuple(found)
+
+
+def _unlisted(value: str) -> str:
+    value = value.strip()
+    return value[1:-1] if value.startswith("[") and value.endswith("]") else value
+
+
 def boolean(value: str) -> bool:
     others = {"yes": True, "no": False, "on": True, "off": False, "1": True, "0": False}
     return choice({"true": True, "false": False}, **others)(value)

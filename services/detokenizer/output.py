@@ -96,10 +96,11 @@ class Output:
             self.drafted,
             self.accepted,
             self.transferred,
+            0,
         )
         new = tuple(self._token_ids), tuple(self._logprobs), tuple(self._draft_marks)
         scored = tuple(self._prompt_logprobs)
-        delta = Delta(admitted.key, self._text, *new, scored, usage, self.state, tuple(stages))
+        delta = Delta(admitted.key, self._text, (), *new, scored, usage, self.state, tuple(stages))
         self._text, self._token_ids, self._logprobs = "", [], []
         self._draft_marks, self._prompt_logprobs = [], []
         return delta

@@ -181,6 +181,7 @@ class Group:
             transferred=transferred,
             shipments=(handover,) if isinstance(handover, Shipment) else (),
             sampling=submit.sampling,
+            steering=submit.steering,
             trace=submit.trace,
         )
 

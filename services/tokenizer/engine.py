@@ -20,6 +20,7 @@ from outrider.protocol.profiles import Profiled
 from outrider.protocol.requests import Abort, AbortNamed, Delivered, Submit
 from outrider.protocol.shipments import Handover, Shipment
 from outrider.protocol.status import Query, Recent, Status
+from outrider.protocol.steering import Steering
 from outrider.tokenizer.errors import ApiError, invalid
 from outrider.tokenizer.generation import Choice, Generation
 from outrider.tokenizer.handover.prefills import open_prefills
@@ -144,6 +145,9 @@ class Engine:
             prompt=job.prompt.tokens,
             score_from=job.prompt.score_from,
             sampling=job.sampling,
+            steering=Steering.none(),
+            user="",
+            priority=0,
             rules=job.rules,
             delivered=Delivered.nothing(),
             dp_groups=groups,
@@ -195,7 +199,7 @@ class Engine:
                 self.send(Abort(choice.submit.key))
 
     def _fail(self, choice: Choice, reason: str) -> None:
-        delta = Delta(choice.submit.key, "", (), (), (), (), choice.usage, Failed(reason), ())
+        delta = Delta(choice.submit.key, "", (), (), (), (), (), choice.usage, Failed(reason), ())
         self._deliver(delta, time.monotonic())
 
     def _forget(self, key: int) -> Choice:

@@ -39,7 +39,7 @@ class Choice:
         self.started = self.first_token = self.last_token = time.monotonic()  # Until there is one.
         self.stages: Sequence[Stage] = ()
         self.state: State = Running()
-        self.usage = Usage(0, 0, 0, 0, 0, 0, 0, 0)
+        self.usage = Usage(0, 0, 0, 0, 0, 0, 0, 0, 0)
         self.prompt_logprobs: list[Logprob] = []
         self._generation = generation
         self._texts: list[str] = []

@@ -8,6 +8,7 @@ from typing import Annotated, TypeVar
 from msgspec import Meta, Struct
 
 from outrider.protocol.base import Int32
+from outrider.protocol.markup import Markup
 from outrider.protocol.requests import OutputRules, Sampling
 from outrider.protocol.scores import MAX_TOP_LOGPROBS
 from outrider.protocol.settings import Settings
@@ -107,6 +108,8 @@ class JobMaker:
             max_new_tokens=self._new_tokens(prompt, length),
             stop_token_ids=(*fields.stop_token_ids, *(() if fields.ignore_eos else self._eos_ids)),
             stop_strings=tuple(filter(None, stops)),
+            stop_patterns=(),
+            markup=Markup.none(),
             keep_stop=fields.no_stop_trim or fields.include_stop_str_in_output,
             skip_special_tokens=fields.skip_special_tokens,
             logprobs=top_logprobs is not None,

@@ -12,10 +12,9 @@ from outrider.errors import UserError
 from outrider.protocol.base import int32
 from outrider.protocol.control import CacheGroups, Capacity
 from outrider.protocol.outputs import Closed, Failed, Tokens
-from outrider.protocol.requests import Delivered, OutputRules, Sampling, Submit
+from outrider.protocol.requests import OutputRules, Sampling, Submit
 from outrider.protocol.scores import MAX_TOP_LOGPROBS, Scores
 from outrider.protocol.settings import Settings
-from outrider.protocol.shipments import Local
 from outrider.scheduler.core import Core
 from outrider.scheduler.limits import Limits
 from outrider.training.workspace import Sample
@@ -65,7 +64,7 @@ class Answerer:
             return built._replace(drafter=self._recorder)
 
         self._settings = settings
-        self._rules = OutputRules(new_tokens, settings.eos_token_ids, (), False, False, True, False)
+        self._rules = OutputRules.plain(new_tokens, settings.eos_token_ids)
         self._kernels, groups = open_kernels(KernelChoice.of(settings, 0)), size_caches(settings)
         self._runner = load_runner(settings, self._kernels, groups, load=load)
         self._core = Core(Limits.of(settings, Capacity(groups, "", False)), epoch=0)
@@ -93,8 +92,7 @@ class Answerer:
     def ask(self, key: int, prompt: Sequence[int], temperature: float) -> None:
         vocab = self._settings.model.vocab_size
         sampling = Sampling(key, temperature, vocab, 1, 0.05, 1, 0, 0, min(MAX_TOP_LOGPROBS, vocab))
-        request = int32(prompt), len(prompt), sampling, self._rules, Delivered.nothing()
-        self._core.submit(Submit(key, "", 0, 0, *request, (0,), "", Local(), {}))
+        self._core.submit(Submit.plain(key, int32(prompt), sampling, self._rules))
         self._answers[key] = _Answer(prompt)
 
     def step(self) -> dict[int, Sample]:

@@ -9,11 +9,13 @@ from outrider.protocol import (
     control,
     experts,
     handover,
+    markup,
     outputs,
     profiles,
     requests,
     shipments,
     status,
+    steering,
     steps,
 )
 from outrider.protocol.base import int32
@@ -25,7 +27,10 @@ GOLDEN = Path(__file__).with_name(f"version{VERSION}.msgpack")
 TRACE = {"traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"}
 PROCESS = control.Process(control.Role.WORKER, 3, 4242)
 SAMPLING = requests.Sampling(2**62, 0.5, 40, 0.75, 0.125, 1.5, 0.25, -0.25, 2)
-RULES = requests.OutputRules(64, (2, 7), ("终", "\n\n"), False, True, True, True)
+MARKUP = markup.Markup("open", "glm", (markup.Tool("f", {"x": ("integer", "null")}),))
+RULES = requests.OutputRules(64, (2, 7), ("终", "\n\n"), ("a+",), False, True, True, True, MARKUP)
+STEERING = steering.Steering((3,), (-1.5,), 4, (2,), "start: /a+/", (5, 6))
+PARTS = markup.Reasoning("so"), markup.Content("é"), markup.Call("f", "{}")
 DELIVERED = requests.Delivered(int32([11, 12]), 5)
 SCORES = Scores(
     int32([5, 6, 7]),
@@ -38,12 +43,13 @@ WIDE = np.array([1, 2**40], np.int64)
 DESTINATION = shipments.Destination("10.0.0.3", 4002, True)
 SHIPMENT = shipments.Shipment(9, (DESTINATION,), (0, 1), 2)
 SUBMIT = requests.Submit(
-    9, "r", 1, 2, int32([1, 2, 3]), 1, SAMPLING, RULES, DELIVERED, (0, 1), "salt", SHIPMENT, TRACE
+    *(9, "r", 1, 2, int32([1, 2, 3]), 1, SAMPLING, STEERING, RULES, DELIVERED, (0, 1)),
+    *("salt", "user", -1, SHIPMENT, TRACE),
 )
 PLAN = steps.Plan(
     steps.Header(7, 8, 1, 1, 4, False, (steps.Pass((6, 0)), steps.Pass((3, 0))), TRACE),
     int32([4]),
-    (steps.Admit(1, 2, int32([1, 2, 3]), 3, 2, 1, 1, (SHIPMENT,), SAMPLING, TRACE),),
+    (steps.Admit(1, 2, int32([1, 2, 3]), 3, 2, 1, 1, (SHIPMENT,), SAMPLING, STEERING, TRACE),),
     (steps.Pages(int32([1]), int32([0]), int32([17])),),
     (steps.Chunk(1, 1, 2, 1, 1, True),),
     int32([2, 3]),
@@ -57,7 +63,7 @@ STATES = [
     outputs.Failed("why"),
 ]
 LOGPROBS = (outputs.Logprob(5, -0.5, ((5, -0.5), (9, -3.0))),)
-USAGE = outputs.Usage(1, 2, 3, 4, 5, 6, 7, 8)
+USAGE = outputs.Usage(1, 2, 3, 4, 5, 6, 7, 8, 9)
 COUNTS = int32([1, 2]), int32([0, 1]), int32([0, 1])
 GROUPS = control.CacheGroups(control.FullCache(100, 512), (control.WindowCache(9, 256, 129),))
 WORK = status.Work(1, 0.5, 2, 3, 4, 5, 6, (9, 8), (7, 1))
@@ -118,6 +124,10 @@ MESSAGES = [
     requests.Abort(9),
     requests.Stop(9),
     requests.Flush(),
+    requests.Pause(True),
+    steering.Prepare(1, "start: /a+/"),
+    steering.Prepared(1, 0, "why"),
+    steering.Discard("start: /a+/"),
     requests.AbortNamed("r"),
     PLAN,
     steps.Trim((int32([3, 4]),)),
@@ -139,7 +149,10 @@ MESSAGES = [
         *((STEP,), WIDE, *COUNTS, SCORES),
     ),
     outputs.Text(
-        tuple(outputs.Delta(9, "é", (5,), LOGPROBS, (True,), (), USAGE, s, STAGES) for s in STATES)
+        tuple(
+            outputs.Delta(9, "é", PARTS, (5,), LOGPROBS, (True,), (), USAGE, s, STAGES)
+            for s in STATES
+        )
     ),
 ]
 

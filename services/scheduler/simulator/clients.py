@@ -6,6 +6,7 @@ from random import Random
 from outrider.protocol.base import int32
 from outrider.protocol.requests import Delivered, OutputRules, Sampling, Submit
 from outrider.protocol.shipments import Destination, Fetch, Handover, Local, Shipment
+from outrider.protocol.steering import Steering
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.simulator.worker import (
     POISON_SEED,
@@ -77,7 +78,10 @@ def random_client(
         prompt=int32(prompt),
         score_from=score_from,
         sampling=Sampling(seed, 1.0, 1, 1.0, 0.0, 1.0, 0.0, 0.0, 0),
-        rules=OutputRules(most, stops, (), False, True, True, False),
+        rules=OutputRules.plain(most, stops),
+        steering=Steering.none(),
+        user=random.choice(["", "", "a", "b"]),
+        priority=random.choice([0, 0, 0, 1]),
         delivered=Delivered(int32(delivered), 0),
         dp_groups=groups if random.random() < 0.7 else (random.choice(groups),),
         cache_salt=random.choice(["", "", "", "salted"]),

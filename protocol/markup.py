@@ -1,0 +1,43 @@
+"""How an output is marked up, and the parts that it is parsed into."""
+
+from typing import Literal
+
+from outrider.protocol.base import Record, Tagged
+
+ReasoningName = Literal["none", "think", "always_think"]
+ToolsName = Literal["none", "hermes", "llama", "mimo", "glm", "deepseek_v3", "deepseek_v32"]
+
+
+class Tool(Record, frozen=True):
+    name: str
+    # The JSON types that each parameter may have, for markups whose values are untyped text.
+    types: dict[str, tuple[str, ...]]
+
+
+class Markup(Record, frozen=True):
+    # "open": the prompt has begun the reasoning. "possible": the output may begin with it.
+    reasoning: Literal["none", "possible", "open"]
+    tools_name: ToolsName
+    tools: tuple[Tool, ...]  # A call to any other is content.
+
+    @staticmethod
+    def none() -> "Markup":
+        return Markup("none", "none", ())
+
+
+class Reasoning(Tagged, frozen=True):
+    text: str
+
+
+class Content(Tagged, frozen=True):
+    text: str
+
+
+class Call(Tagged, frozen=True):
+    """It comes whole, since until its markup closes it may yet turn out to be content."""
+
+    name: str
+    arguments: str  # A JSON object.
+
+
+Part = Reasoning | Content | Call
