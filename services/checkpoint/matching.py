@@ -1,0 +1,71 @@
+"""The vocabulary as grammars see it, and the tokens that end an output."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from outrider.checkpoint.generation import special_tokens
+from outrider.checkpoint.vocabulary import Vocabulary
+from outrider.protocol.settings import Settings
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+
+def end_tokens(settings: Settings, vocabulary: Vocabulary) -> tuple[int, ...]:
+    """Chat models often name their end-of-turn token only in the tokenizer's files."""
+    names = special_tokens(Path(settings.tokenizer_folder))
+    named = vocabulary.tokenizer.token_to_id(names.get("eos_token", ""))
+    ends = set(settings.eos_token_ids)
+    if named is not None and named < settings.model.vocab_size:
+        ends.add(named)
+    return tuple(sorted(ends))
+
+
+def ll_tokenizer(vocabulary: Vocabulary, vocab_size: int, eos_ids: Sequence[int]) -> "LLTokenizer":
+    """A complete grammar allows only `eos_ids`. Raises ValueError if there are none."""
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    if not eos_ids:
+        raise ValueError("the model has no end token, so no grammar could end")
+    spelling = _Spelling(vocabulary, vocab_size, eos_ids)
+    return LLTokenizer(TokenizerWrapper(spelling), eos_token=list(eos_ids))
+
+
+class _Spelling:
+    """What llguidance asks of a tokenizer. A token without bytes is never allowed."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int, eos_ids: Sequence[int]) -> None:
+        self._tokenizer = vocabulary.tokenizer
+        self._special = {token for token in vocabulary.special_ids if token < vocab_size}
+        self._special.update(eos_ids)  # An output that ends shows no text for them.
+        self.eos_token_id = eos_ids[0]
+        self.special_token_ids = sorted(self._special)
+        self.tokens = [vocabulary.token_bytes(token) for token in range(vocab_size)]
+        for token in eos_ids:
+            self.tokens[token] = self.tokens[token] or f"<[{token}]>".encode()
+        self._plain = {
+            spelt: token for token, spelt in enumerate(self.tokens) if token not in self._special
+        }
+        self._longest = max(map(len, self._plain))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Text that a grammar forces comes in the tokens that the model was trained on."""
+        ids: list[int] = self._tokenizer.encode(text.decode(), add_special_tokens=False).ids
+        plain = [token for token in ids if token < len(self.tokens) and token not in self._special]
+        # A tokenizer may add a space, normalise, or find a special token's name.
+        exact = b"".join(self.tokens[token] for token in plain) == text
+        return plain if exact else self._greedy(text)
+
+    def _greedy(self, text: bytes) -> list[int]:
+        ids, start = [], 0
+        while start < len(text):
+            ends = range(min(len(text), start + self._longest), start, -1)
+            end = next((end for end in ends if text[start:end] in self._plain), start)
+            if end == start:  # No token has this byte.
+                break
+            ids.append(self._plain[text[start:end]])
+            start = end
+        return ids
