@@ -42,6 +42,7 @@ class Aborted(Tagged, frozen=True):
 
 class Failed(Tagged, frozen=True):
     message: str
+    status: Count  # HTTP's: from 500 on, the fault is the server's.
 
 
 State = Running | StoppedByToken | StoppedByString | ReachedLength | Aborted | Failed

@@ -81,6 +81,7 @@ class GroupStatus(Record, frozen=True):
     kv: tuple[PageCounts, ...]  # For each cache group.
     running: Count
     waiting: Count
+    waiting_tokens: Count
     receiving: Count  # Of the running, those whose KV is on its way.
     logged_tokens_per_s: float  # Over the last log interval.
     work: Work
@@ -90,6 +91,7 @@ class GroupStatus(Record, frozen=True):
 class Status(Tagged, frozen=True):
     ticket: Count
     epoch: Count
+    paused: bool
     processes: tuple[ProcessStatus, ...]
     step_age_s: float  # The longest that a replica has been on its current step; 0 when idle.
     dp_groups: tuple[GroupStatus, ...]

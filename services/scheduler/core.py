@@ -7,6 +7,7 @@ import numpy as np
 from outrider.protocol.handover import Awaiting, Landed, Recall, Shipped
 from outrider.protocol.outputs import Aborted, Closed, Failed, Opened
 from outrider.protocol.requests import Submit
+from outrider.protocol.steering import Prepared
 from outrider.protocol.steps import Plan, Result, Trim
 from outrider.scheduler.groups import Group
 from outrider.scheduler.limits import Limits
@@ -27,33 +28,36 @@ class Core:
     def __init__(self, limits: Limits, epoch: int) -> None:
         self.limits = limits
         self.epoch = epoch
-        self.outbox = Outbox()
+        self.outbox = Outbox(first_ticket=epoch)
+        self.paused = False
         self.replicas = [Replica(n, limits, epoch, self.outbox) for n in range(limits.replicas)]
         self.groups = [group for replica in self.replicas for group in replica.groups]
 
     def submit(self, submit: Submit) -> None:
         key = submit.key
         running = any(key in replica.table.slot_of for replica in self.replicas)
-        assert not running and not any(key in g.waiting for g in self.groups), "a key was reused"
+        assert not running and not any(key in g.waiting.requests for g in self.groups), (
+            "a key was reused"
+        )
         opened = Opened(
             key, submit.rid, submit.origin, submit.rules, submit.delivered, submit.trace
         )
         self.outbox.notify(submit, opened)
         if objections := self.limits.objections(submit):
-            failed = Failed(f"cannot run the request: {objections[0]}")
+            failed = Failed(f"cannot run the request: {objections[0]}", 500)
             self.outbox.notify(submit, Closed(key, failed))
             return
         tokens = np.concatenate([submit.prompt, submit.delivered.token_ids])
         hashes = PageHashes(submit.cache_salt, self.limits.page_size)
         request = Request(submit, tokens, hashes, submit.score_from, submit.handover)
-        self._route(request).waiting[key] = request
+        self._route(request).enqueue(request)
 
     def stop(self, key: int) -> list[Request]:
         """Ends a request and returns it; or nothing, if it had ended already, which is harmless."""
         for replica in self.replicas:
             if key in replica.table.slot_of:
                 return [replica.vacate(replica.table.slot_of[key]).request]
-        return [group.waiting.pop(key) for group in self.groups if key in group.waiting]
+        return [group.dequeue(key) for group in self.groups if key in group.waiting.requests]
 
     def abort(self, key: int) -> None:
         for request in self.stop(key):
@@ -61,7 +65,7 @@ class Core:
 
     def abort_where(self, condition: Callable[[Submit], bool]) -> None:
         for group in self.groups:
-            for request in [*(row.request for row in group.rows.values()), *group.waiting.values()]:
+            for request in group.requests:
                 if condition(request.submit):
                     self.abort(request.submit.key)
 
@@ -74,13 +78,20 @@ class Core:
                 else:
                     group.receptions.note(event)
 
+    def prepared(self, prepared: Prepared) -> None:
+        failed = Failed(f"the grammar or schema does not compile: {prepared.problem}", 400)
+        for key in self.groups[prepared.dp_group].grammars.note(prepared):
+            for request in self.stop(key):
+                self.outbox.notify(request.submit, Closed(key, failed))
+
     def flush(self) -> None:
         for replica in self.replicas:
             replica.memory.flush()
 
     def plan(self) -> dict[int, Plan]:
         """By DP group: the next step of each replica that can start one."""
-        return {group: plan for each in self.replicas for group, plan in each.plan().items()}
+        going = () if self.paused else self.replicas
+        return {group: plan for each in going for group, plan in each.plan().items()}
 
     def trim(self) -> dict[int, Trim]:
         return {group: trim for each in self.replicas for group, trim in each.trim().items()}

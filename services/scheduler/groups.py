@@ -6,16 +6,17 @@ preempted: it returns to the front of the queue with its output so far, to be ad
 On a decode instance, a row first waits for its KV, and prefills only what is left.
 """
 
-from collections import OrderedDict
-from itertools import chain, islice
+from itertools import chain
 from typing import NamedTuple
 
 from outrider.protocol.outputs import Admitted, Preempted
 from outrider.protocol.shipments import Fetch, Local, Shipment
 from outrider.protocol.steps import Admit, Chunk
+from outrider.scheduler.grammars import Grammars
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.memory import Memory
 from outrider.scheduler.outbox import Outbox
+from outrider.scheduler.queues import Queue
 from outrider.scheduler.receptions import Receptions
 from outrider.scheduler.requests import Request, Row, RowTable
 
@@ -23,8 +24,6 @@ from outrider.scheduler.requests import Request, Row, RowTable
 WORTH_WAITING_TOKENS = 16
 # Admission leaves each running row room to grow by this much, so that it does not cause preemption.
 HEADROOM_TOKENS = 16
-# Waiting requests considered in one step, which bounds the cost of a long queue.
-LOOKAHEAD = 256
 
 
 class Prefills(NamedTuple):
@@ -43,7 +42,8 @@ class Group:
         self.index = number % limits.groups
         self.first_slot = self.index * limits.group_slots
         self.pools = memory.pools[self.index]
-        self.waiting: OrderedDict[int, Request] = OrderedDict()
+        self.waiting = Queue()
+        self.grammars = Grammars(number, limits.group_ranks, outbox)
         self.rows: dict[int, Row] = {}  # Oldest first.
         self.prefilling: dict[int, Row] = {}  # Those whose known tokens are not all computed.
         self.receptions = Receptions(number, limits.group_ranks, outbox)
@@ -53,6 +53,18 @@ class Group:
         self._table = table
         self._memory = memory
         self._outbox = outbox
+
+    @property
+    def requests(self) -> list[Request]:
+        return [*(row.request for row in self.rows.values()), *self.waiting.requests.values()]
+
+    def enqueue(self, request: Request) -> None:
+        self.grammars.hold(request.submit)
+        self.waiting.add(request)
+
+    def dequeue(self, key: int) -> Request:
+        self.grammars.release((request := self.waiting.pop(key)).submit)
+        return request
 
     def cached_tokens(self, hashes: list[bytes]) -> int:
         return len(self._memory.match(self.index, hashes)) * self._limits.page_size
@@ -83,7 +95,13 @@ class Group:
         return Prefills(tuple(admits), tuple(chunks))
 
     def vacate(self, slot: int) -> Row:
+        """Its request has ended."""
+        self.grammars.release(self.rows[slot].request.submit)
+        return self._unseat(slot)
+
+    def _unseat(self, slot: int) -> Row:
         self._memory.release(row := self.rows.pop(slot))
+        self.waiting.count_row(row.request, -1)
         self.prefilling.pop(slot, None)
         if (key := row.request.submit.key) in self.receptions.open:
             self.receptions.abandon(key)
@@ -112,16 +130,18 @@ class Group:
         return self._limits.chunk_tokens - sum(chunk.width for chunk in chunks)
 
     def _admit(self, chunks: list[Chunk]) -> list[Admit]:
-        """In order of arrival, except that one waiting for a shared prefix lets others pass."""
+        """In turn, except that one waiting for its grammar or a shared prefix lets others pass."""
         admits: list[Admit] = []
         pool, limits = self.pools[0], self._limits
         if len(self.rows) == limits.max_running:
             return admits
-        for request in list(islice(self.waiting.values(), LOOKAHEAD)):
+        for request in self.waiting.in_turn():
             rows = len(self.rows) + 1
             room = rows <= limits.max_running and self._memory.has_windows_for(self.index, rows)
             if not room or not self._budget(chunks):
                 break
+            if not self.grammars.is_ready(request.submit):
+                continue
             hashes = request.reusable_hashes(limits)
             cached = self._memory.match(self.index, hashes)
             if self._is_coming(hashes, len(cached)):
@@ -152,6 +172,7 @@ class Group:
             filled = hit if hit and last - hit < size else last
         row = self._table.add(request, self.index, hit)
         self.rows[row.slot] = row
+        self.waiting.count_row(request, 1)
         self._memory.seat(row, cached, filled)
         if not request.preemptions:
             request.cached_tokens = min(hit, len(submit.prompt))
@@ -193,8 +214,7 @@ class Group:
 
     def _requeue(self, slot: int) -> Request:
         tokens = self._table.tokens[slot, : self._table.length[slot]].copy()
-        request = self.vacate(slot).request
+        request = self._unseat(slot).request
         request.tokens = tokens
-        self.waiting[request.submit.key] = request
-        self.waiting.move_to_end(request.submit.key, last=False)
+        self.waiting.put_back(request)
         return request

@@ -1,6 +1,7 @@
 """The numbers that the scheduler's core works within."""
 
 from dataclasses import dataclass, field
+from itertools import chain
 
 from outrider.protocol.control import Capacity, WindowCache
 from outrider.protocol.drafters import Speculation
@@ -66,7 +67,14 @@ class Limits:
         """The tokenizer checks all of this too, but the kernels index memory with these values."""
         most, done = submit.rules.max_new_tokens, len(submit.delivered.token_ids)
         columns = (submit.prompt, submit.delivered.token_ids)
-        highest = max(*(c.max(initial=0) for c in columns), *submit.rules.stop_token_ids)
+        steering = submit.steering
+        named = (
+            submit.rules.stop_token_ids,
+            steering.bias_ids,
+            steering.withheld,
+            steering.scored_ids,
+        )
+        highest = max(*(c.max(initial=0) for c in columns), *chain(*named))
         lowest = min(column.min(initial=0) for column in columns)
         checks = {
             f"it needs more than {self.max_tokens} tokens": (

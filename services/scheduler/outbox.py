@@ -10,6 +10,7 @@ from outrider.protocol.handover import Expect, Forget, Reserved, Transferred
 from outrider.protocol.outputs import Notice, StepTime, Tokens
 from outrider.protocol.requests import Submit
 from outrider.protocol.scores import Scores
+from outrider.protocol.steering import Discard, Prepare
 
 
 class Rows(NamedTuple):
@@ -33,12 +34,17 @@ _NO_ROWS = Rows(np.empty(0, np.int64), _NO_COUNTS, _NO_COUNTS, _NO_COUNTS, Score
 
 
 class Outbox:
-    def __init__(self) -> None:
+    def __init__(self, first_ticket: int) -> None:
         # The workers of a DP group must get theirs before any plan that was made after them.
-        self.for_workers: deque[tuple[int, Expect | Forget]] = deque()
+        self.for_workers: deque[tuple[int, Expect | Forget | Prepare | Discard]] = deque()
         self.for_tokenizers: deque[tuple[int, Reserved | Transferred]] = deque()
         self._notices: defaultdict[int, list[Notice]] = defaultdict(list)  # By detokenizer.
         self._parts: list[tuple[int, list[Notice], tuple[StepTime, ...], Rows]] = []
+        self._next_ticket = first_ticket
+
+    def ticket(self) -> int:
+        self._next_ticket += 1
+        return self._next_ticket
 
     def notify(self, about: Submit, notice: Notice) -> None:
         self._notices[about.detokenizer].append(notice)

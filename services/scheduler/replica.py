@@ -130,7 +130,7 @@ class Replica:
         for error in errors:
             if self.table.admission[error.slot] == error.admission:
                 submit = self.vacate(error.slot).request.submit
-                self._outbox.notify(submit, Closed(submit.key, Failed(error.message)))
+                self._outbox.notify(submit, Closed(submit.key, Failed(error.message, 500)))
 
     def _commit(self, result: Result, time: StepTime) -> Int32:
         """Takes in the sampled tokens, and returns the slots of the rows that they end."""

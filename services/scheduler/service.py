@@ -15,9 +15,10 @@ from outrider.protocol.experts import CountExperts, ExpertLoad, Place, QueryExpe
 from outrider.protocol.handover import Awaiting, Landed, Recall, Shipped
 from outrider.protocol.outputs import Preempted
 from outrider.protocol.profiles import Profiled, StartProfile, StopProfile
-from outrider.protocol.requests import Abort, AbortNamed, Flush, Stop, Submit
+from outrider.protocol.requests import Abort, AbortNamed, Flush, Pause, Stop, Submit
 from outrider.protocol.settings import Settings
 from outrider.protocol.status import BEAT_S, Query, QueryRecent, Recent, Status
+from outrider.protocol.steering import Prepared
 from outrider.protocol.steps import Result
 from outrider.scheduler.arrivals import Arrivals, check_workers
 from outrider.scheduler.balancer import Answer, Balancer
@@ -116,6 +117,10 @@ class Scheduler:
                 core.abort_where(lambda submit: submit.rid.startswith(prefix))
             case Awaiting() | Landed() | Shipped() | Recall():
                 core.hand_over(message)
+            case Prepared():
+                core.prepared(message)
+            case Pause(paused):
+                core.paused = paused
             case Flush():
                 core.flush()
             case Query():
@@ -181,6 +186,7 @@ class Scheduler:
             status = Status(
                 ticket=query.ticket,
                 epoch=self._core.epoch,
+                paused=self._core.paused,
                 processes=self._peers.states(),
                 step_age_s=step_age_s,
                 dp_groups=tuple(each.status(now - self._started) for each in self._statistics),

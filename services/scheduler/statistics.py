@@ -70,7 +70,12 @@ class Statistics:
         pairs = zip(self._ratios, _totals(work, uptime_s), strict=True)
         rates = Rates(*(ratio.until(*totals) for ratio, totals in pairs))
         kv = tuple(pool.counts() for pool in group.pools)
-        queue = len(group.rows), len(group.waiting), len(group.receptions.open)
+        queue = (
+            len(group.rows),
+            len(group.waiting),
+            group.waiting.tokens,
+            len(group.receptions.open),
+        )
         return GroupStatus(kv, *queue, self._logged_tokens_per_s, work, rates)
 
     def _work(self) -> Work:

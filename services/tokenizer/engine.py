@@ -199,7 +199,7 @@ class Engine:
                 self.send(Abort(choice.submit.key))
 
     def _fail(self, choice: Choice, reason: str) -> None:
-        delta = Delta(choice.submit.key, "", (), (), (), (), (), choice.usage, Failed(reason), ())
+        delta = Delta(choice.submit.key, "", (), (), (), (), (), choice.usage, Failed(reason, 500), ())
         self._deliver(delta, time.monotonic())
 
     def _forget(self, key: int) -> Choice:

@@ -106,7 +106,7 @@ class Answerer:
             core.retire(launched.result())
         for tokens in core.outbox.take(0):
             self._keep_scores(tokens)
-        live = self._table.slot_of.keys() | core.groups[0].waiting.keys()
+        live = self._table.slot_of.keys() | core.groups[0].waiting.requests.keys()
         return {key: self._answers.pop(key).sample() for key in self._answers.keys() - live}
 
     def unfinished(self) -> dict[int, Sample]:

@@ -16,9 +16,9 @@ from outrider.checkpoint.files import read_text
 from outrider.checkpoint.generation import special_tokens
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.errors import UserError
+from outrider.markup.errors import Rejected
+from outrider.markup.templates import ChatTemplate
 from outrider.protocol.settings import Settings
-from outrider.tokenizer.errors import ApiError
-from outrider.tokenizer.templates import ChatTemplate
 
 Conversation = list[dict[str, str]]
 
@@ -84,7 +84,7 @@ def _encode(conversations: list[Conversation], settings: Settings) -> Iterator[l
                 if settings.chat_template
                 else "\n".join(message["content"] for message in messages)
             )
-        except ApiError as error:
+        except Rejected as error:
             raise UserError(f"a prompt cannot be used: {error}") from None
         sound = text.encode(errors="replace").decode()  # JSON allows half of a surrogate pair.
         yield tokenizer.encode(sound, add_special_tokens=not settings.chat_template).ids

@@ -60,7 +60,7 @@ STATES = [
     outputs.StoppedByString("终"),
     outputs.ReachedLength(),
     outputs.Aborted(),
-    outputs.Failed("why"),
+    outputs.Failed("why", 500),
 ]
 LOGPROBS = (outputs.Logprob(5, -0.5, ((5, -0.5), (9, -3.0))),)
 USAGE = outputs.Usage(1, 2, 3, 4, 5, 6, 7, 8, 9)
@@ -68,7 +68,7 @@ COUNTS = int32([1, 2]), int32([0, 1]), int32([0, 1])
 GROUPS = control.CacheGroups(control.FullCache(100, 512), (control.WindowCache(9, 256, 129),))
 WORK = status.Work(1, 0.5, 2, 3, 4, 5, 6, (9, 8), (7, 1))
 GROUP_STATUS = status.GroupStatus(
-    (status.PageCounts(100, 60, 30),), 2, 3, 1, 99.5, WORK, status.Rates(90.0, 0.5, 1.5, 0.25)
+    (status.PageCounts(100, 60, 30),), 2, 3, 40, 1, 99.5, WORK, status.Rates(90.0, 0.5, 1.5, 0.25)
 )
 BEAT = status.Beat(2**33, 1.5)
 TALLIED = {"queue_time_seconds": [1.0, 0.0, 0.5]}
@@ -91,7 +91,7 @@ MESSAGES = [
     status.Tally(TALLIED, (b"{}",)),
     status.Query(1),
     status.Status(
-        1, 7, (status.ProcessStatus(PROCESS, 0.25, BEAT),), 0.5, (GROUP_STATUS,), 3, TALLIED
+        1, 7, False, (status.ProcessStatus(PROCESS, 0.25, BEAT),), 0.5, (GROUP_STATUS,), 3, TALLIED
     ),
     status.QueryRecent(1),
     status.Recent(1, (b"{}",)),

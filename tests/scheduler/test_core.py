@@ -6,6 +6,7 @@ import pytest
 
 from outrider.protocol.control import WindowCache, window_pages
 from outrider.protocol.outputs import Admitted, Closed
+from outrider.protocol.steering import Prepared, Steering
 from outrider.scheduler.core import Core
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.simulator.worker import FakeWorker
@@ -141,3 +142,38 @@ def test_a_request_that_cannot_run_fails_alone(bad):
     rig = Rig()
     assert len(rig.run(bad, submit(1, [1], 3))) == 3
     assert [notice.key for notice in rig.notices(Closed)] == [0]
+
+
+def admitted(rig):
+    return [notice.key for notice in rig.notices(Admitted)]
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+def test_a_newcomer_gets_the_next_free_slot_despite_a_flood(slots):
+    rig = Rig(max_running=slots)
+    for key in range(200):
+        rig.core.submit(submit(key, [key], 5 + key % 4, user="flood"))
+    rig.step()
+    rig.run(submit(999, [999], 3, user="other"))
+    assert admitted(rig) == [*range(slots), 999, *range(slots, 200)]
+
+
+def test_users_take_turns_and_priority_comes_first():
+    rig = Rig(max_running=1)
+    lines = [submit(key, [key], 1, user="aaabbc"[key]) for key in range(6)]
+    rig.run(*lines, submit(6, [6], 1, user="a", priority=2), submit(7, [7], 1, priority=-1))
+    assert admitted(rig) == [6, 0, 3, 5, 1, 4, 2, 7]
+
+
+def test_others_pass_a_request_whose_grammar_is_compiling():
+    rig = Rig(group_ranks=2)
+    steering = messages.replace(Steering.none(), grammar="g")
+    rig.run(submit(0, [1], 2, steering=steering), submit(1, [2], 2))
+    ((_, order),) = rig.core.outbox.for_workers
+    rig.core.prepared(Prepared(order.ticket, 0, ""))
+    assert not rig.run() and admitted(rig) == [1]
+    rig.worker.grammars["g"] = True
+    rig.core.prepared(Prepared(order.ticket, 0, ""))
+    rig.run()
+    rig.run(submit(2, [3], 2, steering=steering))
+    assert admitted(rig) == [0, 2] and len(rig.core.outbox.for_workers) == 1

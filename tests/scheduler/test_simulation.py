@@ -11,7 +11,7 @@ from outrider.scheduler.receptions import Receptions
 from outrider.scheduler.simulator.run import simulate
 from outrider.scheduler.windows import Window
 
-EXERCISED = ["preemptions", "prefix hits", "Aborted", "Failed"]
+EXERCISED = ["preemptions", "prefix hits", "Aborted", "Failed", "grammars"]
 EXERCISED += ["mixed steps", "overlapped steps", "padded steps", "trims", "hits past a window"]
 EXERCISED += ["none accepted", "some accepted", "all accepted", "changed lengths", "rewound hits"]
 EXERCISED += ["idle groups", "groups that only prefill"]

@@ -1,4 +1,4 @@
-"""Prefill instances and the network, as a decode instance meets them: late, or never."""
+"""What goes on beside the steps, and ends late or never: transfers, and compiling grammars."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -6,9 +6,10 @@ from random import Random
 
 from outrider.protocol.handover import Awaiting, Expect, Landed, Recall, Reserved, Shipped
 from outrider.protocol.shipments import Destination, Shipment
+from outrider.protocol.steering import Discard, Prepare, Prepared
 from outrider.scheduler.core import Core
 from outrider.scheduler.simulator.clients import Client
-from outrider.scheduler.simulator.worker import FakeWorker, scores
+from outrider.scheduler.simulator.worker import BAD_GRAMMAR, FakeWorker, scores
 
 Errand = Iterator[None]  # Anything else may happen wherever it yields.
 
@@ -29,12 +30,16 @@ class Afar:
         self._clients = clients
         self._seen = seen
         self._takers: dict[int, FakeWorker] = {}
+        self._tickets: dict[tuple[int, str], int] = {}  # By DP group and grammar.
 
     def deliver(self, check_unused: Callable[[int, Expect], None]) -> None:
-        """What the core has to say about transfers."""
+        """What the core has to say about transfers and grammars."""
         outbox = self._core.outbox
         while outbox.for_workers:
             group, order = outbox.for_workers.popleft()
+            if isinstance(order, Prepare | Discard):
+                self._compiler(group, order)
+                continue
             self._workers[group].obey(order)
             if isinstance(order, Expect):
                 check_unused(group, order)
@@ -54,6 +59,27 @@ class Afar:
         for errand in self._random.sample(self.errands, min(1, len(self.errands))):
             if next(errand, errand) is errand:
                 self.errands.remove(errand)
+
+    def _compiler(self, group: int, order: Prepare | Discard) -> None:
+        grammars = self._workers[group].grammars
+        if isinstance(order, Discard):
+            del grammars[order.grammar]
+            return
+        assert order.grammar not in grammars, "a grammar is compiled twice"
+        grammars[order.grammar], self._tickets[group, order.grammar] = False, order.ticket
+        self.errands.append(self._compile(group, order))
+
+    def _compile(self, group: int, order: Prepare) -> Errand:
+        grammars, problem = self._workers[group].grammars, "bad" * (order.grammar == BAD_GRAMMAR)
+        for unanswered in reversed(range(self._core.limits.group_ranks)):
+            yield from [None] * self._random.choice([0, 3])
+            wanted = (
+                order.grammar in grammars and self._tickets[group, order.grammar] == order.ticket
+            )
+            if wanted and not unanswered and not problem:
+                grammars[order.grammar] = True
+                self._seen["grammars"] += 1
+            self._core.prepared(Prepared(order.ticket, group, problem))
 
     def _order(self, shipment: Shipment) -> None:
         client, key = self._clients[shipment.key], shipment.key

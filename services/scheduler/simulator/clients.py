@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 from random import Random
 
+from msgspec.structs import replace
+
 from outrider.protocol.base import int32
 from outrider.protocol.requests import Delivered, OutputRules, Sampling, Submit
 from outrider.protocol.shipments import Destination, Fetch, Handover, Local, Shipment
 from outrider.protocol.steering import Steering
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.simulator.worker import (
+    BAD_GRAMMAR,
     POISON_SEED,
     is_poisoned,
     kv_entry,
@@ -70,6 +73,7 @@ def random_client(
     if hands_over and len(prompt) > 1 and random.random() < 0.2:
         starts = [random.randrange(len(prompt)) for _ in range(1 + len(limits.windows))]
         handover = Shipment(key, (Destination("", 1, False),), tuple(starts), len(prompt) - 1)
+    grammar = random.choice([""] * 20 + [BAD_GRAMMAR, "a", "a", "a", *[str(key)] * 8])
     submit = Submit(
         key=key,
         rid=str(key),
@@ -79,7 +83,7 @@ def random_client(
         score_from=score_from,
         sampling=Sampling(seed, 1.0, 1, 1.0, 0.0, 1.0, 0.0, 0.0, 0),
         rules=OutputRules.plain(most, stops),
-        steering=Steering.none(),
+        steering=replace(Steering.none(), grammar=grammar),
         user=random.choice(["", "", "a", "b"]),
         priority=random.choice([0, 0, 0, 1]),
         delivered=Delivered(int32(delivered), 0),
@@ -88,6 +92,8 @@ def random_client(
         handover=Local() if delivered else handover,
         trace={},
     )
+    if grammar == BAD_GRAMMAR:
+        return Client(submit, kv[: len(prompt)], list(delivered), [], True, delivered)
     places = range(len(delivered), len(output))
     sound = next((i for i in places if is_poisoned(seed, len(prompt) + i)), len(output))
     return Client(submit, kv[: len(prompt)], output[:sound], scores, sound < len(output), delivered)

@@ -15,6 +15,8 @@ from outrider.protocol.outputs import Admitted, Closed, PromptScored, Tokens
 from outrider.protocol.shipments import Shipment
 from outrider.protocol.steps import Plan, Result
 from outrider.scheduler.core import Core
+from outrider.scheduler.grammars import IDLE_KEPT
+from outrider.scheduler.groups import Group
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.simulator.afar import Afar
 from outrider.scheduler.simulator.clients import Client, random_client
@@ -69,6 +71,13 @@ def _random_speculation(random: Random) -> Speculation:
     return Speculation((1,) * most, rewind, adaptive=most > 0 and random.random() < 0.5)
 
 
+def _awaits(group: Group) -> bool:
+    waiting = group.waiting.requests.values()
+    return bool(group.receptions.open) or not all(
+        group.grammars.is_ready(r.submit) for r in waiting
+    )
+
+
 def _over_the_wire(message: M) -> M:
     copy = decode(encode(message))
     assert isinstance(copy, type(message))
@@ -104,7 +113,7 @@ class _Simulation:
             random.choice([0, 0.03]),
             0.01,
             0.005,
-            random.choice([0.5, 5]) * self._hands_over,
+            random.choice([0.5, 5]),
         ]
         for _ in range(MAX_TICKS):
             for event in random.choices(events, weights, k=random.randint(1, 3)):
@@ -123,9 +132,7 @@ class _Simulation:
             core.audit()
             for replica in core.replicas:
                 busy = any(group.waiting or group.rows for group in replica.groups)
-                awaits = (
-                    any(group.receptions.open for group in replica.groups) and self._afar.errands
-                )
+                awaits = any(map(_awaits, replica.groups)) and self._afar.errands
                 assert replica.flights or awaits or not busy, "a replica is stuck"
             if len(self._clients) == REQUESTS:
                 weights[0] = 0
@@ -142,6 +149,7 @@ class _Simulation:
                 assert sent == due, "a shipment is not whole"
                 self._seen["shipments"] += 1
         assert not any(worker.expected for worker in self._workers), "a worker waits for ever"
+        assert all(len(w.grammars) <= IDLE_KEPT for w in self._workers), "a grammar has leaked"
         for kv in (pool.counts() for group in self._core.groups for pool in group.pools):
             assert kv.free_pages + kv.cached_pages == kv.total_pages, "a page has leaked"
         self._seen["preemptions"] = sum(group.preemptions for group in self._core.groups)

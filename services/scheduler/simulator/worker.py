@@ -14,6 +14,7 @@ from outrider.protocol.steps import Admit, Plan, PromptScores, Result, RowError,
 from outrider.scheduler.limits import Limits
 
 POISON_SEED = 13
+BAD_GRAMMAR = "("
 
 Page = tuple[int, int]  # Its cache group, and its number there.
 
@@ -76,6 +77,7 @@ class FakeWorker:
         self._cache: dict[tuple[Page, int], int] = {}
         self._touched: set[Page] = set()
         self._drafted = 0
+        self.grammars: dict[str, bool] = {}  # Whether each has been compiled by now.
         self.expected: dict[int, Expect] = {}
         self.shipped: defaultdict[int, set[tuple[int, int]]] = defaultdict(
             set
@@ -159,6 +161,8 @@ class FakeWorker:
             del self._rows[slot]
         for admit in plan.admit:
             assert admit.slot not in self._rows, "a slot is admitted to without being released"
+            grammar = admit.steering.grammar
+            assert not grammar or self.grammars.get(grammar), "a step waits for a compiler"
             needed = max(0, admit.cached - self._limits.speculation.rewind)
             assert admit.computed <= needed, "the drafter lacks the states before a prefix's end"
             self._rows[admit.slot] = _Row(admit, admit.tokens.tolist(), admit.computed)
