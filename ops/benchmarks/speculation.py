@@ -18,8 +18,8 @@ from ops.benchmarks.timers import over_http
 from outrider.bench.workloads import WARM_UP, WORKLOADS
 from outrider.checkpoint.generation import special_tokens
 from outrider.launch.background import BackgroundServer, background_server
+from outrider.markup.templates import ChatTemplate
 from outrider.protocol.settings import Settings
-from outrider.tokenizer.templates import ChatTemplate
 
 PROMPTS = tomllib.loads(Path(__file__).with_name("speculation_prompts.toml").read_text())
 GREEDY = {"temperature": 0, "max_new_tokens": 256}

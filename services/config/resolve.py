@@ -40,7 +40,10 @@ from outrider.config.roles import service_fields
 from outrider.config.sizing import derive_sizes, recorded_sizes
 from outrider.config.speculation import draft_layers, resolve_drafter, with_speculative_config
 from outrider.errors import UserError
+from outrider.markup import deepseek_v32
+from outrider.markup.detection import detect
 from outrider.protocol.drafters import HeadSpec
+from outrider.protocol.markup import ReasoningName, ToolsName
 from outrider.protocol.models import DType, LayerSpec, ModelSpec, has_experts
 from outrider.protocol.settings import KernelBackend, KvDType, Settings
 from outrider.protocol.topology import Topology
@@ -95,7 +98,7 @@ def describe(args: Arguments, machine: Machine) -> Settings:
 
     tokenizer = args.get(flags.TOKENIZER_PATH, source)
     tokenizer_folder = folder if tokenizer == source else hub.fetch_tokenizer(tokenizer)
-    template = _chat_template(args, tokenizer_folder)
+    template, tools_name, reasoning_name = _chat_format(args, tokenizer_folder, config)
 
     load_format = cast(Literal["safetensors", "dummy"], args.get(flags.LOAD_FORMAT, "safetensors"))
     slow = "torch" in (backend, *(each.runner for each in used))
@@ -112,8 +115,8 @@ def describe(args: Arguments, machine: Machine) -> Settings:
         tokenizer_folder=str(tokenizer_folder),
         served_model_name=args.get(flags.SERVED_MODEL_NAME, source),
         chat_template=template,
-        tool_call_parser="none",
-        reasoning_parser="none",
+        tool_call_parser=tools_name,
+        reasoning_parser=reasoning_name,
         eos_token_ids=generation.eos_token_ids(model.vocab_size, config, generation_config),
         sampling_defaults=generation.sampling_defaults(obeyed, model.vocab_size),
         load_format=load_format,
@@ -236,6 +239,22 @@ def _quantization(args: Arguments, model: ModelSpec) -> Literal["none", "fp8", "
 def _dtype(args: Arguments, flag: Flag[str], automatic: DType) -> DType:
     name = args.get(flag, "auto")
     return automatic if name == "auto" else cast(DType, name)
+
+
+def _chat_format(
+    args: Arguments, tokenizer_folder: Path, config: Mapping[str, Any]
+) -> tuple[str, ToolsName, ReasoningName]:
+    template, model_type = _chat_template(args, tokenizer_folder), str(config.get("model_type"))
+    tools = args.get(flags.TOOL_CALL_PARSER, "auto")
+    reasoning = args.get(flags.REASONING_PARSER, "auto")
+    if not template and "deepseek_v32" in (model_type, tools):
+        template = deepseek_v32.TEMPLATE
+    own_tools, own_reasoning = detect(template, model_type, tokenizer_folder)
+    return (
+        template,
+        own_tools if tools == "auto" else cast(ToolsName, tools),
+        own_reasoning if reasoning == "auto" else cast(ReasoningName, reasoning),
+    )
 
 
 def _chat_template(args: Arguments, tokenizer_folder: Path) -> str:

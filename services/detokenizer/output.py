@@ -4,8 +4,10 @@ import codecs
 from collections.abc import Sequence
 
 from outrider.checkpoint.vocabulary import Vocabulary
-from outrider.detokenizer.stops import StopStrings
+from outrider.detokenizer.parts import Parts
+from outrider.detokenizer.stops import StopPatterns, StopStrings
 from outrider.detokenizer.timeline import Timeline
+from outrider.protocol.markup import Markup
 from outrider.protocol.outputs import (
     Admitted,
     Delta,
@@ -33,6 +35,8 @@ class Output:
         self._hidden = vocabulary.special_ids if rules.skip_special_tokens else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = StopStrings(rules.stop_strings, rules.keep_stop)
+        self._patterns = StopPatterns(rules.stop_patterns)
+        self._parts = None if rules.markup == Markup.none() else Parts(rules.markup)
         self._count = 0
         self._text = ""
         self._token_ids: list[int] = []
@@ -44,6 +48,8 @@ class Output:
             self.add(token_id, (), False)
         self._text = self._text[opened.delivered.text_chars :]
         self._token_ids, self._draft_marks = [], []
+        if self._parts:
+            self._parts.take()  # A delta has all the parts that its tokens have settled.
 
     @property
     def running(self) -> bool:
@@ -70,8 +76,13 @@ class Output:
         if rules.draft_marks:
             self._draft_marks.append(was_draft)
         stops = token_id in rules.stop_token_ids
-        if token_id not in self._hidden and (rules.keep_stop or not stops):
-            self._write(self._utf8.decode(self._vocabulary.token_bytes(token_id)))
+        if self._parts:
+            self._parts.count_token()
+        if rules.keep_stop or not stops:
+            if token_id not in self._hidden:
+                self._write(self._utf8.decode(self._vocabulary.token_bytes(token_id)))
+            elif self._parts:
+                self._parts.add_hidden(self._vocabulary.token_text(token_id))
         if stops:
             self.end(StoppedByToken(token_id))
         elif self._count == rules.max_new_tokens:
@@ -82,8 +93,7 @@ class Output:
         if self.running:
             self._write(self._utf8.decode(b"", final=True))
         if self.running:
-            self._text += self._stops.release()
-            self.state = state
+            self._finish(state)
 
     def take(self, stages: Sequence[Stage]) -> Delta:
         admitted = self.admitted
@@ -96,17 +106,27 @@ class Output:
             self.drafted,
             self.accepted,
             self.transferred,
-            0,
+            self._parts.reasoning_tokens if self._parts else 0,
         )
         new = tuple(self._token_ids), tuple(self._logprobs), tuple(self._draft_marks)
         scored = tuple(self._prompt_logprobs)
-        delta = Delta(admitted.key, self._text, (), *new, scored, usage, self.state, tuple(stages))
+        text, parts = self._text, self._parts.take() if self._parts else ()
+        delta = Delta(admitted.key, text, parts, *new, scored, usage, self.state, tuple(stages))
         self._text, self._token_ids, self._logprobs = "", [], []
         self._draft_marks, self._prompt_logprobs = [], []
         return delta
 
     def _write(self, piece: str) -> None:
+        piece, match = self._patterns.feed(piece)
         text, stop = self._stops.feed(piece)
         self._text += text
-        if stop is not None:
-            self.state = StoppedByString(stop)
+        if self._parts:
+            self._parts.add(len(piece), text)
+        if (ending := match if stop is None else stop) is not None:
+            self._finish(StoppedByString(ending))
+
+    def _finish(self, state: State) -> None:
+        self._text += (held := self._stops.release())
+        if self._parts:
+            self._parts.finish(held)
+        self.state = state

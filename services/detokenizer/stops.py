@@ -1,6 +1,10 @@
-"""Finding stop strings in text that arrives in pieces."""
+"""Finding stop strings and patterns in text that arrives in pieces."""
 
 from collections.abc import Sequence
+
+from outrider.markup.patterns import compile_pattern
+
+WINDOW_BYTES = 512  # How far before the latest piece a pattern's match may start.
 
 
 class StopStrings:
@@ -30,6 +34,29 @@ class StopStrings:
     def release(self) -> str:
         held, self._held = self._held, ""
         return held
+
+
+class StopPatterns:
+    """Holds nothing back, since a match stays in the text."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._patterns = [compile_pattern(pattern) for pattern in patterns]
+        self._tail = b""
+
+    def feed(self, piece: str) -> tuple[str, str | None]:
+        """The piece up to the end of the match that ends first, and that match if there is one."""
+        if not (self._patterns and piece):
+            return piece, None
+        tail, text = self._tail, self._tail + piece.encode()
+        self._tail = text[-WINDOW_BYTES - 1 :]
+        first = int(len(tail) > WINDOW_BYTES)  # One byte more is context, for ^ and \b.
+        matches = (pattern.search(text, first) for pattern in self._patterns)
+        if not (spans := [(match.end(), match.start()) for match in matches if match]):
+            return piece, None
+        end, start = min(spans)
+        return text[len(tail) : end].decode(errors="ignore"), text[start:end].decode(
+            errors="ignore"
+        )
 
 
 def _partial_start(text: str, stop: str) -> int:

@@ -1,0 +1,140 @@
+"""From a chat to its prompt, and to the markup that the answer will have."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from outrider.checkpoint.vocabulary import Vocabulary
+from outrider.markup.errors import Rejected
+from outrider.markup.schemas import parameter_types
+from outrider.markup.syntaxes import END_THINK, THINK, syntax_of
+from outrider.markup.templates import ChatTemplate
+from outrider.markup.tooling import Message, Tooling
+from outrider.protocol.markup import Markup, Tool
+from outrider.protocol.settings import Settings
+
+_SWITCHES = "enable_thinking", "thinking"
+_CUT = "OUTRIDER_CONTINUES_HERE "  # Its space shows whether the template trims.
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    strict: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Named:
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: Sequence[Message]
+    functions: tuple[Function, ...]
+    choice: Literal["auto", "none", "required"] | Named
+    parallel: bool
+    thinking: bool | None  # None leaves it to the template.
+    variables: Mapping[str, Any]
+    add_generation_prompt: bool
+    continue_final_message: bool
+    separate_reasoning: bool
+
+    @property
+    def callable(self) -> tuple[Function, ...]:
+        if isinstance(self.choice, Named):
+            return tuple(each for each in self.functions if each.name == self.choice.name)
+        return () if self.choice == "none" else self.functions
+
+    @property
+    def forces_call(self) -> bool:
+        return self.choice not in ("auto", "none")
+
+
+@dataclass(frozen=True, slots=True)
+class Rendered:
+    text: str
+    markup: Markup  # What is parsed.
+    written: Markup  # For the grammar. It has the reasoning even where that is not separated.
+
+
+class ChatFormat:
+    def __init__(
+        self, settings: Settings, vocabulary: Vocabulary, special_tokens: Mapping[str, str]
+    ) -> None:
+        source = settings.chat_template
+        self._tools_name = settings.tool_call_parser
+        self._reasoning_name = settings.reasoning_parser
+        self._template = ChatTemplate(source, special_tokens)
+        self._tooling = Tooling(self._template, source, syntax_of(self._tools_name, source))
+
+    def render(self, chat: Chat) -> Rendered:
+        self._check(chat)
+        shown = chat.functions if chat.callable else ()
+        messages, tools = self._tooling.adapt(chat.messages, [_described(f) for f in shown])
+        variables = _variables(chat) | {"tools": tools}
+        if chat.continue_final_message:
+            text = self._continued(messages, variables | {"add_generation_prompt": False})
+            reasoning = self._reasoning_within(text, messages[-1]["content"])
+        else:
+            text = self._template.render(messages, variables)
+            reasoning = self.markup_after(text).reasoning
+        known = tuple(Tool(each.name, parameter_types(each.parameters)) for each in chat.callable)
+        written = Markup(reasoning, self._tools_name if known else "none", known)
+        parsed = written if chat.separate_reasoning else Markup("none", written.tools_name, known)
+        return Rendered(text, parsed, written)
+
+    def markup_after(self, prompt_text: str) -> Markup:
+        end = prompt_text.rstrip()
+        if self._reasoning_name == "none" or end.endswith(END_THINK):
+            return Markup.none()
+        begun = self._reasoning_name == "always_think" or end.endswith(THINK)
+        return Markup("open" if begun else "possible", "none", ())
+
+    def _check(self, chat: Chat) -> None:
+        names = [function.name for function in chat.functions]
+        for name in names:
+            if not re.fullmatch(r"""[^\s<>"`{}\\\ud800-\udfff]+""", name):
+                raise Rejected("tools", f"{name!r} cannot be written as a function's name")
+        if len(set(names)) < len(names):
+            raise Rejected("tools", "two functions have the same name")
+        if isinstance(chat.choice, Named) and not chat.callable:
+            raise Rejected("tool_choice", f"no function in tools is named {chat.choice.name!r}")
+        if chat.forces_call and not names:
+            raise Rejected("tool_choice", "a call is required, but there are no tools")
+        if chat.callable and self._tools_name == "none":
+            raise Rejected("tools", "this server was started with --tool-call-parser none")
+        if chat.continue_final_message and not chat.messages:
+            raise Rejected("messages", "there is no message to continue")
+
+    def _continued(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        *earlier, final = messages
+        marked = {**final, "content": final["content"] + _CUT}
+        text = self._template.render([*earlier, marked], variables)
+        if (at := text.rfind(_CUT.strip())) < 0:
+            raise Rejected("messages", "the chat template leaves out the message to continue")
+        return text[:at] if text.startswith(_CUT, at) else text[:at].rstrip()
+
+    def _reasoning_within(self, text: str, content: str) -> Literal["none", "possible", "open"]:
+        """For a message that has been begun."""
+        if not content.strip():
+            return self.markup_after(text).reasoning
+        before = text.rstrip().removesuffix(content.strip()).rstrip()
+        begun = content.lstrip().startswith(THINK) or before.endswith(THINK)
+        unclosed = begun and END_THINK not in content
+        return "open" if unclosed and self._reasoning_name != "none" else "none"
+
+
+def _described(function: Function) -> dict[str, Any]:
+    return {key: getattr(function, key) for key in ("name", "description", "parameters")}
+
+
+def _variables(chat: Chat) -> dict[str, Any]:
+    """Templates have two names for the switch, and either sets both."""
+    given = [chat.variables[name] for name in _SWITCHES if name in chat.variables]
+    thinking = given[0] if given else chat.thinking
+    switches = {} if thinking is None else dict.fromkeys(_SWITCHES, thinking)
+    return {"add_generation_prompt": chat.add_generation_prompt, **switches, **chat.variables}

@@ -1,0 +1,40 @@
+"""Which markups a checkpoint uses."""
+
+import json
+from pathlib import Path
+
+from outrider.checkpoint.files import read_text
+from outrider.markup.syntaxes import END_THINK, DeepSeekV3, Llama
+from outrider.protocol.markup import ReasoningName, ToolsName
+
+# In order: several families share <tool_call>, and V3.2 keeps V3's tokens.
+_SIGNS: dict[str, ToolsName] = {
+    "｜DSML｜": "deepseek_v32",
+    DeepSeekV3.opener: "deepseek_v3",
+    "<arg_key>": "glm",
+    "<parameter=": "mimo",
+    "<tool_call>": "hermes",
+    Llama.opener: "llama",
+    "<|start_header_id|>ipython": "llama",
+}
+_MODEL_TYPES: dict[str, ToolsName] = {
+    "deepseek_v32": "deepseek_v32",
+    "deepseek_v3": "deepseek_v3",
+    "glm": "glm",
+    "mimo_v2": "mimo",
+}
+
+
+def detect(template: str, model_type: str, folder: Path) -> tuple[ToolsName, ReasoningName]:
+    """The template knows best, then the model's type, then the vocabulary in the folder."""
+    path = folder / "tokenizer.json"
+    vocabulary = read_text(path) if path.exists() else ""
+
+    def has_token(token: str) -> bool:  # Quicker than parsing the file.
+        return f'"{token}"' in vocabulary or json.dumps(token) in vocabulary
+
+    found = [name for sign, name in _SIGNS.items() if sign in template]
+    found = found or [name for start, name in _MODEL_TYPES.items() if model_type.startswith(start)]
+    found = found or [name for sign, name in _SIGNS.items() if has_token(sign)]
+    thinks = "think>" in template or has_token(END_THINK)
+    return found[0] if found else "hermes", "think" if thinks else "none"

@@ -1,0 +1,128 @@
+"""The llguidance grammar of a whole output: any reasoning, then calls or a shaped answer."""
+
+import re
+from functools import partial
+
+from outrider.checkpoint.vocabulary import Vocabulary
+from outrider.markup.call_grammars import SPACED, call_grammar
+from outrider.markup.chats import Chat, Named
+from outrider.markup.errors import Rejected
+from outrider.markup.lark import ANY, Lark, one_of, quoted, regex
+from outrider.markup.shapes import (
+    Choices,
+    Ebnf,
+    Free,
+    JsonObject,
+    JsonSchema,
+    Regex,
+    Shape,
+    StructuralTag,
+)
+from outrider.markup.structural_tags import StructuralTags
+from outrider.markup.syntaxes import END_THINK, THINK, Llama, syntax_of
+from outrider.protocol.markup import Markup
+
+_NEWLINES = r"/\n{1,2}/?"
+# These take back or count tokens, which a speculated step cannot follow.
+_UNSUPPORTED = re.compile(r"^[ \t]*+[?!]?[\w-]++ *+\[[^\]\n]*?\b(stop|max_tokens) *=", re.M)
+
+
+class Grammars:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._special_ids = {vocabulary.token_text(i): i for i in vocabulary.special_ids}
+        self._has_think = vocabulary.tokenizer.token_to_id(THINK) is not None
+
+    def of(self, shape: Shape, markup: Markup, chat: Chat | None) -> str:
+        """Empty if nothing constrains the output. A forced call leaves no room for the shape."""
+        if chat is None or not chat.callable:
+            return "" if isinstance(shape, Free) else self._checked(shape, markup, None)
+        if chat.forces_call:
+            return self._checked(Free(), markup, chat)
+        if isinstance(shape, Free):
+            strict = any(function.strict for function in chat.functions)
+            return self._checked(shape, markup, chat) if strict else ""
+        self._checked(shape, markup, None)  # Alone first, to lay a fault at the right field.
+        return self._checked(shape, markup, chat)
+
+    def _checked(self, shape: Shape, markup: Markup, chat: Chat | None) -> str:
+        from llguidance import LLMatcher
+
+        field = "tools" if chat else "shape"
+        lark = Lark(self._special_ids, field)
+        try:
+            answer = _with_calls(lark, shape, markup, chat) if chat else _shaped(lark, shape)
+            grammar = lark.finish(f"{self._reasoning(lark, markup)} {answer}")
+            failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+        except UnicodeError:
+            raise Rejected(field, "it is not valid Unicode") from None
+        if failed:
+            raise Rejected(field, f"it cannot be enforced: {_reason(messages[0])}")
+        return grammar
+
+    def _reasoning(self, lark: Lark, markup: Markup) -> str:
+        if markup.reasoning == "open":
+            return f"{lark.until(END_THINK)} {_NEWLINES}"
+        if markup.reasoning == "possible" and self._has_think:
+            return f"({_NEWLINES} {lark.literal(THINK)} {lark.until(END_THINK)} {_NEWLINES})?"
+        return ""
+
+
+def _with_calls(lark: Lark, shape: Shape, markup: Markup, chat: Chat) -> str:
+    syntax = syntax_of(markup.tools_name)
+    many = chat.parallel and not isinstance(chat.choice, Named)
+    calls = call_grammar(lark, syntax, chat.callable, many)
+    if chat.forces_call:
+        return calls.whole
+    if not isinstance(shape, Free):
+        return one_of(calls.whole, _shaped(lark, shape))
+    # Free text, in which a call that has begun must follow its schema.
+    if isinstance(syntax, Llama):
+        text = lark.terminal(rf"/\s*[^\s{{](?s:.*)/ & ~({ANY} {quoted(syntax.opener)} {ANY})")
+        text = lark.terminal(f"{text} & ~({quoted(syntax.opener[:-1])} {ANY})")
+        return one_of(calls.whole, f"{text}?")
+    block = f"{lark.until(syntax.opener)} {calls.block}"
+    return f"({block})* {ANY}" if many else one_of(block, ANY)
+
+
+def _shaped(lark: Lark, shape: Shape) -> str:
+    match shape:
+        case Free():
+            return ANY
+        case JsonSchema(schema=bool()):
+            if not shape.schema:
+                raise Rejected("shape", "no value fits the schema")
+            return lark.json({}, SPACED)
+        case JsonSchema(schema):
+            assert not isinstance(schema, bool)
+            return lark.json(schema, SPACED)
+        case JsonObject():
+            return lark.json({"type": "object"}, SPACED)
+        case Regex(pattern):
+            return lark.terminal(regex(pattern))
+        case Ebnf(text):
+            return lark.nested(_as_lark(text))
+        case Choices(options):
+            if not options:
+                raise Rejected("shape", "there must be at least one choice")
+            return lark.terminal(" | ".join(map(quoted, options)))
+        case StructuralTag(spec):
+            return StructuralTags(lark, partial(_shaped, lark)).of(spec)
+
+
+def _as_lark(text: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    if re.search(r"^[ \t]*+(%llguidance\b|[?!]?start[ \t]*+:(?!:=))", text, re.M):
+        if found := _UNSUPPORTED.search(text):
+            raise Rejected("shape", f"a rule's {found[1]}= is not supported; use lazy or suffix=")
+        return text
+    try:
+        return gbnf_to_lark(text)
+    except Exception as error:  # It raises nothing more specific.
+        raise Rejected("shape", f"neither Lark with a start rule nor GBNF: {error}") from None
+
+
+def _reason(message: str) -> str:
+    """Without the lines of our own grammar that llguidance quotes."""
+    lines = [line for line in message.splitlines() if not re.match(r"\s*\d* \|", line)]
+    return re.sub(r"at \d+\(\d+\): ", "", " ".join(" ".join(lines).split()))

@@ -1,0 +1,75 @@
+"""Writing grammars in llguidance's Lark. Methods return expressions, and add their rules."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from outrider.markup.errors import Rejected
+
+ANY = "/(?s:.*)/"
+MAX_GRAMMAR_CHARS = 4 << 20
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def one_of(*options: str) -> str:
+    return f"({' | '.join(options)})"
+
+
+def regex(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'  # As JSON Schema reads \d, \w.
+
+
+class Lark:
+    def __init__(self, special_ids: Mapping[str, int], field: str) -> None:
+        self._special_ids = special_ids
+        longest_first = sorted(special_ids, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._field = field
+        self._names: dict[tuple[str, str, str], str] = {}
+        self._others: list[dict[str, str]] = []
+        self._chars = 0
+
+    def finish(self, start: str) -> str:
+        rules = [f"{name}{options}: {body}" for (_, options, body), name in self._names.items()]
+        main = {"lark_grammar": "\n".join([f"start: {start}", *rules])}
+        return json.dumps({"grammars": [main, *self._others]}, ensure_ascii=False)
+
+    def rule(self, body: str) -> str:
+        return self._define("r", "", body)
+
+    def terminal(self, body: str) -> str:
+        return self._define("T", "", body)
+
+    def literal(self, text: str) -> str:
+        """No text matches a special token, so those go by their ids."""
+        pieces = enumerate(self._special.split(text))
+        spelt = [f"<[{self._special_ids[p]}]>" if n % 2 else quoted(p) for n, p in pieces if p]
+        return " ".join(spelt) or '""'
+
+    def until(self, marker: str, text: str = ANY) -> str:
+        """Text that matches the terminal `text` and lacks the marker, and then the marker."""
+        head = self._special.split(marker)[0]
+        if head == marker and text == ANY:
+            return self._define("r", "[lazy]", f"{ANY} {quoted(marker)}")
+        # One lexeme with the head, since the lexer never gives back what it has taken.
+        before = self.terminal(f"({text} & ~({ANY} {quoted(marker)} {ANY})) {quoted(head)}")
+        return before if head == marker else f"{before} {self.literal(marker[len(head) :])}"
+
+    def json(self, schema: Mapping[str, object], options: Mapping[str, object]) -> str:
+        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+
+    def nested(self, source: str) -> str:
+        name = f"g{len(self._others)}"
+        self._others.append({"name": name, "lark_grammar": source})
+        return self.rule(f"@{name}")
+
+    def _define(self, prefix: str, options: str, body: str) -> str:
+        self._chars += len(body)
+        if self._chars > MAX_GRAMMAR_CHARS:
+            raise Rejected(self._field, "the grammar for it would be too large")
+        return self._names.setdefault((prefix, options, body), f"{prefix}{len(self._names)}")

@@ -1,0 +1,63 @@
+"""Chat templates, rendered in a sandbox with the helpers that transformers gives them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from outrider.errors import UserError
+from outrider.markup.errors import Rejected
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks spans for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML.
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _GenerationTag],
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise_exception
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(
+                f"the chat template is not valid Jinja, line {error.lineno}: {error.message}"
+            ) from None
+        self._present = bool(source)
+        self._variables = {**special_tokens, "tools": None, "documents": None}
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        if not self._present:
+            raise Rejected(
+                "messages",
+                "the model has no chat template; use /v1/completions, or --chat-template",
+            )
+        try:
+            return self._template.render({**self._variables, **variables, "messages": messages})
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise Rejected("messages", f"the chat template failed: {error}") from None

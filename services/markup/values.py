@@ -1,0 +1,52 @@
+"""Arguments as JSON and as bare text."""
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+
+MAX_DEPTH = 64  # Whoever reads the arguments next may recurse.
+
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def from_json(text: str) -> Any:
+    """Raises ValueError, also for NaN, a number past a float's range or half of a surrogate pair."""
+    try:
+        value = msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        if not (level := [child for node in level for child in _children(node)]):
+            return value
+    raise ValueError("nested too deeply")
+
+
+def to_text(value: object) -> str:
+    return value if isinstance(value, str) else to_json(value)
+
+
+def from_text(text: str, types: Collection[str]) -> Any:
+    """Text stays as it is where the schema allows a string, unless it spells another type there."""
+    try:
+        value = from_json(_PYTHON_WORDS.get(text.strip(), text) if types else text)
+    except ValueError:
+        return text
+    kind = type_of(value)
+    fits = kind in types or (kind == "integer" and "number" in types)
+    return text if "string" in types and (kind == "string" or not fits) else value
+
+
+def type_of(value: object) -> str:
+    names = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
+    return "null" if value is None else names.get(type(value), "object")
+
+
+def _children(node: object) -> Collection[object]:
+    return node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
