@@ -73,7 +73,7 @@ def unknown_variables(variables: Mapping[str, str]) -> Iterator[str]:
     known = _known()
     for variable, name, _ in _flag_variables(variables):
         if name not in known:
-            nearest = [_variable(each) for each in difflib.get_close_matches(name, known, n=1)]
+            nearest = [variable_for(each) for each in difflib.get_close_matches(name, known, n=1)]
             hint = "".join(f"; did you mean {each}?" for each in nearest)
             yield f"{variable} changes nothing: it names no flag{hint or '.'}"
 
@@ -81,6 +81,18 @@ def unknown_variables(variables: Mapping[str, str]) -> Iterator[str]:
 def without_flag_variables(variables: Mapping[str, str]) -> dict[str, str]:
     ours = {variable for variable, *_ in _flag_variables(variables)}
     return {variable: value for variable, value in variables.items() if variable not in ours}
+
+
+def without_words_of(flag: Flag[Any], words: Sequence[str]) -> list[str]:
+    """For words that `parse` accepts, and a flag that takes one value."""
+    others, queue = [], deque(words)
+    while queue:
+        word = queue.popleft()
+        if not _is_flag(word) or _look_up(re.split("[=.]", word)[0]).flag is not flag:
+            others.append(word)
+        elif "=" not in word:
+            queue.popleft()
+    return others
 
 
 def with_object(
@@ -116,7 +128,7 @@ def _read_words(
         spelling = extra.get(_plain(name)) or _look_up(name)
         if not equals:
             value = _take_value(spelling.flag, queue)
-        after_secret |= spelling.flag in (flags.API_KEY, flags.CLUSTER_KEY)
+        after_secret |= spelling.flag in (flags.API_KEY, flags.CLUSTER_KEY, flags.KEY_PASSWORD)
         if dot:
             value = _one_key(spelling.flag, key, value)
         if spelling.flag is flags.MODEL_PATH:
@@ -195,7 +207,7 @@ def _look_up(typed: str) -> _Spelling:
     return found
 
 
-def _variable(flag_name: str) -> str:
+def variable_for(flag_name: str) -> str:
     return VARIABLE_PREFIX + flag_name.lstrip("-").upper().replace("-", "_")
 
 
@@ -252,7 +264,7 @@ def _without_source(error: Exception) -> str:
 def _read_entry(name: str, node: yaml.Node, given: dict[str, object]) -> None:
     if node.tag.endswith(":null"):
         rest = (node.start_mark.buffer or "")[node.start_mark.pointer :].partition("\n")[0]
-        if name.lower().endswith("key") and not node.value and rest.strip(" \t\0"):
+        if name.lower().endswith(("key", "password")) and not node.value and rest.strip(" \t\0"):
             raise UserError(f"YAML reads no value for {name}, which would leave it off; use quotes")
         return
     if isinstance(node, yaml.ScalarNode):

@@ -123,7 +123,7 @@ PORT = Flag("--port", integer(0, 65535), "30000", "HTTP port; 0 picks a free one
 UDS = Flag("--uds", text, "none", "A Unix socket to listen on instead.")
 CERTIFICATE = Flag("--ssl-certfile", text, "none", "Serve HTTPS with this PEM certificate chain.")
 PRIVATE_KEY = Flag("--ssl-keyfile", text, "in the certificate's file", "Its private key.")
-KEY_PASSWORD = Flag("--ssl-keyfile-password", values.secret, "none", "That key's password.")
+KEY_PASSWORD = Flag("--ssl-keyfile-password", values.phrase, "none", "That key's password.")
 CLIENT_AUTHORITIES = Flag(
     "--ssl-ca-certs", text, "none", "Clients must have a certificate that one of these has signed."
 )

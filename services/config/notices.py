@@ -57,6 +57,9 @@ def service_notices(args: Arguments) -> Iterator[str]:
     for flag in foreign.EQUIVALENT:
         if flag in args:
             yield f"{flag.name} changes nothing here. {flag.help}"
+    for flag in (flags.PORT,) if flags.HEALTH_PORT in args else (flags.HOST, flags.PORT):
+        if flag in args and flags.UDS in args:
+            yield f"{flag.name} changes nothing: the server listens on --uds."
     yield from tracing_notices(args)
 
 

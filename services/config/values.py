@@ -22,6 +22,10 @@ def secret(value: str) -> str:
     return value.strip()
 
 
+def phrase(value: str) -> str:
+    return text(value).strip()
+
+
 def metric_prefix(value: str) -> str:
     if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_:]*", prefix := value.strip()):
         raise ValueError("expected letters, digits, _ and :, such as sglang:")

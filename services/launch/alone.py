@@ -20,6 +20,7 @@ from outrider.config.hosts import LINK_FLAGS, UnknownHost, ip_of, launchers, sch
 from outrider.config.notices import service_notices
 from outrider.config.roles import adopt, for_role, shared_flags
 from outrider.errors import UserError
+from outrider.launch.command_line import read_command_line
 from outrider.launch.launcher import Launcher
 from outrider.launch.settling import settle, with_tokenizer
 from outrider.protocol import VERSION
@@ -38,7 +39,7 @@ log = structlog.get_logger()
 
 
 def run_alone(role: Role, words: Sequence[str]) -> NoReturn:
-    launcher = Launcher(words)
+    launcher = Launcher(read_command_line(words))
     args, notices = for_role(role, launcher.args)
     for notice in (*notices, *(() if role is Role.WORKER else service_notices(args))):
         log.warning(notice)

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from msgspec import Struct
 
+from outrider.config.tls import Plain, Tls
 from outrider.launch.pulse import Pulse
 from outrider.protocol.client import Client
 from outrider.protocol.control import Process, Role
@@ -26,6 +27,7 @@ class Launch(Struct, frozen=True):
     listeners: tuple[int, ...]  # Descriptors of HTTP sockets, which tokenizers inherit.
     api_key: str  # Empty for none. Unlike `Settings`, it is never shown.
     cluster_key: str  # Likewise. Here it is the one that other instances must have.
+    tls: Plain | Tls  # Of the HTTP sockets.
 
     def __repr__(self) -> str:
         return "Launch(...)"

@@ -2,21 +2,26 @@
 
 import http.client
 import os
+import ssl
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from http.client import BadStatusLine
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+from outrider.checkpoint.files import user_path
 from outrider.errors import UserError
 from outrider.launch import ports
+from outrider.launch.urls import connection_to, tcp_url, unix_url
 
 PATIENCE_S = 30
+SCHEMES = "http", "https"
 USAGE = """\
-usage: outrider health [PORT | URL]
+usage: outrider health [PORT | URL | SOCKET]
 
 Exits with 0 if /health there answers 200, and otherwise with 1 and the reason. The default is
-OUTRIDER_HEALTH_PORT, OUTRIDER_PORT or 30000, on this host."""
+OUTRIDER_HEALTH_PORT, OUTRIDER_UDS, OUTRIDER_PORT or 30000, on this host."""
 
 
 def answer(host: str, port: int, ailment: Callable[[], str]) -> None:
@@ -53,24 +58,49 @@ def health(words: Sequence[str]) -> None:
     if len(words) > 1 or {"--help", "-h"} & set(words):
         print(USAGE)
         raise SystemExit(len(words) > 1)
-    usual = (os.environ.get(f"OUTRIDER_{name}", "").strip() for name in ("HEALTH_PORT", "PORT"))
-    target = words[0] if words else next(filter(str.isdecimal, usual), "30000")
-    target = f"{_own_host()}:{target}" if target.isdecimal() else target
+    target = words[0] if words else _usual_target()
+    if target.isdecimal():
+        urls = [tcp_url(_own_host(), int(target), scheme) for scheme in SCHEMES]
+    elif "://" in target:
+        urls = [target]
+    elif target.startswith(("/", ".", "~")) or os.path.exists(target):
+        urls = [unix_url(str(user_path(target)), scheme) for scheme in SCHEMES]
+    else:
+        urls = [f"{scheme}://{target}" for scheme in SCHEMES]
+    target = urls[0].removeprefix("http://") if target.isdecimal() else target
     try:
-        url = urlsplit(target if "://" in target else f"http://{target}")
-        if url.scheme != "http" or not url.hostname:
-            raise ValueError("expected a port or an http URL")
-        with closing(http.client.HTTPConnection(url.hostname, url.port, PATIENCE_S)) as connection:
-            connection.request("GET", url.path.rstrip("/") or "/health")
-            reply = connection.getresponse()
-            status, reason = reply.status, reply.read(500).decode(errors="replace")
+        status, reason = _ask(*urls)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise UserError(f"{target}: {error}") from None
     if status != 200:
         raise UserError(f"{target} answered {status}: {reason}")
 
 
+def _ask(url: str, *others: str) -> tuple[int, str]:
+    # Like Kubernetes' probes, it sends no secret and takes any certificate: few name 127.0.0.1.
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    try:
+        with closing(connection_to(url, PATIENCE_S, tls)) as connection:
+            connection.request("GET", urlsplit(url).path.rstrip("/") or "/health")
+            reply = connection.getresponse()
+            return reply.status, reply.read(500).decode(errors="replace")
+    except (ConnectionResetError, BrokenPipeError, ssl.SSLError, BadStatusLine) as error:
+        if others:  # A TLS server hangs up on plain text.
+            return _ask(*others)
+        hint = "; with --ssl-ca-certs, ask its --health-port" * url.startswith("https")
+        raise ConnectionError(f"{error}{hint}") from None
+
+
+def _usual_target() -> str:
+    health_port, path, port = (
+        os.environ.get(f"OUTRIDER_{name}", "").strip() for name in ("HEALTH_PORT", "UDS", "PORT")
+    )
+    if path and not health_port.isdecimal():
+        return str(user_path(path).absolute())
+    return next(filter(str.isdecimal, (health_port, port)), "30000")
+
+
 def _own_host() -> str:
     host = os.environ.get("OUTRIDER_HOST", "").strip()
-    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"[{host}]" if ":" in host else host
+    return {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)

@@ -1,10 +1,10 @@
 """What every command that runs services does, from its flags to their end."""
 
 import os
+import shutil
 import signal
 import socket
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import NoReturn
@@ -14,30 +14,32 @@ import structlog
 
 from outrider import logs
 from outrider.config import flags
-from outrider.config.arguments import parse, unknown_variables
+from outrider.config.arguments import Arguments, unknown_variables
 from outrider.config.disaggregation import check_key, resolve_disaggregation
 from outrider.config.hosts import is_loopback
 from outrider.config.keys import cluster_key
 from outrider.config.roles import service_fields
-from outrider.launch import health, ports
+from outrider.config.tls import Plain, Tls, resolve_tls, tls_notices
+from outrider.launch import health, ports, unix_sockets
 from outrider.launch.contract import Assignment, Launch
 from outrider.launch.supervisor import Supervisor
+from outrider.launch.urls import tcp_url, unix_url
 from outrider.protocol.control import Role
 from outrider.protocol.settings import DecodeMode, Endpoint, PrefillMode, Settings, Unified
 
 READY = "The server is fired up and ready to roll!"  # Launch scripts wait for SGLang's words.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-MAX_TEMP_PATH = 55  # A socket's path must stay under about 100 bytes.
 
 log = structlog.get_logger()
 
 
 class Launcher:
-    def __init__(self, words: Sequence[str]) -> None:
-        self.args = parse(words, variables=os.environ)
+    def __init__(self, args: Arguments) -> None:
+        self.args = args
         self._fields = fields = service_fields(self.args)
         self._supervisor = Supervisor()
         self._http: list[socket.socket] = []
+        self._tls: Plain | Tls = Plain()
         logs.configure(fields["log_level"], "launcher")
         for notice in unknown_variables(os.environ):
             log.warning(notice)
@@ -51,7 +53,11 @@ class Launcher:
             )
 
     def take_http_port(self) -> None:
-        self._http.append(ports.bind(self._fields["host"], self._fields["port"]))
+        self._tls = resolve_tls(self.args)
+        for notice in tls_notices(self.args, self._tls):
+            log.warning(notice)
+        host, port, path = (self._fields[name] for name in ("host", "port", "uds"))
+        self._http.append(unix_sockets.bind(path) if path else ports.bind(host, port))
 
     def run(
         self,
@@ -67,36 +73,43 @@ class Launcher:
         settings, api_key = self._open_http(settings), self.args.get(flags.API_KEY, "")
         check_key(settings.disaggregation, key := self._key(settings.disaggregation))
         listeners = tuple(listener.fileno() for listener in self._http)
-        temp = tempfile.gettempdir()
-        parent = temp if len(os.fsencode(temp)) <= MAX_TEMP_PATH else "/tmp"
-        with tempfile.TemporaryDirectory(prefix="outrider-", dir=parent) as folder:
-            local = [Endpoint(f"ipc://{folder}/scheduler", "")] * (len(ranks) > 1)
-            launch = Launch(settings, (*local, *remote), shared_flags, listeners, api_key, key)
-            try:
-                for role, own in ranks.items():
-                    self._supervisor.start([Assignment(role, r, launch, folder) for r in own])
-                line = self._ready_line(settings, next(iter(ranks)))
-                self._supervisor.watch(on_ready=lambda: logs.Lines(sys.stdout).write(line))
-            finally:
-                for number in STOP_SIGNALS:
-                    signal.signal(number, signal.SIG_IGN)
-                self._supervisor.stop()
+        folder = unix_sockets.socket_folder()
+        local = [Endpoint(f"ipc://{folder}/scheduler", "")] * (len(ranks) > 1)
+        scheduler = *local, *remote
+        launch = Launch(settings, scheduler, shared_flags, listeners, api_key, key, self._tls)
+        try:
+            for role, own in ranks.items():
+                self._supervisor.start([Assignment(role, r, launch, folder) for r in own])
+            line = self._ready_line(settings, next(iter(ranks)))
+            self._supervisor.watch(on_ready=lambda: logs.Lines(sys.stdout).write(line))
+        finally:
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+            self._supervisor.stop()
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _key(self, mode: Unified | PrefillMode | DecodeMode) -> str:
         return "" if isinstance(mode, Unified) else cluster_key(self.args)
 
     def _open_http(self, settings: Settings) -> Settings:
         for listener in self._http:
-            ports.listen(listener)  # Only now, or clients would hang during a download.
+            # Only now, or clients would hang during a download.
+            if settings.uds:
+                listener.listen(ports.BACKLOG)
+                continue
+            ports.listen(listener)
             settings = msgspec.structs.replace(settings, port=listener.getsockname()[1])
-            if flags.API_KEY not in self.args and not is_loopback(settings.host):
+            guarded = flags.API_KEY in self.args or flags.CLIENT_AUTHORITIES in self.args
+            if not guarded and not is_loopback(settings.host):
                 log.warning("There is no --api-key, so whoever reaches the port can use the server")
         return settings
 
     def _ready_line(self, settings: Settings, role: Role) -> str:
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        scheme = "https" if isinstance(self._tls, Tls) else "http"
+        if self._http and settings.uds:
+            return f"{READY} {unix_url(settings.uds, scheme)}\n"
         if self._http:
-            return f"{READY} http://{host}:{settings.port}\n"
+            return f"{READY} {tcp_url(settings.host, settings.port, scheme)}\n"
         if role is Role.WORKER:
             return "The ranks here have loaded the model.\n"
         return f"The {role} is ready.\n"

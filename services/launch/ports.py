@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 from outrider.errors import UserError
 
+BACKLOG = 4096
+
 
 def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
     """The launcher takes the port, so that a clash shows before anything is downloaded."""
@@ -23,7 +25,7 @@ def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
 def listen(listener: socket.socket, flag: str = "--port") -> None:
     host, port, *_ = listener.getsockname()
     with _explaining(host, port, flag):
-        listener.listen(4096)
+        listener.listen(BACKLOG)
 
 
 @contextmanager

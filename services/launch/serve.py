@@ -5,8 +5,10 @@ from typing import NoReturn
 
 import structlog
 
+from outrider.config.arguments import Arguments
 from outrider.config.hosts import launchers, remote_endpoints
 from outrider.config.roles import shared_flags
+from outrider.launch.command_line import read_command_line
 from outrider.launch.launcher import Launcher
 from outrider.launch.settling import settle
 from outrider.protocol.control import Role
@@ -15,8 +17,11 @@ log = structlog.get_logger()
 
 
 def serve(words: Sequence[str]) -> NoReturn:
-    launcher = Launcher(words)
-    args = launcher.args
+    serve_with(words, read_command_line(words))
+
+
+def serve_with(words: Sequence[str], args: Arguments) -> NoReturn:
+    launcher = Launcher(args)
     place, remote = launchers(args), remote_endpoints(args)
     if not place.index:
         for endpoint in remote:

@@ -12,6 +12,7 @@ from outrider.config import flags, foreign, machine, reference
 from outrider.config.arguments import parse
 from outrider.config.notices import notices
 from outrider.config.resolve import resolve
+from outrider.config.tls import TLS_FLAGS
 from outrider.errors import UserError
 from outrider.selftest.checkpoints import REAL, write_description
 from outrider.worker.loading import size_caches
@@ -29,6 +30,9 @@ VALUES = {
     flags.QUANTIZATION: "int8",
     flags.EXTERNAL_MODEL_PACKAGE: "ops.example_plugin.outrider_example",
     flags.HOST: "localhost",
+    flags.ALLOWED_ORIGINS: "https://example.com",
+    flags.TOOL_CALL_PARSER: "glm",
+    flags.REASONING_PARSER: "always_think",
     flags.KERNEL_BACKEND: "torch",
     flags.MEM_FRACTION: "0.25",
     flags.LOG_LEVEL: "error",
@@ -40,6 +44,7 @@ READ_ELSEWHERE |= {flags.DEVICE, flags.CONFIG, *flags.SECTIONS["Speculation"]}
 READ_ELSEWHERE |= {*flags.SECTIONS["Ranks and hosts"], *flags.SECTIONS["Experts"]}  # tests/parallel
 READ_ELSEWHERE |= {*flags.SECTIONS["Prefill and decode instances"]}  # tests/disaggregation
 READ_ELSEWHERE |= {flags.API_KEY, flags.HEALTH_PORT}  # The launcher's own: tests/deployment
+READ_ELSEWHERE |= {*TLS_FLAGS}  # Likewise: tests/clients
 
 
 def outcome(*words):

@@ -1,7 +1,7 @@
 """A real server in its own processes, and plain HTTP calls to it."""
 
-import http.client
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -16,6 +16,8 @@ from typing import NamedTuple
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
+
+from outrider.launch.urls import connection_to
 
 OUTRIDER = [sys.executable, "-m", "outrider"]
 PATIENCE_S = 120  # Only ever bounds a hang.
@@ -115,14 +117,15 @@ class Launch:
 
 
 class Server(Launch):
-    def __init__(self, *flags, key="", meanwhile=lambda: None, **options):
-        """It has that API key, and sends it."""
+    def __init__(self, *flags, key="", tls=None, meanwhile=lambda: None, **options):
+        """It has that API key, and sends it. `tls` is the client's context."""
+        self.tls = tls
         self.authorization = {"Authorization": f"Bearer {key}"} if key else {}
         super().__init__("--port", 0, *["--api-key", key] * bool(key), *flags, **options)
         (watchdog := threading.Timer(PATIENCE_S, self.process.terminate)).start()
         try:
             meanwhile()
-            while "http://" not in (line := self.process.stdout.readline()):
+            while not re.search(r"https?(\+unix)?://", line := self.process.stdout.readline()):
                 assert line, self.log()
         except BaseException:
             super().__exit__()
@@ -140,8 +143,7 @@ class Server(Launch):
     def send(self, path, body=None, headers=(), method=None):
         """The connection, with the request sent. Leaving the block hangs up."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        address = self.url.removeprefix("http://")
-        with closing(http.client.HTTPConnection(address, timeout=PATIENCE_S)) as connection:
+        with closing(connection_to(self.url, PATIENCE_S, self.tls)) as connection:
             verb = method or ("GET" if body is None else "POST")
             headers = {"Content-Type": "application/json", **self.authorization, **dict(headers)}
             connection.request(verb, path, data, headers)
