@@ -1,8 +1,10 @@
-"""The vocabulary as grammars see it, and the tokens that end an output."""
+"""The vocabulary as grammars see it, the tokens that end an output, and room to compile."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from outrider.checkpoint.generation import special_tokens
 from outrider.checkpoint.vocabulary import Vocabulary
@@ -10,6 +12,11 @@ from outrider.protocol.settings import Settings
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
+
+T = TypeVar("T")
+
+STACK_BYTES_PER_CHAR = 1024  # A rule of ten characters takes about 4 kB.
+_SIZING_STACKS = threading.Lock()  # The size is a setting of the whole process.
 
 
 def end_tokens(settings: Settings, vocabulary: Vocabulary) -> tuple[int, ...]:
@@ -30,6 +37,19 @@ def ll_tokenizer(vocabulary: Vocabulary, vocab_size: int, eos_ids: Sequence[int]
         raise ValueError("the model has no end token, so no grammar could end")
     spelling = _Spelling(vocabulary, vocab_size, eos_ids)
     return LLTokenizer(TokenizerWrapper(spelling), eos_token=list(eos_ids))
+
+
+def with_stack_for(grammar: str, work: Callable[[], T]) -> T:
+    """llguidance recurses along a chain of rules, and an overflow would end the process."""
+    megabytes = 16 + (STACK_BYTES_PER_CHAR * len(grammar) >> 20)
+    with ThreadPoolExecutor(1, "deep") as thread:
+        with _SIZING_STACKS:
+            usual = threading.stack_size(megabytes << 20)
+            try:
+                outcome = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return outcome.result()
 
 
 class _Spelling:

@@ -79,14 +79,16 @@ def _without_python(kernels: Kernels, trial: Trial) -> Work:
 def worst_error(
     outputs: Sequence[Tensor], expected: Sequence[Tensor], near_ties: bool = False
 ) -> float:
-    """Relative to each row's largest value. Infinite for a NaN, or an integer that differs."""
+    """Relative to a row's largest finite value. Infinite for a NaN, or an integer that differs."""
     worst = 0.0
     for got, wanted in zip(outputs, expected, strict=True):
         if got.shape != wanted.shape:
             return math.inf
         if got.is_floating_point():
-            size = wanted.abs().amax(-1, keepdim=True).float().clamp(min=1e-30)
-            errors = ((got.float() - wanted).abs() / size).nan_to_num(math.inf)
+            barred = wanted == -math.inf
+            size = wanted.masked_fill(barred, 0).abs().amax(-1, keepdim=True).float()
+            errors = ((got.float() - wanted).abs() / size.clamp(min=1e-30)).nan_to_num(math.inf)
+            errors[barred & (got == wanted)] = 0
         else:
             errors = torch.where(got == wanted, 0, math.inf)
         by_row = errors.reshape(len(errors), -1).amax(1).sort(descending=True).values

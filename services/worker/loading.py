@@ -18,6 +18,7 @@ from outrider.worker.layout import DraftShape, Shape
 from outrider.worker.parallel.groups import ONE_RANK, Ranks
 from outrider.worker.runner import Runner
 from outrider.worker.state import new_state
+from outrider.worker.steering.steerer import Steerer
 from outrider.worker.transfers import transfers_for
 
 # What cuBLAS, hipBLAS and the drivers say when they, rather than torch, run out.
@@ -51,7 +52,8 @@ def load_runner(
         )
     transfers = transfers_for(kernels.device)
     parts = model, drafter, settings.speculation, kernels, state, transfers
-    runner = Runner(*parts, ranks, placements, Packer(caches, kernels, state, transfers))
+    steerer = Steerer(settings, kernels, state, transfers, ranks.dp_group)
+    runner = Runner(*parts, ranks, placements, Packer(caches, kernels, state, transfers), steerer)
     ranks.wait_for_all()  # Collectives have a time-out, and loading has none.
     prepare = _prepare_cpu if kernels.device.type == "cpu" else _prepare_gpu
     prepare(runner, settings)

@@ -1,6 +1,7 @@
 """Running a plan: forward, sample, accept and draft, eagerly or as recorded steps.
 
 The target's part and the drafting are recorded apart, so that any length may follow any other.
+So are its forward pass and its sampling, which a step with steered rows does eagerly.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,10 +23,20 @@ from outrider.worker.drafters.interface import Drafter
 from outrider.worker.experts.placement import Placements
 from outrider.worker.handover.packing import Packer
 from outrider.worker.kernels.interface import Kernels, NotRecordable, Peers, Recording, RowState
-from outrider.worker.layout import DraftShape, Layout, Shape, StepInputs, lay_out, lay_out_drafts
+from outrider.worker.layout import (
+    DraftPass,
+    DraftShape,
+    Layout,
+    Shape,
+    StepInputs,
+    lay_out,
+    lay_out_drafts,
+)
 from outrider.worker.parallel.groups import Ranks
-from outrider.worker.results import Labels, Launched, Marks
+from outrider.worker.results import Asked, Labels, Launched, Marks
 from outrider.worker.state import Slots
+from outrider.worker.steering.samplers import Rehearsal, Sampler
+from outrider.worker.steering.steerer import Steerer
 from outrider.worker.transfers import Transfers
 
 Phase = Callable[[str], AbstractContextManager[object]]  # Names a part of a step, for a profiler.
@@ -36,7 +47,7 @@ log = structlog.get_logger()
 @dataclass(frozen=True, slots=True)
 class _Replay:
     inputs: Tensor
-    recording: Recording[list[Tensor]]
+    segments: Sequence[Recording[list[Tensor]]]
 
 
 class Runner:
@@ -51,9 +62,12 @@ class Runner:
         ranks: Ranks,
         placements: Placements,
         packer: Packer,
+        steerer: Steerer,
     ) -> None:
         self.placements = placements
         self.packer = packer
+        self.grammars = steerer.grammars
+        self._steerer = steerer
         self._model = model
         self._drafter = drafter
         self._speculation = speculation
@@ -63,6 +77,7 @@ class Runner:
         self._ranks = ranks
         self._slots = Slots(state, transfers)
         self._replays: dict[Shape | DraftShape, _Replay] = {}
+        self._finals: list[Tensor] = []  # Where recordings leave the states that are sampled.
         self._recordable = True
 
     def launch(self, plan: Plan, phase: Phase = nullcontext) -> Launched:
@@ -72,28 +87,30 @@ class Runner:
             raise ProtocolError("the plan speculates further than this worker's drafter")
         with phase("lay out"):
             self._slots.apply(plan)
+            self._steerer.apply(plan)
             layout = lay_out(plan, self._ranks.local_group)
             drafts = [lay_out_drafts(plan, self._speculation.widths)] if header.draft_k else []
             shapes: list[Shape | DraftShape] = [layout.shape, *(shape for shape, _ in drafts)]
             replayed = header.replay and all(map(self.record, shapes))
             peers = [Peers(each.group_tokens, header.replay) for each in header.passes]
+            rows = self._labels(layout.slots, layout.sample_counts)
+            sampler = self._steerer.sampler(layout)
 
         start = transfers.mark()  # After any recording, since lengths are chosen by durations.
         with phase("forward and sample"):
             if replayed:
-                outputs, scored = self._replay(layout.shape, layout.packed), list[Labels]()
+                outputs, scored = self._replay_target(layout, rows, sampler), list[Labels]()
             else:
-                outputs, scored = self._run(plan, layout, peers[0])
+                outputs, scored = self._run(plan, layout, rows, sampler, peers[0])
         arrays, sampled = transfers.download(outputs), transfers.mark()
         for shape, packed in drafts:
             with phase("draft"):
                 if replayed:
                     self._replay(shape, packed)
                 else:
-                    self._step(shape, transfers.upload(packed), peers[1:])()
-        rows = self._labels(layout.slots, layout.sample_counts)
+                    self._draft(shape.unpack(transfers.upload(packed), peers[1:]))
         marks = Marks(start, sampled, transfers.mark())
-        return Launched(header, self._ranks.dp_group, rows, scored, arrays, marks)
+        return Launched(header, self._ranks.dp_group, rows, scored, sampler.faults, arrays, marks)
 
     def trim(self, trim: Trim) -> None:
         self._kernels.trim([_slot_ranges(pages, self._state.page_size) for pages in trim.pages])
@@ -103,10 +120,7 @@ class Runner:
         if self._recordable and shape not in self._replays:
             packed = self._padding(shape)
             try:
-                recording = self._kernels.record(
-                    self._step(shape, packed, self._alike(shape, True))
-                )
-                self._replays[shape] = _Replay(packed, recording)
+                self._replays[shape] = _Replay(packed, self._segments(shape, packed))
             except NotRecordable as error:
                 log.warning("Decode steps run unrecorded, which is slower", reason=str(error))
                 self._recordable = False
@@ -115,17 +129,23 @@ class Runner:
     def rehearse(self, shape: Shape | DraftShape) -> None:
         """Runs a step of nothing but padding, which compiles its kernels and takes its memory."""
         peers = self._alike(shape, False)
-        if isinstance(shape, Shape) and shape.tokens > shape.samples:
+        if isinstance(shape, DraftShape):
+            self._draft(shape.unpack(self._padding(shape), peers))
+            return
+        if shape.tokens > shape.samples:
             # As in a real prefill, groups differ in size, which takes other collectives.
             tokens = tuple(n - group % 2 for group, n in enumerate(peers[0].tokens))
             shape = replace(shape, tokens=tokens[self._ranks.local_group])
             peers = [Peers(tokens, False)]
-        self._step(shape, self._padding(shape), peers)()
+        inputs = shape.unpack(self._padding(shape))
+        final = self._final(self._forward(inputs, shape, peers[0]), inputs)
+        self._sample(final, inputs, [], Rehearsal(self._kernels, self._state))
 
     def rehearse_replays(self) -> None:
         """Runs each recording once on its padding rows, since a graph is uploaded at first use."""
         for replay in self._replays.values():
-            replay.recording.replay()
+            for segment in replay.segments:
+                segment.replay()
 
     def _padding(self, shape: Shape | DraftShape) -> Tensor:
         return torch.zeros(sum(shape.sections), dtype=torch.int32, device=self._kernels.device)
@@ -135,30 +155,49 @@ class Runner:
         groups = self._ranks.replica.size // self._ranks.attention.size
         return [Peers((tokens,) * groups, recorded) for tokens in shape.pass_tokens]
 
-    def _step(
-        self, shape: Shape | DraftShape, packed: Tensor, peers: Sequence[Peers]
-    ) -> Callable[[], list[Tensor]]:
-        if isinstance(shape, Shape):
-            inputs = shape.unpack(packed)
-            return lambda: self._sample(self._forward(inputs, shape, peers[0]), inputs)
-        passes = shape.unpack(packed, peers)
+    def _segments(self, shape: Shape | DraftShape, packed: Tensor) -> list[Recording[list[Tensor]]]:
+        record, peers = self._kernels.record, self._alike(shape, True)
+        if isinstance(shape, DraftShape):
+            passes = shape.unpack(packed, peers)
+            return [record(lambda: self._draft(passes))]
+        inputs = shape.unpack(packed)
+        forward = record(
+            lambda: [self._lodge(self._final(self._forward(inputs, shape, peers[0]), inputs))]
+        )
+        self._finals.append(final := forward.outputs[0])
+        return [forward, record(lambda: self._sample(final, inputs, [], self._steerer.plain))]
 
-        def draft() -> list[Tensor]:
-            self._drafter.draft(self._state, passes)
-            return []
+    def _lodge(self, final: Tensor) -> Tensor:
+        """A recording holds on to its outputs, so it uses a larger one's where it can."""
+        for room in self._finals:
+            if len(room) >= len(final):
+                self._kernels.call(Tensor.copy_, place := room[: len(final)], final)
+                return place
+        return final
 
-        return draft
-
-    def _replay(self, shape: Shape | DraftShape, packed: Int32) -> list[Tensor]:
+    def _replay(self, shape: Shape | DraftShape, packed: Int32) -> _Replay:
+        """Only its first segment."""
         replay = self._replays[shape]
         self._transfers.upload_into(replay.inputs, packed)
-        replay.recording.replay()
-        return replay.recording.outputs
+        replay.segments[0].replay()
+        return replay
 
-    def _run(self, plan: Plan, layout: Layout, peers: Peers) -> tuple[list[Tensor], list[Labels]]:
+    def _replay_target(self, layout: Layout, rows: Labels, sampler: Sampler) -> list[Tensor]:
+        replay = self._replay(layout.shape, layout.packed)
+        forward, sampling = replay.segments
+        if sampler.recordable and not rows.scored_ids:
+            sampling.replay()
+            return sampling.outputs
+        inputs = layout.shape.unpack(replay.inputs)
+        return self._sample(forward.outputs[0], inputs, rows.asked(), sampler)
+
+    def _run(
+        self, plan: Plan, layout: Layout, rows: Labels, sampler: Sampler, peers: Peers
+    ) -> tuple[list[Tensor], list[Labels]]:
         inputs = layout.shape.unpack(self._transfers.upload(layout.packed))
         hidden = self._forward(inputs, layout.shape, peers)
-        outputs, scored = self._sample(hidden, inputs), []
+        outputs = self._sample(self._final(hidden, inputs), inputs, rows.asked(), sampler)
+        scored = []
         offset = 0
         for chunk in plan.chunks:
             for labels, tensors in self._score_prompt(chunk, hidden[offset : offset + chunk.width]):
@@ -176,13 +215,28 @@ class Runner:
         self._drafter.observe(hidden, batch)
         return hidden
 
-    def _sample(self, hidden: Tensor, inputs: StepInputs) -> list[Tensor]:
-        kernels, state, slots = self._kernels, self._state, inputs.sample_slots
-        logits = self._model.logits(kernels.gather(hidden, inputs.sample_tokens))
-        token_ids = kernels.sample(logits, state, slots, inputs.sample_leads)
-        logprobs = kernels.score(logits, token_ids, state, slots)
-        accepted = kernels.accept(state, inputs.slots, inputs.sample_offsets, token_ids)
-        return [*accepted, token_ids, *logprobs]
+    def _final(self, hidden: Tensor, inputs: StepInputs) -> Tensor:
+        return self._kernels.gather(hidden, inputs.sample_tokens)
+
+    def _sample(
+        self, final: Tensor, inputs: StepInputs, asked: Sequence[Asked], sampler: Sampler
+    ) -> list[Tensor]:
+        logits = self._model.logits(final)
+        token_ids = sampler(logits, inputs)
+        scores = self._score(logits, token_ids, inputs.sample_slots, asked)
+        accepted = self._kernels.accept(self._state, inputs.slots, inputs.sample_offsets, token_ids)
+        return [*accepted, *scores]
+
+    def _score(
+        self, logits: Tensor, token_ids: Tensor, slots: Tensor, asked: Sequence[Asked]
+    ) -> list[Tensor]:
+        kernels, upload = self._kernels, self._transfers.upload
+        more = [kernels.score_tokens(logits, upload(rows), upload(ids)) for rows, ids in asked]
+        return [token_ids, *kernels.score(logits, token_ids, self._state, slots), *more]
+
+    def _draft(self, passes: Sequence[DraftPass]) -> list[Tensor]:
+        self._drafter.draft(self._state, passes)
+        return []
 
     def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> Iterator[tuple[Labels, list[Tensor]]]:
         stop = chunk.score_start + chunk.score_width
@@ -192,10 +246,13 @@ class Runner:
             token_ids = self._state.tokens[chunk.slot, start + 1 : end + 1]
             logits = self._model.logits(hidden[start - chunk.start : end - chunk.start])
             slots = self._transfers.upload(labels.slots.repeat(end - start))
-            yield labels, [token_ids, *self._kernels.score(logits, token_ids, self._state, slots)]
+            yield labels, self._score(logits, token_ids, slots, labels.asked())
 
     def _labels(self, slots: Int32, samples: Int32) -> Labels:
-        return Labels(slots, self._slots.admissions[slots], self._slots.top_counts[slots], samples)
+        known, asked = self._slots, self._slots.scored_ids
+        rows = enumerate(slots.tolist() if asked else [])
+        scored_ids = {row: asked[slot] for row, slot in rows if slot in asked and samples[row]}
+        return Labels(slots, known.admissions[slots], known.top_counts[slots], samples, scored_ids)
 
 
 def _slot_ranges(pages: Int32, size: int) -> list[range]:

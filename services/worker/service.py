@@ -19,6 +19,7 @@ from outrider.protocol.handover import Expect, Forget
 from outrider.protocol.profiles import StartProfile, StopProfile
 from outrider.protocol.sockets import wait_for_any
 from outrider.protocol.status import BEAT_S
+from outrider.protocol.steering import Discard, Prepare
 from outrider.protocol.steps import Plan, Trim
 from outrider.worker.handover.couriers import Courier
 from outrider.worker.handover.opening import open_courier
@@ -30,6 +31,8 @@ from outrider.worker.parallel.joining import Joining, join, open_store
 from outrider.worker.profiling import Profiler
 from outrider.worker.results import Launched
 from outrider.worker.runner import Runner
+
+COMPILING_POLL_S = 0.001
 
 log = structlog.get_logger()
 
@@ -98,9 +101,10 @@ def _serve(
             launched = running.popleft()
             if answers:
                 scheduler.send(launched.result())
-        for news in courier.work():
+        for news in (*courier.work(), *runner.grammars.answers()):
             scheduler.send(news)
-        if scheduler.socket in wait_for_any(sockets, 0 if running or courier.busy else BEAT_S):
+        idle_s = COMPILING_POLL_S if runner.grammars.busy else BEAT_S
+        if scheduler.socket in wait_for_any(sockets, 0 if running or courier.busy else idle_s):
             match scheduler.receive():
                 case Plan() as plan:
                     running.append(profiler.launch(plan))
@@ -110,6 +114,8 @@ def _serve(
                 case Expect() | Forget() as expectation:
                     for awaiting in courier.obey(expectation):
                         scheduler.send(awaiting)
+                case Prepare() | Discard() as about_grammar:
+                    runner.grammars.obey(about_grammar)
                 case Trim() as trim:
                     runner.trim(trim)
                 case CountExperts(ticket):

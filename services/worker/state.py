@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outrider.protocol.base import int32
+from outrider.protocol.base import Int32, int32
 from outrider.protocol.requests import Sampling
 from outrider.protocol.steps import Admit, Plan
 from outrider.worker.kernels.interface import RowState
@@ -52,9 +52,12 @@ class Slots:
         self._transfers = transfers
         self.admissions = np.zeros(len(state.computed), np.int64)
         self.top_counts = np.zeros(len(state.computed), np.int32)
+        self.scored_ids: dict[int, Int32] = {}  # Of the slots that have any.
 
     def apply(self, plan: Plan) -> None:
-        """A released slot needs no clearing: the next admission rewrites all that is read."""
+        """The device needs no clearing: an admission rewrites all that is read there."""
+        for slot in plan.release.tolist() if self.scored_ids else ():
+            self.scored_ids.pop(slot, None)
         if plan.admit:
             self._admit(plan.admit)
         for table, new in zip(self.state.page_table, plan.pages, strict=True):
@@ -68,6 +71,9 @@ class Slots:
         for admit in admits:
             self.admissions[admit.slot] = admit.admission
             self.top_counts[admit.slot] = admit.sampling.top_logprobs
+            self.scored_ids.pop(admit.slot, None)
+            if admit.steering.scored_ids:
+                self.scored_ids[admit.slot] = int32(admit.steering.scored_ids)
             row = self.state.tokens[admit.slot, : len(admit.tokens)]
             self._transfers.upload_into(row, admit.tokens)
         columns = {

@@ -18,6 +18,9 @@ class Mark(Protocol):
     def query(self) -> bool:
         """Whether the device has reached it."""
 
+    def synchronize(self) -> None:
+        """Waits until it has."""
+
     def elapsed_time(self, end_event: Self) -> float:
         """In milliseconds, once both are reached."""
 
@@ -44,6 +47,9 @@ class _Moment:
 
     def query(self) -> bool:
         return True
+
+    def synchronize(self) -> None:
+        pass
 
     def elapsed_time(self, end_event: "_Moment") -> float:
         return 1000 * (end_event.seconds - self.seconds)

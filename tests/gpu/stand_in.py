@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ops.gpu.offline import MACHINE
+from outrider.protocol.steering import Steering
 from outrider.scheduler.simulator.worker import FakeWorker
 from outrider.worker import transfers
 from tests.support.engine import Engine
@@ -96,8 +97,10 @@ class Shadowed:
 
     def __init__(self, runner, limits):
         self.real, self.trim, self._fake = runner, runner.trim, FakeWorker(limits)
+        self.grammars = runner.grammars
 
     def launch(self, plan):
+        self._fake.grammars |= {admit.steering.grammar: True for admit in plan.admit}
         launched, (result, _) = self.real.launch(plan), self._fake.run(plan)
         assert launched.arrived()
         assert launched.result().slots.tolist() == result.slots.tolist()
@@ -112,7 +115,7 @@ def gpu_engine(kernels, folder, *flags):
 
 
 def run_traffic(engine):
-    """Chunks, prompt logprobs, prefix hits, and decodes of every size from 19 rows down."""
+    """Chunks, prompt logprobs, prefix hits, decodes of every size from 19 rows down, and bias."""
     sampling = replace(GREEDY, temperature=1, top_p=0.5, frequency_penalty=1, top_logprobs=2)
     answers = []
     for lengths in ([1], [16], [300, 33, 9], range(1, 20)):
@@ -122,4 +125,7 @@ def run_traffic(engine):
                 for key, length in enumerate(lengths)
             )
         )
-    return answers
+    steering = replace(Steering.none(), bias_ids=(1, 2, 3), biases=(1.0,) * 3, scored_ids=(7,))
+    return answers + engine.run(
+        *(submit(key, range(5), 2 + key, steering=steering, score_from=1) for key in range(3))
+    )

@@ -1,5 +1,6 @@
 """The worker's GPU path, without a GPU: see stand_in.py."""
 
+from itertools import groupby
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,7 +17,8 @@ from outrider.worker.handover.packing import Seat  # noqa: E402
 from outrider.worker.kernels.interface import Recording  # noqa: E402
 from outrider.worker.kernels.reference.backend import ReferenceKernels  # noqa: E402
 from outrider.worker.kernels.triton import backend, platforms  # noqa: E402
-from tests.gpu.stand_in import Forbidden, gpu_engine, guarded, run_traffic  # noqa: E402
+from tests.gpu.stand_in import Event, Forbidden, gpu_engine, guarded, run_traffic  # noqa: E402
+from tests.structured.conftest import regex, steered  # noqa: E402
 
 META = torch.device("meta")
 
@@ -106,6 +108,33 @@ def test_nor_on_one_of_several_ranks(tmp_path, family, kind, layout):
     at_start = platform.recorded, set(platform.launched)
     with guarded():
         run_traffic(engine)
+    assert (platform.recorded, platform.launched) == at_start, "start-up left something to do"
+
+
+@pytest.mark.parametrize("graphs", [[], ["--disable-cuda-graph"]])
+def test_a_grammar_waits_only_for_the_step_before_while_its_own_forward_pass_runs(tiny, graphs):
+    order = []
+
+    class Noting(backend.TritonKernels):
+        def linear(self, x, matrix):
+            order.append("logits" if matrix.outputs == 301 else "forward")
+            return super().linear(x, matrix)
+
+    flags = "--speculative-algorithm", "NGRAM", "--cuda-graph-bs", 4, *graphs
+    engine = gpu_engine(Noting(platform := Checked(), torch.bfloat16), tiny, *flags)
+    at_start = platform.recorded, set(platform.launched)
+    with guarded():
+        engine.run(steered(0, [5, 6], 4, bias={9: 1}, scored_ids=(3,), ends=()))
+        order.clear()
+        with (
+            mock.patch.object(Event, "record", lambda _: order.append("mark")),
+            mock.patch.object(Event, "synchronize", lambda _: order.append("wait")),
+        ):
+            engine.run(steered(1, [5, 6], 4, grammar=regex(".*"), ends=()))
+    steps = " ".join(word for word, _ in groupby(order)).split("mark forward")[1:]
+    assert steps and all(
+        step.split() in (["logits", "wait"], ["logits", "wait", "mark"]) for step in steps
+    )
     assert (platform.recorded, platform.launched) == at_start, "start-up left something to do"
 
 

@@ -71,6 +71,10 @@ class Cluster(Engine):
             assert result.scores.logprobs.tobytes() == first.scores.logprobs.tobytes()
         return results[::size]
 
+    def runners_of(self, group):
+        size = self.settings.topology.group_size
+        return self.runners[group * size : (group + 1) * size]
+
     def trim(self, trims):
         for rank, runner in enumerate(self.runners):
             if trim := trims.get(rank // self.settings.topology.group_size):

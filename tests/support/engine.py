@@ -1,5 +1,6 @@
 """The real scheduler core and runner in this process, so that a schedule can be chosen exactly."""
 
+import time
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from outrider.config.resolve import resolve
 from outrider.protocol.codec import decode, encode
 from outrider.protocol.control import Capacity
 from outrider.protocol.outputs import Admitted, Closed, PromptScored
+from outrider.protocol.steering import Discard, Prepare
 from outrider.scheduler.core import Core
 from outrider.scheduler.limits import Limits
 from outrider.worker.kernels.select import KernelChoice, open_kernels
@@ -34,6 +36,7 @@ class Answer:
     logprobs: list = field(default_factory=list)
     top_logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
+    prompt_top_logprobs: list = field(default_factory=list)
     failure: str = ""
     cached_tokens: int = field(default=0, compare=False)
     dp_group: int = field(default=0, compare=False)
@@ -59,22 +62,41 @@ class Engine:
     def trim(self, trims):
         self.runner.trim(trims[0])
 
+    def runners_of(self, group):
+        return [self.runner]
+
+    def compile(self):
+        """Passes on what the core says of grammars, and waits for the answers."""
+        orders = self.core.outbox.for_workers
+        for group, order in [each for each in orders if isinstance(each[1], Prepare | Discard)]:
+            orders.remove((group, order))
+            ranks = [runner.grammars for runner in self.runners_of(group)]
+            for grammars in ranks:
+                grammars.obey(order)
+            for grammars in ranks:
+                while grammars.busy:
+                    time.sleep(0.001)
+                    for answer in grammars.answers():
+                        self.core.prepared(answer)
+
     def run(self, *submits):
         """Submits them all at once, and returns their answers in order."""
         answers, results = defaultdict(Answer), deque()
         for submit in submits:
             self.core.submit(submit)
         while True:
+            self.compile()
             while plans := self.core.plan():
                 self.plans += plans.values()
                 results += map(encode, self.launch(plans))
             if trims := self.core.trim():
                 self.trim(trims)
-            if not results:
-                return [answers[submit.key] for submit in submits]
-            self.core.retire(_timed(decode(results.popleft())))
+            if stepped := bool(results):
+                self.core.retire(_timed(decode(results.popleft())))
             for tokens in self.core.outbox.take(0):
                 _collect(tokens, answers)
+            if not stepped:
+                return [answers[submit.key] for submit in submits]
 
 
 def _timed(result):
@@ -82,10 +104,15 @@ def _timed(result):
     return replace(result, duration_us=1000 + 20 * int(result.drafted.sum()), draft_us=20)
 
 
+def _tops(scores):
+    return list(zip(scores.top_ids.tolist(), scores.top_logprobs.tolist(), strict=True))
+
+
 def _collect(tokens, answers):
     for notice in tokens.notices:
         if isinstance(notice, PromptScored):
             answers[notice.key].prompt_logprobs += notice.scores.logprobs.tolist()
+            answers[notice.key].prompt_top_logprobs += _tops(notice.scores)
         elif isinstance(notice, Admitted):
             answers[notice.key].cached_tokens = notice.cached_tokens
             answers[notice.key].dp_group = notice.dp_group
@@ -94,7 +121,7 @@ def _collect(tokens, answers):
     for key, *outcome in zip(tokens.keys, tokens.drafted, tokens.accepted, strict=True):
         answers[key].steps.append(tuple(outcome))
     columns = tokens.keys.repeat(tokens.counts), tokens.scores.token_ids, tokens.scores.logprobs
-    tops = zip(tokens.scores.top_ids.tolist(), tokens.scores.top_logprobs.tolist(), strict=True)
+    tops = _tops(tokens.scores)
     for key, top in zip(columns[0].repeat(tokens.scores.top_counts), tops, strict=True):
         answers[key].top_logprobs.append(top)
     for key, token, logprob in zip(*(column.tolist() for column in columns), strict=True):

@@ -1,10 +1,14 @@
 """Sampling and logprobs: each back end against the reference, and that against the maths."""
 
+from itertools import accumulate
+
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 from transformers.generation import logits_process as hf
 
+from outrider.worker.kernels.interface import Biases
 from outrider.worker.state import new_state
 from tests.worker.cases import HOST, REFERENCE, ints, noise
 
@@ -69,6 +73,42 @@ def test_logprobs(kernels):
     assert_close(ours.chosen, theirs.chosen)
     for row, count in enumerate(state.top_logprobs.tolist()):
         assert_close([t[row, :count] for t in ours[1:]], [t[row, :count] for t in theirs[1:]])
+
+
+def test_any_tokens_logprobs_have_the_bits_that_choosing_them_gives(kernels):
+    logits, (state, slots) = noise(4, VOCAB + 3)[:, :VOCAB] * 9, sampling_state(4)
+    rows, ids = ints([3, 0, 3]), ints(range(300, 276, -1)).view(3, 8)
+    ours = kernels.score_tokens(logits, rows, ids)
+    assert_close(ours, logits[rows].log_softmax(-1).gather(1, ids.long()))
+    assert_close(ours, REFERENCE.score_tokens(logits, rows, ids))
+    chosen = kernels.score(logits[rows], ids[:, 5].contiguous(), state, slots[:3]).chosen
+    assert torch.equal(ours[:, 5], chosen)
+
+
+@pytest.mark.parametrize("vocab", [VOCAB, 320])
+@pytest.mark.parametrize("counts", [[3, 0, 290], [0, 0, 0]])
+def test_steering_adds_biases_and_bars_tokens(kernels, vocab, counts):
+    logits, rows = noise(5, vocab + 3)[:, :vocab], ints([4, 1, 4])
+    allowed = noise(3, 320, seed=1) > 0
+    masks = torch.from_numpy(np.packbits(allowed.numpy(), 1, bitorder="little").view(np.int32))
+    ids = [noise(vocab, seed=count).argsort()[:count].int() for count in counts]
+    biases = Biases(ints(accumulate(counts, initial=0)), torch.cat(ids), noise(sum(counts)) * 100)
+    expected = logits[rows]
+    for row, values in enumerate(biases.values.split(counts)):
+        expected[row, ids[row]] += values
+    expected[~allowed[:, :vocab]] = -torch.inf
+    for each in (kernels, REFERENCE):
+        assert torch.equal(each.steer(logits, rows, masks, biases), expected)
+
+
+@pytest.mark.parametrize("rules", RULES, ids=str)
+def test_a_barred_token_is_never_sampled(kernels, rules):
+    logits, (state, slots) = noise(8, VOCAB), sampling_state(8, **rules)
+    logits[noise(8, VOCAB, seed=1) < 2] = logits[0] = -torch.inf
+    logits[0, 77] = -30
+    tokens = kernels.sample(logits, state, slots, 0 * slots)
+    assert logits[slots, tokens].isfinite().all()
+    assert torch.equal(tokens, REFERENCE.sample(logits, state, slots, 0 * slots))
 
 
 @pytest.mark.parametrize("varied", ["seed", "computed"])

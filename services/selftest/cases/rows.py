@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from functools import partial
 
+import torch
 from torch import Tensor
 
+from outrider.protocol.steering import MAX_SCORED_IDS
 from outrider.selftest.cases.trial import Case, Trial
 from outrider.selftest.inputs import PAGE_SIZE, Inputs, Scale
-from outrider.worker.kernels.interface import RowState
+from outrider.worker.kernels.interface import Biases, RowState
 
 TOP_LOGPROBS = 5
+BIASES = 300  # Of each row.
 
 
 def cases(scale: Scale) -> Iterator[Case]:
@@ -20,7 +23,7 @@ def cases(scale: Scale) -> Iterator[Case]:
     }
     for label, rules in samplers.items():
         yield Case("sample", f"{scale.rows} rows, {label}", partial(_sample, rules))
-    for prepare in (_score, _advance):
+    for prepare in (_steer, _score, _score_tokens, _advance):
         yield Case(prepare.__name__[1:], f"{scale.rows} rows", prepare)
 
 
@@ -47,6 +50,31 @@ def _sample(rules: dict[str, float], given: Inputs) -> Trial:
     leads = slots % 5 - 2
     return Trial(
         lambda: [given.kernels.sample(logits, state, slots, leads)], in_torch, logits.nbytes
+    )
+
+
+def _steer(given: Inputs) -> Trial:
+    count, vocab = given.scale.rows, given.scale.vocab
+    logits, rows = given.activations(count, vocab, size=3), given.indices(count, count)
+    masks = given.indices(count * -(-vocab // 32), 2**32).view(count, -1)
+    ids = given.stored(count, vocab).float().argsort(stable=True)[:, :BIASES].int().flatten()
+    biases = Biases(given.ints(range(0, len(ids) + 1, BIASES)), ids, given.stored(len(ids)).float())
+    barred = logits < 0
+    return Trial(
+        lambda: [given.kernels.steer(logits, rows, masks, biases)],
+        lambda: logits[rows].float().masked_fill_(barred, -torch.inf),
+        logits.nbytes + 4 * logits.numel(),
+    )
+
+
+def _score_tokens(given: Inputs) -> Trial:
+    count, vocab = given.scale.rows, given.scale.vocab
+    logits, rows = given.activations(count, vocab, size=3), given.indices(count, count)
+    ids = given.indices(count * MAX_SCORED_IDS, vocab).view(count, -1)
+    return Trial(
+        lambda: [given.kernels.score_tokens(logits, rows, ids)],
+        lambda: logits[rows].float().log_softmax(-1).gather(1, ids.long()),
+        logits.nbytes,
     )
 
 

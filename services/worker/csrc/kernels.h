@@ -62,7 +62,9 @@ constexpr Kernel kKernels[] = {
     KERNEL(remember, Remember),
     KERNEL(recall, Recall),
     KERNEL(sample, Sample),
+    KERNEL(steer, Steer),
     KERNEL(score, Score),
+    KERNEL(score_tokens, ScoreTokens),
     KERNEL(exchange, Exchange),
 };
 #undef KERNEL

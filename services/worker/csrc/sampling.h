@@ -141,6 +141,45 @@ inline void sample(Pool& pool, const Sample& a) {
   pool.parallel(a.rows, [&](Int row) { a.out[row] = sample_row(a, row); });
 }
 
+struct Steer {
+  const float* logits;  // [any rows, vocab]
+  Int stride;
+  const int32_t* sources;  // [rows]
+  const uint32_t* masks;   // [rows, a bit for each token]
+  const int32_t* offsets;  // [rows + 1], into the next two
+  const int32_t* bias_ids;
+  const float* biases;
+  float* out;
+  Int rows, vocab;
+};
+
+inline void steer(Pool& pool, const Steer& a) {
+  pool.parallel(a.rows, [&](Int row) {
+    const float* logits = a.logits + a.sources[row] * a.stride;
+    const uint32_t* mask = a.masks + row * ceil_div(a.vocab, 32);
+    float* out = a.out + row * a.vocab;
+    const Bits bits = (Bits{} + 1) << (Bits)lane_numbers();
+    for (Int i = 0; i < a.vocab; i += kLanes) {
+      const Ints allowed = (bits & (mask[i / 32] >> i % 32)) != 0;
+      store(out + i, allowed ? load(logits + i, a.vocab - i, 0) : splat(-kInfinity), a.vocab - i);
+    }
+    for (Int i = a.offsets[row]; i < a.offsets[row + 1]; ++i) out[a.bias_ids[i]] += a.biases[i];
+  });
+}
+
+struct LogSoftmax {
+  float peak, log_total;
+
+  INLINE LogSoftmax(const float* logits, Int vocab) : peak(largest(logits, vocab)) {
+    Vec total{};
+    for (Int i = 0; i < vocab; i += kLanes)
+      total += exp(load(logits + i, vocab - i, -kInfinity) - peak);
+    log_total = std::log(sum_lanes(total));
+  }
+
+  INLINE float operator()(float logit) const { return logit - peak - log_total; }
+};
+
 struct Score {
   const float* logits;  // [rows, vocab]
   Int stride;
@@ -157,12 +196,8 @@ inline void score(Pool& pool, const Score& a) {
   pool.parallel(a.rows, [&](Int row) {
     const float* logits = a.logits + row * a.stride;
     const Int vocab = a.vocab;
-    const float peak = largest(logits, vocab);
-    Vec total{};
-    for (Int i = 0; i < vocab; i += kLanes)
-      total += exp(load(logits + i, vocab - i, -kInfinity) - peak);
-    const float log_total = std::log(sum_lanes(total));
-    a.logprobs[row] = logits[a.token_ids[row]] - peak - log_total;
+    const LogSoftmax logprob(logits, vocab);
+    a.logprobs[row] = logprob(logits[a.token_ids[row]]);
 
     const Int count = a.top_counts[a.slots[row]];
     int32_t* ids = a.top_ids + row * a.top_width;
@@ -179,6 +214,24 @@ inline void score(Pool& pool, const Score& a) {
       best[at] = logits[token];
       ids[at] = token;
     }
-    for (Int i = 0; i < count; ++i) best[i] = best[i] - peak - log_total;
+    for (Int i = 0; i < count; ++i) best[i] = logprob(best[i]);
+  });
+}
+
+struct ScoreTokens {
+  const float* logits;  // [any rows, vocab]
+  Int stride;
+  const int32_t* sources;    // [rows]
+  const int32_t* token_ids;  // [rows, width], as is the next
+  float* out;
+  Int rows, width, vocab;
+};
+
+inline void score_tokens(Pool& pool, const ScoreTokens& a) {
+  pool.parallel(a.rows, [&](Int row) {
+    const float* logits = a.logits + a.sources[row] * a.stride;
+    const LogSoftmax logprob(logits, a.vocab);
+    for (Int i = row * a.width; i < (row + 1) * a.width; ++i)
+      a.out[i] = logprob(logits[a.token_ids[i]]);
   });
 }

@@ -152,6 +152,14 @@ class Logprobs(NamedTuple):
     top_values: Tensor
 
 
+class Biases(NamedTuple):
+    """Row r has those from `offsets[r]` to `offsets[r + 1]`, each for a different token."""
+
+    offsets: Tensor
+    token_ids: Tensor
+    values: Tensor  # float32
+
+
 class Accepted(NamedTuple):
     """[rows]"""
 
@@ -346,11 +354,20 @@ class Kernels(Storage, Queue, Protocol):
     def recall(self, recent: Tensor, x: Tensor | None, batch: Batch, lag: int) -> Tensor:
         """For each token, the state `lag` positions before it: from x if there, else recent."""
 
+    def steer(self, logits: Tensor, rows: Tensor, masks: Tensor, biases: Biases) -> Tensor:
+        """logits[rows] in float32, with their biases, and -inf for each token whose bit is clear.
+
+        `masks` is int32 [len(rows), words], with token t at bit t % 32 of word t // 32.
+        """
+
     def sample(self, logits: Tensor, state: RowState, slots: Tensor, leads: Tensor) -> Tensor:
         """The token for position `computed + lead` of each slot, given all the tokens before it."""
 
     def score(self, logits: Tensor, token_ids: Tensor, state: RowState, slots: Tensor) -> Logprobs:
         """Equal logits rank by token id."""
+
+    def score_tokens(self, logits: Tensor, rows: Tensor, token_ids: Tensor) -> Tensor:
+        """What `score` gives each of `token_ids` [len(rows), a power of two] in logits[rows]."""
 
     def accept(
         self, state: RowState, slots: Tensor, offsets: Tensor, token_ids: Tensor

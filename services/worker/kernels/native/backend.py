@@ -16,6 +16,7 @@ from outrider.worker.kernels.guards import ViewsOnly
 from outrider.worker.kernels.interface import (
     Accepted,
     Batch,
+    Biases,
     HeadNorms,
     KeyNorm,
     KvCache,
@@ -260,6 +261,12 @@ class NativeKernels(PanelStorage):
         self._call("recall", *_recent(recent, batch), *current, lag, out)
         return out
 
+    def steer(self, logits: Tensor, rows: Tensor, masks: Tensor, biases: Biases) -> Tensor:
+        assert masks.is_contiguous()
+        out = self._floats(len(rows), logits.shape[1])
+        self._call("steer", *_rows(logits), rows, masks, *biases, out, *out.shape)
+        return out
+
     def sample(self, logits: Tensor, state: RowState, slots: Tensor, leads: Tensor) -> Tensor:
         out = self._ints(len(slots))
         filters = state.temperature, state.top_k, state.top_p, state.min_p
@@ -273,6 +280,14 @@ class NativeKernels(PanelStorage):
         out = Logprobs(self._floats(len(slots)), self._ints(*top), self._floats(*top))
         inputs = *_rows(logits), token_ids, slots, state.top_logprobs
         self._call("score", *inputs, *out, *logits.shape, MAX_TOP_LOGPROBS)
+        return out
+
+    def score_tokens(self, logits: Tensor, rows: Tensor, token_ids: Tensor) -> Tensor:
+        assert token_ids.is_contiguous()
+        out = self._floats(*token_ids.shape)
+        self._call(
+            "score_tokens", *_rows(logits), rows, token_ids, out, *out.shape, logits.shape[1]
+        )
         return out
 
     def accept(

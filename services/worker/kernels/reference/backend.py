@@ -14,6 +14,7 @@ from outrider.worker.formats import FP8, FP8_MAX, Rows
 from outrider.worker.kernels.interface import (
     Accepted,
     Batch,
+    Biases,
     HeadNorms,
     KeyNorm,
     KvCache,
@@ -230,6 +231,12 @@ class ReferenceKernels(PlainStorage):
                 out[span][lag:] = x[span][:-lag]
         return out
 
+    def steer(self, logits: Tensor, rows: Tensor, masks: Tensor, biases: Biases) -> Tensor:
+        out, tokens = logits[rows].float(), torch.arange(logits.shape[1], device=logits.device)
+        owners = torch.repeat_interleave(biases.offsets.diff())
+        out[owners, biases.token_ids] += biases.values
+        return torch.where((masks[:, tokens // 32] >> tokens % 32) & 1 == 1, out, -torch.inf)
+
     def sample(self, logits: Tensor, state: RowState, slots: Tensor, leads: Tensor) -> Tensor:
         chosen, positions = torch.empty_like(slots), state.computed[slots] + leads
         for row, place in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
@@ -244,6 +251,9 @@ class ReferenceKernels(PlainStorage):
                 top_ids[row, :count] = logits[row].argsort(descending=True, stable=True)[:count]
         chosen = logprobs.gather(1, token_ids[:, None].long())[:, 0]
         return Logprobs(chosen, top_ids, logprobs.gather(1, top_ids.long()))
+
+    def score_tokens(self, logits: Tensor, rows: Tensor, token_ids: Tensor) -> Tensor:
+        return logits[rows].float().log_softmax(-1).gather(1, token_ids.long())
 
     def accept(
         self, state: RowState, slots: Tensor, offsets: Tensor, token_ids: Tensor

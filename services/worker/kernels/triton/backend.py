@@ -12,6 +12,7 @@ from outrider.protocol.scores import MAX_TOP_LOGPROBS
 from outrider.worker.kernels.interface import (
     Accepted,
     Batch,
+    Biases,
     HeadNorms,
     KeyNorm,
     KvCache,
@@ -217,22 +218,35 @@ class TritonKernels(GpuStorage):
             drafts.recall, len(batch.positions), width, *inputs, SIZE=size
         )
 
+    def steer(self, logits: Tensor, rows: Tensor, masks: Tensor, biases: Biases) -> Tensor:
+        assert masks.is_contiguous()
+        out = self._launch.floats(len(rows), logits.shape[1])
+        self._by_rows(sampling.steer, out.shape, *strided(logits), rows, masks, *biases, out)
+        return out
+
     def sample(self, logits: Tensor, state: RowState, slots: Tensor, leads: Tensor) -> Tensor:
         tallies, out = self._launch.ints(*logits.shape), self._launch.ints(len(slots))
         filters = state.temperature, state.top_k, state.top_p, state.min_p
         penalties = state.repetition_penalty, state.presence_penalty, state.frequency_penalty
         for clear in (True, False):
             seen = slots, leads, *_history(state), state.prompt_length
-            self._by_rows(sampling.tally, logits, tallies, *seen, *penalties, CLEAR=clear)
+            self._by_rows(sampling.tally, logits.shape, tallies, *seen, *penalties, CLEAR=clear)
         request = slots, leads, state.computed, state.seed, *filters, *penalties
-        self._by_rows(sampling.sample, logits, *strided(logits), tallies, *request, out)
+        self._by_rows(sampling.sample, logits.shape, *strided(logits), tallies, *request, out)
         return out
 
     def score(self, logits: Tensor, token_ids: Tensor, state: RowState, slots: Tensor) -> Logprobs:
         launch, top = self._launch, (len(slots), MAX_TOP_LOGPROBS)
         out = Logprobs(launch.floats(len(slots)), launch.ints(*top), launch.floats(*top))
         inputs = *strided(logits), token_ids, slots, state.top_logprobs
-        self._by_rows(sampling.score, logits, *inputs, *out, TOP_WIDTH=MAX_TOP_LOGPROBS)
+        self._by_rows(sampling.score, logits.shape, *inputs, *out, TOP_WIDTH=MAX_TOP_LOGPROBS)
+        return out
+
+    def score_tokens(self, logits: Tensor, rows: Tensor, token_ids: Tensor) -> Tensor:
+        assert token_ids.is_contiguous()
+        out, shape = self._launch.floats(*token_ids.shape), (len(rows), logits.shape[1])
+        inputs = *strided(logits), rows, token_ids
+        self._by_rows(sampling.score_tokens, shape, *inputs, out, WIDTH=out.shape[1])
         return out
 
     def accept(
@@ -283,8 +297,10 @@ class TritonKernels(GpuStorage):
         self._launch(elementwise.rms_norm, (len(x),), *arguments, WIDTH=width, **tile)
         return out
 
-    def _by_rows(self, kernel: Any, logits: Tensor, *arguments: object, **options: object) -> None:
-        count, vocab = logits.shape
+    def _by_rows(
+        self, kernel: Any, shape: Sequence[int], *arguments: object, **options: object
+    ) -> None:
+        count, vocab = shape
         tile = tiles.row_tile(self._launch.hardware, vocab, most=8192)
         self._launch(kernel, (count,), *arguments, VOCAB=vocab, **tile, **options)
 

@@ -15,6 +15,7 @@ from outrider.worker.kernels.triton.common import INFINITY, Pointer, Value
 Row: TypeAlias = tl.tuple
 
 SMALLEST_TEMPERATURE = constexpr(2.0**-126)  # A GPU may flush a smaller divisor to zero.
+BIAS_BLOCK = constexpr(256)
 
 
 @triton.jit
@@ -173,6 +174,51 @@ def sample(
     tl.store(out + index, token)
 
 
+@triton.jit(do_not_specialize=["rows", "masks", "offsets", "bias_ids", "biases"])
+def steer(
+    logits: Pointer, stride: Value, rows: Pointer, masks: Pointer,
+    offsets: Pointer, bias_ids: Pointer, biases: Pointer, out: Pointer,
+    VOCAB: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    index = tl.program_id(0).to(tl.int64)
+    logits += tl.load(rows + index).to(tl.int64) * stride
+    masks += index * ((VOCAB + 31) // 32)
+    out += index * VOCAB
+    for start in range(0, VOCAB, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        allowed = ((tl.load(masks + (ids >> 5), ids < VOCAB, 0) >> (ids & 31)) & 1) != 0
+        tl.store(out + ids, tl.where(allowed, _load(logits, ids, VOCAB), -INFINITY), ids < VOCAB)
+    tl.debug_barrier()  # Another warp may have written the logit that this one biases.
+    end = tl.load(offsets + index + 1)
+    for first in range(tl.load(offsets + index), end, BIAS_BLOCK):
+        at = first + tl.arange(0, BIAS_BLOCK)
+        places = out + tl.load(bias_ids + at, at < end, 0)
+        tl.atomic_add(places, tl.load(biases + at, at < end, 0.0), at < end, sem="relaxed")
+
+
+@triton.jit
+def _peak_and_log_total(logits: Pointer, VOCAB: constexpr, BLOCK: constexpr) -> tuple[Value, Value]:
+    largest = tl.full((BLOCK,), -INFINITY, tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        largest = tl.maximum(largest, _load(logits, start + tl.arange(0, BLOCK), VOCAB))
+    peak, total = tl.max(largest), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        total += tl.exp(_load(logits, start + tl.arange(0, BLOCK), VOCAB) - peak)
+    return peak, tl.log(tl.sum(total))
+
+
+@triton.jit(do_not_specialize=["rows", "token_ids"])
+def score_tokens(
+    logits: Pointer, stride: Value, rows: Pointer, token_ids: Pointer, out: Pointer,
+    VOCAB: constexpr, BLOCK: constexpr, WIDTH: constexpr,
+) -> None:  # fmt: skip
+    index = tl.program_id(0).to(tl.int64)
+    logits += tl.load(rows + index).to(tl.int64) * stride
+    peak, log_total = _peak_and_log_total(logits, VOCAB, BLOCK)
+    at = index * WIDTH + tl.arange(0, WIDTH)
+    tl.store(out + at, _load(logits, tl.load(token_ids + at), VOCAB) - peak - log_total)
+
+
 @triton.jit(do_not_specialize=["token_ids", "slots"])
 def score(
     logits: Pointer, stride: Value, token_ids: Pointer, slots: Pointer, top_counts: Pointer,
@@ -181,13 +227,7 @@ def score(
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
     logits += index * stride
-    largest = tl.full((BLOCK,), -INFINITY, tl.float32)
-    for start in range(0, VOCAB, BLOCK):
-        largest = tl.maximum(largest, _load(logits, start + tl.arange(0, BLOCK), VOCAB))
-    peak, total = tl.max(largest), tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, VOCAB, BLOCK):
-        total += tl.exp(_load(logits, start + tl.arange(0, BLOCK), VOCAB) - peak)
-    log_total = tl.log(tl.sum(total))
+    peak, log_total = _peak_and_log_total(logits, VOCAB, BLOCK)
     logit = tl.load(logits + tl.load(token_ids + index)).to(tl.float32)
     tl.store(chosen + index, logit - peak - log_total)
 

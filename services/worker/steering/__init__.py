@@ -1,0 +1,1 @@
+"""Grammars, logit bias and withheld tokens: the host's part in choosing a token."""

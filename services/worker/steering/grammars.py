@@ -1,0 +1,77 @@
+"""Compiling grammars beside the steps. llguidance releases the GIL while it compiles."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from outrider.protocol.settings import Settings
+from outrider.protocol.steering import Discard, Prepare, Prepared
+from outrider.worker.steering.matchers import Matcher, Refusal, compile_grammar
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+THREADS = 4  # So that a slow grammar does not hold up the next.
+UNPREPARED = "the grammar is not prepared"
+
+
+class Grammars:
+    """No limit is a time, so every rank reaches the same verdict."""
+
+    def __init__(self, settings: Settings, dp_group: int) -> None:
+        self._settings = settings
+        self._dp_group = dp_group
+        self._pool = ThreadPoolExecutor(THREADS, "grammar")  # It starts threads as they are needed.
+        self._kept: dict[str, Future[Matcher]] = {}
+        self._unanswered: dict[int, Future[Matcher]] = {}  # By ticket.
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._unanswered)
+
+    def obey(self, order: Prepare | Discard) -> None:
+        grammar = order.grammar
+        if isinstance(order, Prepare):
+            if grammar not in self._kept:
+                self._kept[grammar] = self._pool.submit(_compile, self._tokenizer, grammar)
+            self._unanswered[order.ticket] = self._kept[grammar]
+        elif grammar in self._kept:
+            self._kept.pop(grammar).cancel()  # Unless it has begun.
+
+    def answers(self) -> list[Prepared]:
+        done = [ticket for ticket, future in self._unanswered.items() if future.done()]
+        return [
+            Prepared(ticket, self._dp_group, _outcome(self._unanswered.pop(ticket)).problem)
+            for ticket in done
+        ]
+
+    def matcher(self, grammar: str) -> Matcher:
+        """A new one, at the start of an output."""
+        future = self._kept.get(grammar)
+        return _outcome(future).fresh() if future and future.done() else Refusal(UNPREPARED)
+
+    @cached_property
+    def _tokenizer(self) -> "Future[LLTokenizer]":
+        return self._pool.submit(_load_tokenizer, self._settings)
+
+
+def _load_tokenizer(settings: Settings) -> "LLTokenizer":
+    from outrider.checkpoint.matching import end_tokens, ll_tokenizer
+    from outrider.checkpoint.vocabulary import Vocabulary
+
+    vocabulary = Vocabulary(Path(settings.tokenizer_folder))
+    return ll_tokenizer(vocabulary, settings.model.vocab_size, end_tokens(settings, vocabulary))
+
+
+def _compile(tokenizer: "Future[LLTokenizer]", grammar: str) -> Matcher:
+    from outrider.checkpoint.matching import with_stack_for
+
+    return with_stack_for(grammar, partial(compile_grammar, tokenizer.result(), grammar))
+
+
+def _outcome(future: Future[Matcher]) -> Matcher:
+    if future.cancelled():
+        return Refusal(UNPREPARED)
+    error = future.exception()
+    return Refusal(f"grammars cannot be used: {error}") if error else future.result()

@@ -1,0 +1,66 @@
+"""One steered request: the masks of its next positions."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from outrider.protocol.base import Int32, int32
+from outrider.protocol.steering import Steering
+from outrider.worker.steering.matchers import Matcher, allows, mask_of
+
+
+class Reach(NamedTuple):
+    positions: int  # Those with masks. No later one can be accepted.
+    problem: str  # Why the next one has none, unless that is for want of a draft that is allowed.
+
+
+class Guide:
+    def __init__(
+        self,
+        steering: Steering,
+        output: Sequence[int],
+        prompt_length: int,
+        matcher: Matcher,
+        vocab_size: int,
+    ) -> None:
+        self.known = prompt_length  # The leading tokens that it has been told.
+        self.bias_ids, self.biases = int32(steering.bias_ids), np.array(steering.biases, np.float32)
+        self._early = ~mask_of(steering.withheld, vocab_size)
+        self._free_from = prompt_length + steering.min_tokens if steering.withheld else 0
+        self._has_grammar = bool(steering.grammar)
+        self._matcher = matcher
+        self.commit(output)
+
+    @property
+    def watches(self) -> bool:
+        """Whether its masks depend on the row's tokens, which only the device knows."""
+        return self._has_grammar or self.known < self._free_from
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        self.known += len(tokens)
+        self._matcher.commit(tokens)
+
+    def fill_alike(self, masks: Int32) -> Reach:
+        """For one that does not watch."""
+        self._matcher.fill(masks)
+        return Reach(len(masks), "")
+
+    def fill(self, masks: Int32, drafts: Sequence[int]) -> Reach:
+        """For the next position, and the one after each draft."""
+        reach = self._look_ahead(masks, drafts)
+        self._matcher.retract()
+        return reach
+
+    def _look_ahead(self, masks: Int32, drafts: Sequence[int]) -> Reach:
+        for place in range(len(drafts) + 1):
+            if place:
+                if not allows(masks[place - 1], drafts[place - 1]):
+                    return Reach(place, "")
+                self._matcher.suppose(drafts[place - 1])
+            self._matcher.fill(mask := masks[place])
+            if problem := self._matcher.problem:
+                return Reach(place, f"the grammar failed: {problem}")
+            if self.known + place < self._free_from and (early := mask & self._early).any():
+                mask[:] = early
+        return Reach(len(drafts) + 1, "")

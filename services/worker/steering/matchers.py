@@ -1,0 +1,125 @@
+"""Following an output through a grammar. A mask has token t at bit t % 32 of word t // 32."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, Self
+
+import numpy as np
+
+from outrider.protocol.base import Int32
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+MAX_PROBLEM_CHARS = 1000
+
+
+class Matcher(Protocol):
+    @property
+    def problem(self) -> str:
+        """Empty unless it has failed, and then its masks mean nothing."""
+
+    def fresh(self) -> "Matcher":
+        """Another, at the start of an output."""
+
+    def commit(self, tokens: Sequence[int]) -> None: ...
+
+    def suppose(self, token: int) -> None:
+        """Takes a token that the last mask allowed, until `retract`."""
+
+    def retract(self) -> None:
+        """Forgets what was supposed, and any failure that came of it."""
+
+    def fill(self, mask: Int32) -> None:
+        """With the tokens that may come next."""
+
+
+def mask_of(tokens: Sequence[int], vocab_size: int) -> Int32:
+    bits = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
+    bits[np.asarray(tokens, np.int64)] = True
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+def allows(mask: Int32, token: int) -> bool:
+    return bool(int(mask[token // 32]) >> token % 32 & 1)
+
+
+class _Stateless:
+    def fresh(self) -> Self:
+        return self
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        pass
+
+    def suppose(self, token: int) -> None:
+        pass
+
+    def retract(self) -> None:
+        pass
+
+
+class AnyText(_Stateless):
+    problem = ""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._everything = mask_of(range(vocab_size), vocab_size)
+
+    def fill(self, mask: Int32) -> None:
+        mask[:] = self._everything
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal(_Stateless):
+    problem: str
+
+    def fill(self, mask: Int32) -> None:
+        mask[:] = 0
+
+
+class GrammarMatcher:
+    """A complete grammar allows only the end tokens, however many of them follow."""
+
+    def __init__(self, start: "LLMatcher") -> None:
+        self._start = start
+        self._matcher = start.deep_copy()
+        self._committed: list[int] = []
+        self._supposed = 0
+
+    @property
+    def problem(self) -> str:
+        return self._matcher.get_error()[:MAX_PROBLEM_CHARS]
+
+    def fresh(self) -> "GrammarMatcher":
+        return GrammarMatcher(self._start)
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        self._committed += tokens
+        self._consume(tokens)
+
+    def suppose(self, token: int) -> None:
+        self._supposed += self._consume([token])
+
+    def retract(self) -> None:
+        # Neither an error nor a lexeme with `stop` or `max_tokens` can be rolled back.
+        if self._supposed and not self._matcher.rollback(self._supposed):
+            self._matcher = self._start.deep_copy()
+            self._consume(self._committed)
+        self._supposed = 0
+
+    def fill(self, mask: Int32) -> None:
+        self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+
+    def _consume(self, tokens: Sequence[int]) -> int:
+        for count, token in enumerate(tokens):
+            if self._matcher.is_stopped():
+                return count
+            self._matcher.consume_token(token)
+        return len(tokens)
+
+
+def compile_grammar(tokenizer: "LLTokenizer", grammar: str) -> Matcher:
+    from llguidance import LLMatcher, LLParserLimits
+
+    start = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    start.compute_bitmask()  # The first is the slowest, and may be what passes a limit.
+    return GrammarMatcher(start)

@@ -1,0 +1,88 @@
+"""The steered requests in their slots, and the sampler that each step needs for them."""
+
+from functools import cached_property
+
+import numpy as np
+
+from outrider.protocol.base import int32
+from outrider.protocol.settings import Settings
+from outrider.protocol.steps import Admit, Plan
+from outrider.worker.kernels.interface import Kernels, RowState
+from outrider.worker.layout import Layout
+from outrider.worker.steering.grammars import Grammars
+from outrider.worker.steering.guides import Guide
+from outrider.worker.steering.matchers import AnyText, Matcher
+from outrider.worker.steering.samplers import (
+    GuidedRow,
+    PlainSampler,
+    Sampler,
+    Sight,
+    SteeredSampler,
+)
+from outrider.worker.transfers import Transfers
+
+
+class Steerer:
+    def __init__(
+        self,
+        settings: Settings,
+        kernels: Kernels,
+        state: RowState,
+        transfers: Transfers,
+        dp_group: int,
+    ) -> None:
+        self.grammars = Grammars(settings, dp_group)
+        self.plain = PlainSampler(kernels, state)
+        self._state = state
+        self._transfers = transfers
+        self._vocab_size = settings.model.vocab_size
+        # What the last step accepted, and then this step's drafts.
+        self._window = np.arange(2 * settings.speculation.most + 1, dtype=np.int32)
+        self._guides: dict[int, Guide] = {}  # By slot.
+
+    def apply(self, plan: Plan) -> None:
+        for slot in plan.release.tolist() if self._guides else ():
+            self._guides.pop(slot, None)
+        for admit in plan.admit:
+            self._guides.pop(admit.slot, None)
+            steering = admit.steering
+            if steering.grammar or steering.biases or (steering.min_tokens and steering.withheld):
+                self._guides[admit.slot] = self._guide(admit)
+
+    def sampler(self, layout: Layout) -> Sampler:
+        """Before the step is queued, so that what it reads arrives before the forward pass."""
+        if not self._guides:
+            return self.plain
+        counts = layout.sample_counts
+        columns = (column.tolist() for column in (layout.slots, counts, counts.cumsum()))
+        rows = [
+            GuidedRow(self._guides[slot], slot, range(end - count, end))
+            for slot, count, end in zip(*columns, strict=True)
+            if count and slot in self._guides
+        ]
+        if not rows:
+            return self.plain
+        blind = [row for row in rows if not row.guide.watches]
+        watching = [row for row in rows if row.guide.watches]
+        sights = [self._look(watching)] if watching else []
+        return SteeredSampler(self.plain, self._transfers, blind, sights)
+
+    @cached_property
+    def _any_text(self) -> Matcher:
+        return AnyText(self._vocab_size)
+
+    def _guide(self, admit: Admit) -> Guide:
+        grammar, prompt = admit.steering.grammar, admit.prompt_length
+        matcher = self.grammars.matcher(grammar) if grammar else self._any_text
+        return Guide(
+            admit.steering, admit.tokens[prompt:].tolist(), prompt, matcher, self._vocab_size
+        )
+
+    def _look(self, rows: list[GuidedRow]) -> Sight:
+        state, transfers = self._state, self._transfers
+        slots = transfers.move_up(int32(row.slot for row in rows))
+        places = int32(row.guide.known for row in rows)[:, None] + self._window
+        columns = transfers.move_up(places.clip(max=state.tokens.shape[1] - 1))
+        seen = state.tokens[slots[:, None], columns], state.computed[slots], state.drafts[slots]
+        tokens, computed, drafts = map(transfers.move_down, seen)
+        return Sight(rows, tokens, computed, drafts, transfers.mark())

@@ -1,0 +1,32 @@
+import pytest
+from llguidance import LLMatcher
+
+from outrider.checkpoint.vocabulary import Vocabulary
+from outrider.protocol.steering import Steering
+from tests.speculation.conftest import targets  # noqa: F401
+from tests.support.messages import GREEDY, RULES, replace, submit
+
+END = 2  # Of the tiny checkpoints.
+regex, schema = LLMatcher.grammar_from_regex, LLMatcher.grammar_from_json_schema
+
+
+@pytest.fixture(scope="session")
+def bytewise(tiny):
+    """The vocabulary of every tiny checkpoint."""
+    return Vocabulary(tiny)
+
+
+def spell(vocabulary, tokens):
+    return b"".join(map(vocabulary.token_bytes, tokens)).decode()
+
+
+def steered(key, prompt, tokens=16, sampling=(), bias=(), ends=(END,), **steering):
+    bias = dict(bias)
+    steering |= {"bias_ids": tuple(bias), "biases": tuple(map(float, bias.values()))}
+    return submit(
+        key,
+        prompt,
+        sampling=replace(GREEDY, seed=key, **dict(sampling)),
+        steering=replace(Steering.none(), **steering),
+        rules=replace(RULES, max_new_tokens=tokens, stop_token_ids=ends),
+    )

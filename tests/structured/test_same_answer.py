@@ -1,0 +1,143 @@
+"""Steered output is bit-identical under every schedule."""
+
+import json
+import re
+from functools import cache
+from random import Random
+
+import jsonschema
+import pytest
+
+from outrider.protocol.base import int32
+from outrider.protocol.requests import Delivered
+from tests.parallel.conftest import assert_same_but_for_rounding, layout
+from tests.parallel.threads import Cluster
+from tests.speculation.conftest import PINNED
+from tests.structured.conftest import END, regex, schema, spell, steered
+from tests.support.engine import Engine
+from tests.support.messages import replace
+
+ONLY_A = {
+    "type": "object",
+    "properties": {"a": {"type": "integer", "minimum": 0, "maximum": 999}},
+    "required": ["a"],
+    "additionalProperties": False,
+    "x-guidance": {"whitespace_flexible": False},
+}
+PATTERN = "(ab|ba|[0-9]{2}){12}"
+WARM = {"temperature": 0.9, "top_p": 0.95, "frequency_penalty": 0.2}
+A, B = 67, 68  # The tokens of those letters.
+
+
+def requests():
+    """Negative penalties make some repeat themselves, as n-grams need."""
+    random = Random(0)
+    repeating = {"presence_penalty": -2.0, "frequency_penalty": -0.5}
+    kinds = [
+        {"grammar": regex(PATTERN), "sampling": WARM, "bias": {A: 2, B: 2}},
+        {"grammar": schema(ONLY_A), "sampling": WARM | {"top_logprobs": 2}, "scored_ids": (9, 4)},
+        {"grammar": regex("[ -~]*"), "sampling": repeating, "min_tokens": 33, "withheld": (END,)},
+        {"bias": {END: 100, A: 50}, "min_tokens": 14, "withheld": (END,)},
+        {"sampling": WARM, "bias": {token: random.gauss(0, 3) for token in range(3, 290)}},
+        {"sampling": repeating, "scored_ids": (A,)},
+        {"sampling": WARM},
+        {"grammar": regex("(?s:.*)"), "sampling": WARM | {"top_k": 3}},
+        {"grammar": 'start: x "!"\nx[max_tokens=20]: /[ab]+/', "bias": {A: 30}},
+    ]
+    return [
+        steered(key, random.choices(range(301), k=5 + 4 * key), 40, **kind)
+        for key, kind in enumerate(kinds)
+    ]
+
+
+@cache
+def alone(folder):
+    flags = "--disable-radix-cache", "--disable-overlap-schedule", "--disable-cuda-graph"
+    engine = Engine(folder, *flags)
+    return [engine.run(one)[0] for one in requests()]
+
+
+def verified(answers):
+    """Whether rows with grammars had drafts both accepted and rejected."""
+    steps = [step for key in (0, 1, 2, 7) for step in answers[key].steps]
+    return any(right for _, right in steps) and any(right < drafted for drafted, right in steps)
+
+
+def test_each_keeps_its_rules(tiny, bytewise):
+    answers = alone(tiny)
+    assert not any(answer.failure for answer in answers)
+    assert re.fullmatch(PATTERN, spell(bytewise, answers[0].tokens[:-1]))
+    jsonschema.validate(json.loads(spell(bytewise, answers[1].tokens[:-1])), ONLY_A)
+    assert answers[3].tokens == [A] * 14 + [END]
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--chunked-prefill-size 3 --cuda-graph-bs 16", "--max-running-requests 2"]
+)
+def test_among_others(tiny, flags):
+    engine = Engine(tiny, *flags.split())
+    assert engine.run(*requests()) == alone(tiny)
+    assert engine.run(*requests()[::-1])[::-1] == alone(tiny)
+    assert any(plan.header.replay for plan in engine.plans)
+
+
+@pytest.mark.parametrize(
+    ("family", "drafter"),
+    [("llama", "NGRAM"), ("glm_moe_dsa", "NEXTN"), ("mimo_v2_flash", "NEXTN")],
+)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        f"{PINNED} --max-total-tokens 192",
+        f"{PINNED} --disable-cuda-graph --disable-overlap-schedule",
+    ],
+)
+def test_with_speculation(targets, family, drafter, flags):
+    target = targets(family)
+    engine = Engine(target.folder, *target.flags(drafter), *flags.split())
+    assert (answers := engine.run(*requests())) == alone(target.folder)
+    assert verified(answers)
+    assert bool(engine.core.groups[0].preemptions) == ("total" in flags)
+
+
+def test_when_resumed_on_another_worker(tiny):
+    engine = Engine(tiny)
+    for whole, request in zip(alone(tiny), requests(), strict=True):
+        half = len(whole.tokens) // 2
+        (rest,) = engine.run(replace(request, delivered=Delivered(int32(whole.tokens[:half]), 0)))
+        assert (rest.tokens, rest.logprobs) == (whole.tokens[half:], whole.logprobs[half:])
+
+
+@pytest.mark.parametrize("sizes", [(2, 1, 1), (4, 2, 4)], ids=str)
+def test_on_several_ranks(targets, sizes):
+    target = targets("deepseek_v3")
+    spread = [replace(one, dp_groups=(one.key % sizes[1],)) for one in requests()]
+    answers = Cluster(target.folder, *layout(*sizes)).run(*spread)
+    assert_same_but_for_rounding(answers, alone(target.folder))
+    cluster = Cluster(target.folder, *layout(*sizes), *target.flags("NEXTN"), PINNED)
+    assert (speculated := cluster.run(*spread)) == answers
+    assert verified(speculated)
+
+
+@pytest.mark.slow
+def test_on_the_triton_kernels(tiny):
+    flags = "--dtype", "float32", "--speculative-algorithm", "NGRAM", PINNED, "--cuda-graph-bs", 4
+    few = [replace(one, rules=replace(one.rules, max_new_tokens=4)) for one in requests()[:4]]
+    few = [replace(one, prompt=one.prompt[:3], score_from=3) for one in few]
+    answers = Engine(tiny, *flags, "--kernel-backend", "triton").run(*few)
+    assert_same_but_for_rounding(answers, Engine(tiny, *flags).run(*few))
+
+
+@pytest.mark.parametrize("example", ['{"a":1,"b":2}', '{"a":1}{"a":1}'])
+def test_s17_a_draft_that_breaks_the_grammar_or_passes_its_end(tiny, bytewise, example):
+    prompt, one = bytewise.tokenizer.encode(example * 4).ids, bytewise.tokenizer.token_to_id("1")
+    close = bytewise.tokenizer.token_to_id("}")
+    pair = (
+        steered(0, prompt, grammar=schema(ONLY_A), bias={one: 50, close: 100}),
+        steered(1, prompt),
+    )
+    answers = Engine(tiny, "--speculative-algorithm", "NGRAM", PINNED).run(*pair)
+    assert spell(bytewise, answers[0].tokens) == '{"a":1}<|im_end|>'
+    assert any(right < drafted for drafted, right in answers[0].steps)
+    assert answers == Engine(tiny).run(*pair)
