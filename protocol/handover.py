@@ -1,10 +1,14 @@
 """Moving a request's KV from a prefill instance to a decode instance, in the order of events."""
 
+from typing import Annotated
+
 import numpy as np
+from msgspec import Meta
 
 from outrider.protocol.base import Count, Int32, Positive, Record, Tagged, check_columns
 from outrider.protocol.scores import Scores
 from outrider.protocol.shipments import Destination, Shipment
+from outrider.protocol.steering import MAX_SCORED_IDS
 
 
 class Expect(Tagged, frozen=True):
@@ -39,7 +43,10 @@ class PrefillOrder(Record, frozen=True):
     prompt: Int32
     score_from: Positive
     top_logprobs: Count
+    scored_ids: Annotated[tuple[Count, ...], Meta(max_length=MAX_SCORED_IDS)]
     cache_salt: str
+    user: str
+    priority: int
     shipment: Shipment
 
 

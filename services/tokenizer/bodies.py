@@ -1,11 +1,12 @@
-"""JSON in, and JSON or server-sent events out."""
+"""Reading a request's JSON, within limits, into types."""
 
 import codecs
 import re
-from collections.abc import AsyncIterable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
@@ -13,6 +14,10 @@ from outrider.checkpoint.files import without_nulls
 from outrider.tokenizer.errors import ApiError, invalid
 
 MAX_BODY_BYTES = 16 << 20  # After decompression.
+MAX_DEPTH = 64
+MAX_CONTAINERS = 1 << 18  # Arrays and objects. Each takes twenty times its bytes once decoded.
+_SCANNED_BYTES = 1 << 20
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 _ADVICE = dict.fromkeys(
     ("bootstrap_room", "kv_transfer_params"),
@@ -30,22 +35,58 @@ async def read_object(request: web.Request) -> Json:
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_large
     try:
-        fields = msgspec.json.decode((await request.read()).removeprefix(codecs.BOM_UTF8))
+        data = await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except (web.RequestPayloadError, HttpProcessingError):
         raise ApiError(400, "the body is cut short, or is not in its Content-Encoding") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from None
-    except RecursionError:
-        raise ApiError(400, "the body's JSON is nested too deeply") from None
+    try:
+        fields = decoded(data.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        raise ApiError(400, f"the body {error}") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
     return without_nulls(fields)
 
 
+async def read_declared(request: web.Request) -> Json:
+    """Likewise, for the dialects that insist on the header."""
+    if request.content_type != "application/json":
+        raise ApiError(400, "the Content-Type header must be application/json")
+    return await read_object(request)
+
+
+def decoded(data: bytes) -> Any:
+    """Raises ValueError with the rest of a sentence about the text."""
+    if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+        _check_structure(data)
+    try:
+        return msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"is not valid JSON: {error}") from None
+
+
+def _check_structure(data: bytes) -> None:
+    """Before anything is built from it."""
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    quoted, depth, containers = False, 0, 0
+    for start in range(0, len(marks), _SCANNED_BYTES):
+        some = np.frombuffer(marks[start : start + _SCANNED_BYTES], np.uint8)
+        quotes = some == ord('"')
+        inside = np.logical_xor.accumulate(quotes) ^ quoted
+        opens = some[~(inside | quotes)] & 2 > 0  # Of the brackets, only [ and { have that bit.
+        depths = depth + np.cumsum(np.where(opens, np.int8(1), np.int8(-1)), dtype=np.int32)
+        quoted, depth = bool(inside[-1]), int(depths[-1]) if len(depths) else depth
+        if depths.max(initial=0) > MAX_DEPTH:
+            raise ValueError(f"is nested too deeply: the limit is {MAX_DEPTH} levels")
+        if (containers := containers + int(opens.sum())) > MAX_CONTAINERS:
+            raise ValueError(f"has more than {MAX_CONTAINERS} arrays and objects")
+
+
 def typed(value: object, kind: type[T], path: str = "") -> T:
     """Checks a value against a type; an error names the field, below `path`."""
+    if isinstance(value, dict) and isinstance(kind, msgspec.StructMeta):
+        value = without_nulls(value)
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
@@ -58,6 +99,34 @@ def typed(value: object, kind: type[T], path: str = "") -> T:
         raise invalid(field.lstrip("."), problem[0].lower() + problem[1:]) from None
 
 
+def typed_as_named(given: Json, kinds: Mapping[str, type[T]], path: str, default: str = "") -> T:
+    """One of several kinds of object, which its `type` names."""
+    name = typed(given.get("type") or default, str, f"{path}.type")
+    if (kind := kinds.get(name.lower())) is None:
+        wanted = f"expected {' or '.join(kinds)}"
+        raise invalid(
+            f"{path}.type", f"{name[:100]!r} is not supported; {wanted}" if name else wanted
+        )
+    return typed(given, kind, path)
+
+
+def shaped_like(kinds: Mapping[str, type] | type) -> msgspec.Meta:
+    """Describes, for OpenAPI, an object that is checked later, by one of the two above."""
+    if isinstance(kinds, type):
+        return msgspec.Meta(extra_json_schema=_inlined(kinds))
+    options = [
+        {"allOf": [{"properties": {"type": {"const": name}}}, _inlined(kind)]}
+        for name, kind in kinds.items()
+    ]
+    return msgspec.Meta(extra_json_schema={"anyOf": options})
+
+
+def _inlined(kind: type) -> Json:
+    _, components = msgspec.json.schema_components([kind])
+    (schema,) = components.values()  # Objects within it are `Json`, so it refers to no other.
+    return dict(schema)
+
+
 def refuse_unsupported(
     fields: Json, neutral: Mapping[str, tuple[Any, ...]], path: str = ""
 ) -> Json:
@@ -68,33 +137,3 @@ def refuse_unsupported(
                 f"{path}.{name}".lstrip("."), _ADVICE.get(name, "is not supported by this server")
             )
     return {name: value for name, value in fields.items() if name not in neutral}
-
-
-def json_reply(content: object) -> web.Response:
-    return web.Response(body=msgspec.json.encode(content), content_type="application/json")
-
-
-async def event_stream(request: web.Request, events: AsyncIterable[Json]) -> web.StreamResponse:
-    response = web.StreamResponse(
-        headers={
-            "Content-Type": "text/event-stream; charset=utf-8",
-            "Cache-Control": "no-cache",
-            "X-Accel-Buffering": "no",
-        }
-    )
-    await response.prepare(request)
-    try:
-        async for event in events:
-            await response.write(_event(event))
-    except ApiError as error:
-        await response.write(_event(error.body()))
-    await response.write_eof(b"data: [DONE]\n\n")
-    return response
-
-
-def _event(content: Json) -> bytes:
-    data = msgspec.json.encode(content)
-    if not data.isascii():  # Some clients split lines on these as well.
-        for separator in "\u0085\u2028\u2029":
-            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return b"data: " + data + b"\n\n"

@@ -2,9 +2,10 @@
 
 import asyncio
 import itertools
+import math
 import secrets
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -20,15 +21,15 @@ from outrider.protocol.profiles import Profiled
 from outrider.protocol.requests import Abort, AbortNamed, Delivered, Submit
 from outrider.protocol.shipments import Handover, Shipment
 from outrider.protocol.status import Query, Recent, Status
-from outrider.protocol.steering import Steering
-from outrider.tokenizer.errors import ApiError, invalid
+from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.generation import Choice, Generation
 from outrider.tokenizer.handover.prefills import open_prefills
 from outrider.tokenizer.jobs import Job
 from outrider.tokenizer.links import DetokenizerLinks, Link, Questions, detokenizer_at
 from outrider.tokenizer.observing.tallies import Tallies
 from outrider.tokenizer.observing.visits import Visit
-from outrider.tokenizer.routing import RoutingFields, allowed_groups
+from outrider.tokenizer.roster import OVER_SHARE, Roster, queue_full
+from outrider.tokenizer.sharing import Share
 
 DROPS_KEPT = 256
 
@@ -39,14 +40,14 @@ class Engine:
         loop, sockets = asyncio.get_running_loop(), zmq.Context()
         self.capacity: asyncio.Future[Capacity] = loop.create_future()
         self.broken: asyncio.Future[None] = loop.create_future()  # Only ever gets an exception.
-        self.live: dict[int, Choice] = {}
         self.dropped: deque[Dropped] = deque(maxlen=DROPS_KEPT)  # For decode instances' probes.
         self._left: dict[int, Choice] = {}  # Their clients have gone; their stages are yet to come.
-        self._settings = context.settings
+        self._settings = settings = context.settings
+        running = settings.max_running_requests * settings.topology.dp_groups
+        self._roster = Roster(running + settings.max_queued_requests)
+        self.live = self._roster.live
         self._rank = context.process.rank
         self._tallies = tallies
-        self._rids: Counter[str] = Counter()
-        self._loads: Counter[int] = Counter()  # By detokenizer.
         # Random high bits keep keys apart between tokenizers, and between runs of one.
         self._keys = itertools.count(secrets.randbits(30) << 32)
         endpoint, client = context.scheduler[0], context.connect(sockets)
@@ -65,29 +66,35 @@ class Engine:
     def generate(
         self,
         jobs: Sequence[Job],
-        routing: RoutingFields,
+        share: Share,
         visit: Visit,
         shipments: Sequence[Shipment] = (),
     ) -> Iterator[Generation]:
         """Whatever ends the block, a lost client included, frees the jobs that still run."""
-        groups = allowed_groups(routing, visit.headers, self._settings.topology.dp_groups)
-        self._check_room(jobs)
-        generation = visit.generation
+        self._make_room(jobs, share.user)
+        generation, timers = visit.generation, []
+        if math.isfinite(share.timeout_s):
+            left_s = generation.arrived + share.timeout_s - time.monotonic()
+            late = Failed(
+                f"the request did not finish within its timeout, {share.timeout_s:g} s", 408
+            )
+            loop = asyncio.get_running_loop()
+            timers.append(loop.call_later(left_s, self._end, generation.choices, late))
         try:
             for index, job in enumerate(jobs):
                 handover = shipments[index] if shipments else self.prefills.handover
-                submit = self._submit_for(job, groups, handover, visit)
+                submit = self._submit_for(job, share, handover, visit)
                 choice = Choice(index, job, submit, generation)
                 generation.choices.append(choice)
-                self.live[choice.submit.key] = choice
-                self._rids[job.rid] += 1
-                self._loads[choice.submit.detokenizer] += 1
+                self._roster.add(choice)
                 self.send(choice.submit)
             yield generation
         finally:
+            for timer in timers:
+                timer.cancel()
             for choice in generation.choices:
                 if (key := choice.submit.key) in self.live:
-                    self._left[key] = self._forget(key)
+                    self._left[key] = self._roster.remove(key)
                     self.send(Abort(key))
 
     async def abort(self, rid_prefix: str) -> None:
@@ -104,7 +111,7 @@ class Engine:
 
     def fail_all(self, reason: str) -> None:
         for choice in [*self.live.values(), *self._left.values()]:
-            self._fail(choice, reason)
+            self._fail(choice, Failed(reason, 500))
 
     async def status(self) -> Status:
         """This tokenizer's counts go first, so it has them all."""
@@ -122,36 +129,29 @@ class Engine:
         if not self.detokenizers.links:
             raise ApiError(503, "no detokenizer is running, or none can be reached")
 
-    def _check_room(self, jobs: Sequence[Job]) -> None:
-        settings = self._settings
-        limit = settings.max_running_requests * settings.topology.dp_groups
-        limit += settings.max_queued_requests
-        if len(jobs) > limit:
-            raise invalid("n", f"this server takes at most {limit} outputs at once")
-        if max(len(self.live) + len(jobs), len(self._left)) > limit:
-            raise ApiError(503, "the queue is full (--max-queued-requests); try again")
-        if taken := [job.rid for job in jobs if job.rid in self._rids]:
-            raise invalid("rid", f"{taken[0]!r} is in use by a running request")
+    def _make_room(self, jobs: Sequence[Job], user: str) -> None:
+        displaced = self._roster.displaced_by(jobs, user)
+        if len(self._left) > self._roster.limit:
+            raise queue_full()
         self.check_linked()
+        self._end(displaced, Failed(f"{OVER_SHARE}; try again", 429))
 
-    def _submit_for(
-        self, job: Job, groups: tuple[int, ...], handover: Handover, visit: Visit
-    ) -> Submit:
+    def _submit_for(self, job: Job, share: Share, handover: Handover, visit: Visit) -> Submit:
         return Submit(
             key=next(self._keys),
             rid=job.rid,
             origin=self._rank,
-            detokenizer=min(self.detokenizers.links, key=self._loads.__getitem__),
+            detokenizer=min(self.detokenizers.links, key=self._roster.loads.__getitem__),
             prompt=job.prompt.tokens,
             score_from=job.prompt.score_from,
             sampling=job.sampling,
-            steering=Steering.none(),
-            user="",
-            priority=0,
+            steering=job.steering,
+            user=share.user,
+            priority=share.priority,
             rules=job.rules,
             delivered=Delivered.nothing(),
-            dp_groups=groups,
-            cache_salt=job.cache_salt,
+            dp_groups=share.dp_groups,
+            cache_salt=share.cache_salt,
             handover=handover,
             trace=visit.trace.context,
         )
@@ -188,27 +188,24 @@ class Engine:
             self._tallies.delivered(choice, len(delta.token_ids), now)
             choice.add(delta, now)
             if not choice.running:
-                self._forget(delta.key).settle(delta.stages)
+                self._roster.remove(delta.key).settle(delta.stages)
         elif delta.key in self._left and not isinstance(delta.state, Running):
             self._left.pop(delta.key).settle(delta.stages)
 
     def _orphan(self, detokenizer: int) -> None:
-        for choice in [*self.live.values(), *self._left.values()]:
-            if choice.submit.detokenizer == detokenizer:
-                self._fail(choice, "the request's detokenizer has gone")
-                self.send(Abort(choice.submit.key))
+        held = [*self.live.values(), *self._left.values()]
+        orphans = [choice for choice in held if choice.submit.detokenizer == detokenizer]
+        self._end(orphans, Failed("the request's detokenizer has gone", 500))
 
-    def _fail(self, choice: Choice, reason: str) -> None:
-        delta = Delta(choice.submit.key, "", (), (), (), (), (), choice.usage, Failed(reason, 500), ())
+    def _end(self, choices: Sequence[Choice], failed: Failed) -> None:
+        for choice in choices:
+            if (key := choice.submit.key) in self.live or key in self._left:
+                self._fail(choice, failed)
+                self.send(Abort(key))
+
+    def _fail(self, choice: Choice, failed: Failed) -> None:
+        delta = Delta(choice.submit.key, "", (), (), (), (), (), choice.usage, failed, ())
         self._deliver(delta, time.monotonic())
-
-    def _forget(self, key: int) -> Choice:
-        choice = self.live.pop(key)
-        self._loads[choice.submit.detokenizer] -= 1
-        self._rids[rid := choice.job.rid] -= 1
-        if not self._rids[rid]:
-            del self._rids[rid]
-        return choice
 
     def _break(self, error: Exception) -> None:
         if not self.broken.done():

@@ -1,4 +1,4 @@
-"""Errors that clients see, in OpenAI's shape on every route."""
+"""Errors that clients see, in OpenAI's shape on every route but Anthropic's."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -9,6 +9,16 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 INTERNAL = "internal error; the server's log has the details"
+ANTHROPIC_PATH = "/v1/messages"
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 log = structlog.get_logger()
 
@@ -22,7 +32,10 @@ class ApiError(Exception):
         self.param = param
         self.code = code
 
-    def body(self) -> dict[str, Any]:
+    def body(self, path: str) -> dict[str, Any]:
+        if path.startswith(ANTHROPIC_PATH):
+            kind = _ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
+            return {"type": "error", "error": {"type": kind, "message": str(self)}}
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         code = self.code or self.status
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": code}}
@@ -57,8 +70,8 @@ async def as_json(
     except Exception:
         log.exception("A request failed", path=request.path)
         error = ApiError(500, INTERNAL)
-    if error.status == 503:
+    if error.status in (429, 503):
         headers["Retry-After"] = "1"
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    return web.json_response(error.body(), status=error.status, headers=headers)
+    return web.json_response(error.body(request.path), status=error.status, headers=headers)

@@ -10,9 +10,11 @@ from outrider.protocol.control import Capacity
 from outrider.protocol.settings import Settings
 from outrider.tokenizer.engine import Engine
 from outrider.tokenizer.errors import ApiError
+from outrider.tokenizer.forms import Forms
 from outrider.tokenizer.jobs import JobMaker
 from outrider.tokenizer.observing.history import History
 from outrider.tokenizer.prompts import Prompts
+from outrider.tokenizer.sharing import Shares
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +27,9 @@ class Frontend:
     engine: Engine
     vocabulary: Vocabulary
     prompts: Prompts
+    forms: Forms
     maker: JobMaker
+    shares: Shares
     history: History
 
 

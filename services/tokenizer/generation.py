@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from msgspec import Raw, json
 
+from outrider.protocol.markup import Call, Content, Markup, Part
 from outrider.protocol.outputs import Delta, Failed, Logprob, Running, Stage, State, Usage
 from outrider.protocol.requests import Submit
 from outrider.tokenizer.errors import ApiError
@@ -25,6 +26,8 @@ class Piece:
     token_ids: list[int]
     logprobs: list[Logprob]
     draft_marks: list[bool]
+    parts: list[Part]  # The text again, parsed.
+    calls_before: int
     first: bool  # It begins the output.
 
 
@@ -41,12 +44,16 @@ class Choice:
         self.state: State = Running()
         self.usage = Usage(0, 0, 0, 0, 0, 0, 0, 0, 0)
         self.prompt_logprobs: list[Logprob] = []
-        self._generation = generation
+        self.generation = generation
+        self.calls = 0
+        self._id = submit.key
+        self._parsed = job.rules.markup != Markup.none()
+        self._parts: list[Part] = []
         self._texts: list[str] = []
         self._token_ids: list[int] = []
         self._logprobs: list[Logprob] = []
         self._draft_marks: list[bool] = []
-        self._taken = (0, 0)  # Texts and tokens.
+        self._taken = (0, 0, 0, 0)  # Texts, tokens, parts and calls.
 
     @property
     def running(self) -> bool:
@@ -56,37 +63,46 @@ class Choice:
         if delta.token_ids:
             self.last_token = now
             if not self._token_ids:
-                self.first_token = now
+                self.first_token, self.generation.begun = now, True
         self._texts.append(delta.text)
+        if delta.parts:
+            self._parts += delta.parts
+            self.calls += sum(isinstance(part, Call) for part in delta.parts)
         self._token_ids += delta.token_ids
         self._logprobs += delta.logprobs
         self._draft_marks += delta.draft_marks
         self.prompt_logprobs += delta.prompt_logprobs
         self.usage, self.state = delta.usage, delta.state
-        self._generation.touch(self)
+        self.generation.touch(self)
 
     def settle(self, stages: Sequence[Stage]) -> None:
         """Nothing more will come for it."""
         self.stages = stages
-        self._generation.count_settled()
+        self.generation.count_settled()
+
+    def call_id(self, number: int) -> str:
+        return f"{self._id:x}{number:03x}"
 
     def whole(self) -> Piece:
-        return self._since(0, 0)
+        return self._since(0, 0, 0, 0)
 
     def take_new(self) -> Piece:
-        start, self._taken = self._taken, (len(self._texts), len(self._token_ids))
+        start = self._taken
+        self._taken = len(self._texts), len(self._token_ids), len(self._parts), self.calls
         return self._since(*start)
 
-    def _since(self, texts: int, tokens: int) -> Piece:
+    def _since(self, texts: int, tokens: int, parts: int, calls: int) -> Piece:
         text = "".join(self._texts[texts:])
         per_token = self._token_ids[tokens:], self._logprobs[tokens:], self._draft_marks[tokens:]
-        return Piece(text, *per_token, first=not texts)
+        parsed: list[Part] = self._parts[parts:] if self._parsed or not text else [Content(text)]
+        return Piece(text, *per_token, parsed, calls, first=not texts)
 
 
 class Generation:
     def __init__(self) -> None:
         self.arrived = time.monotonic()
         self.choices: list[Choice] = []
+        self.begun = False  # Whether any token has come.
         self._settled = 0
         self._followers: list[Callable[[], None]] = []
         self._changed: dict[int, Choice] = {}
@@ -117,7 +133,7 @@ class Generation:
                 await self._wake.wait()
             choice = self._changed.pop(next(iter(self._changed)))
             if isinstance(choice.state, Failed):
-                raise ApiError(500, choice.state.message)
+                raise ApiError(choice.state.status, choice.state.message)
             unfinished -= not choice.running
             yield choice
 

@@ -7,11 +7,14 @@ from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
 
-from outrider.protocol.base import Int32
+from outrider.markup.errors import Rejected
+from outrider.markup.patterns import check_pattern
+from outrider.protocol.base import Count, Int32
 from outrider.protocol.markup import Markup
 from outrider.protocol.requests import OutputRules, Sampling
 from outrider.protocol.scores import MAX_TOP_LOGPROBS
 from outrider.protocol.settings import Settings
+from outrider.protocol.steering import MAX_BIASES, Steering
 from outrider.tokenizer.errors import invalid
 from outrider.tokenizer.prompts import Prompts, too_long
 
@@ -22,7 +25,8 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(max_length=1024)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 RequestId = Annotated[str, Meta(min_length=1, max_length=256)]
-CacheSalt = Annotated[str, Meta(max_length=256)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+TokenKey = Annotated[str, Meta(pattern=r"^[0-9]{1,9}$")]
 
 
 class SamplingFields(Struct, kw_only=True):
@@ -38,7 +42,10 @@ class SamplingFields(Struct, kw_only=True):
     seed: int | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     stop: StopString | Annotated[list[StopString], Meta(max_length=64)] = ""
+    stop_regex: StopString | Annotated[list[StopString], Meta(max_length=16)] = ""
     stop_token_ids: Annotated[list[int], Meta(max_length=256)] = []
+    min_tokens: Count = 0
+    logit_bias: Annotated[dict[TokenKey, Bias], Meta(max_length=MAX_BIASES)] = {}
     ignore_eos: bool = False
     no_stop_trim: bool = False
     include_stop_str_in_output: bool = False
@@ -51,6 +58,21 @@ class Prompt:
     tokens: Int32
     field: str  # Where the request had it, for errors.
     score_from: int
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """What the output must match, and how it is parsed."""
+
+    grammar: str
+    markup: Markup
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    wanted: bool = False
+    top: int = 0
+    scored_ids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,8 +89,8 @@ class Job:
     rid: str
     prompt: Prompt
     sampling: Sampling
+    steering: Steering
     rules: OutputRules
-    cache_salt: str
 
 
 def check_choices(count: int, field: str) -> None:
@@ -98,28 +120,47 @@ class JobMaker:
         prompt: Prompt,
         fields: SamplingFields,
         length: Length,
-        top_logprobs: int | None,
-        cache_salt: str,
+        logprobs: Logprobs,
+        form: Form,
     ) -> list[Job]:
-        """One for each of the `n` choices. `top_logprobs` is None for no logprobs at all."""
+        """One for each of the `n` choices."""
         self._prompts.check_ids(fields.stop_token_ids, "stop_token_ids")
-        stops = [fields.stop] if isinstance(fields.stop, str) else fields.stop
+        # A grammar that is complete allows nothing but an end token.
+        ends = () if fields.ignore_eos and not form.grammar else self._eos_ids
         rules = OutputRules(
             max_new_tokens=self._new_tokens(prompt, length),
-            stop_token_ids=(*fields.stop_token_ids, *(() if fields.ignore_eos else self._eos_ids)),
-            stop_strings=tuple(filter(None, stops)),
-            stop_patterns=(),
-            markup=Markup.none(),
+            stop_token_ids=(*fields.stop_token_ids, *ends),
+            stop_strings=_some(fields.stop),
+            stop_patterns=_some(fields.stop_regex),
             keep_stop=fields.no_stop_trim or fields.include_stop_str_in_output,
             skip_special_tokens=fields.skip_special_tokens,
-            logprobs=top_logprobs is not None,
+            logprobs=logprobs.wanted,
             draft_marks=fields.return_draft_marks,
+            markup=form.markup,
         )
+        try:
+            for pattern in rules.stop_patterns:
+                check_pattern(pattern)
+        except Rejected as error:
+            raise invalid("stop_regex", error.problem) from None
+        steering = self._steering(fields, rules, form.grammar, logprobs.scored_ids)
         seed = self._seeds.getrandbits(63) if fields.seed is None else fields.seed
         return [
-            Job(rid, prompt, self._sampling(fields, seed, i, top_logprobs or 0), rules, cache_salt)
+            Job(rid, prompt, self._sampling(fields, seed, i, logprobs.top), steering, rules)
             for i in range(fields.n)
         ]
+
+    def _steering(
+        self, fields: SamplingFields, rules: OutputRules, grammar: str, scored_ids: tuple[int, ...]
+    ) -> Steering:
+        biases = {int(key): bias for key, bias in fields.logit_bias.items()}
+        self._prompts.check_ids(list(biases), "logit_bias")
+        if fields.min_tokens > rules.max_new_tokens:
+            most = rules.max_new_tokens
+            raise invalid("min_tokens", f"is more than the {most} tokens that the output may have")
+        withheld = tuple(sorted(set(rules.stop_token_ids))) if fields.min_tokens else ()
+        bias = tuple(biases), tuple(biases.values())
+        return Steering(*bias, fields.min_tokens, withheld, grammar, scored_ids)
 
     def _new_tokens(self, prompt: Prompt, length: Length) -> int:
         used = len(prompt.tokens)
@@ -148,3 +189,7 @@ class JobMaker:
 
 def _given(value: T | None, default: T) -> T:
     return default if value is None else value
+
+
+def _some(given: str | list[str]) -> tuple[str, ...]:
+    return tuple(filter(None, [given] if isinstance(given, str) else given))

@@ -1,7 +1,7 @@
-"""From text, messages or ids to checked token ids, without holding up other streams."""
+"""From text or ids to checked token ids, without holding up other streams."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -11,11 +11,9 @@ from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.protocol.base import Int32
 from outrider.tokenizer.bodies import typed
 from outrider.tokenizer.errors import ApiError, invalid
-from outrider.tokenizer.templates import ChatTemplate
 
 # Smaller inputs take less time than the hand-over to a thread, and never queue behind large ones.
 INLINE_CHARS = 2048
-INLINE_MESSAGES = 32
 
 T = TypeVar("T")
 
@@ -32,43 +30,33 @@ def split_batch(value: object) -> list[Any]:
 
 
 class Prompts:
-    def __init__(
-        self, vocabulary: Vocabulary, template: ChatTemplate, vocab_size: int, max_tokens: int
-    ) -> None:
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int, max_tokens: int) -> None:
         self._tokenizer = vocabulary.tokenizer
-        self._template = template
         self._vocab_size = vocab_size
         self._max_tokens = max_tokens
         self._max_chars = max_tokens * max(map(len, self._tokenizer.get_vocab()))
         self._threads = ThreadPoolExecutor(2, "tokenize")
 
-    async def from_value(self, value: object, field: str) -> Int32:
+    async def from_value(self, value: object, field: str, add_special_tokens: bool = True) -> Int32:
         if isinstance(value, str):
-            return await self._from_text(value, field, add_special_tokens=True)
+            return await self.from_text(value, field, add_special_tokens)
         if not isinstance(value, list):
             raise invalid(field, "expected text or a list of token ids")
         self._check_length(len(value), field)
         return self.check_ids(typed(value, list[int], field), field)
 
-    async def from_messages(
-        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
-    ) -> Int32:
-        small = len(messages) <= INLINE_MESSAGES
-        text = await self._run(small, lambda: self._template.render(messages, variables))
-        return await self._from_text(text, "messages", add_special_tokens=False)
-
-    async def starts(self, text: str) -> list[int]:
+    async def starts(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each token of the text starts. One that the tokenizer adds takes no room."""
 
         def locate() -> list[int]:
-            (encoded,) = self._tokenizer.encode_batch([text])
+            (encoded,) = self._tokenizer.encode_batch([text], False, add_special_tokens)
             starts, reached = [], 0
             for start, end in encoded.offsets:  # A span may leave out its token's leading space.
                 starts.append(min(start, reached) if end else reached)
                 reached = max(reached, end)
             return starts
 
-        return await self._run(len(text) <= INLINE_CHARS, locate)
+        return await self.run(len(text) <= INLINE_CHARS, locate)
 
     def check_ids(self, ids: Sequence[int], field: str) -> Int32:
         for extreme in (min(ids, default=0), max(ids, default=0)):
@@ -77,19 +65,27 @@ class Prompts:
                 raise invalid(field, f"token id {extreme} is outside the vocabulary, 0 to {limit}")
         return np.array(ids, np.int32)
 
-    async def _from_text(self, text: str, field: str, add_special_tokens: bool) -> Int32:
+    async def from_text(self, text: str, field: str, add_special_tokens: bool) -> Int32:
         if not text:
             raise invalid(field, "must not be empty")
-        if len(text) > self._max_chars:  # Too long even if every token were the longest.
-            raise too_long(field, self._max_tokens, f"the prompt has {len(text)} characters")
+        (ids,) = await self.encode([text], field, add_special_tokens)
+        self._check_length(len(ids), field)
+        return self.check_ids(ids, field)
 
-        def encode() -> list[int]:
+    async def encode(
+        self, texts: list[str], field: str, add_special_tokens: bool
+    ) -> list[list[int]]:
+        """They may be longer than the context, but not by so much that no token could help."""
+        characters = sum(map(len, texts))
+        if characters > self._max_chars:
+            raise too_long(field, self._max_tokens, f"the prompt has {characters} characters")
+
+        def encode() -> list[list[int]]:
             # Unlike `encode`, the batch call releases the GIL.
-            (encoded,) = self._tokenizer.encode_batch_fast([text], False, add_special_tokens)
-            self._check_length(len(encoded), field)
-            return list(encoded.ids)
+            encoded = self._tokenizer.encode_batch_fast(texts, False, add_special_tokens)
+            return [each.ids for each in encoded]
 
-        return self.check_ids(await self._run(len(text) <= INLINE_CHARS, encode), field)
+        return await self.run(characters <= INLINE_CHARS, encode)
 
     def _check_length(self, tokens: int, field: str) -> None:
         if not tokens:
@@ -97,7 +93,7 @@ class Prompts:
         if tokens > self._max_tokens:
             raise too_long(field, self._max_tokens, f"the prompt has {tokens} tokens")
 
-    async def _run(self, inline: bool, work: Callable[[], T]) -> T:
+    async def run(self, inline: bool, work: Callable[[], T]) -> T:
         if inline:
             await asyncio.sleep(0)  # A request may hold many small prompts.
             return work()

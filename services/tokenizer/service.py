@@ -6,66 +6,37 @@ import signal
 import socket
 import time
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import uvloop
 from aiohttp import web
 
 from outrider.checkpoint.generation import special_tokens
+from outrider.checkpoint.matching import end_tokens
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.launch.contract import ServiceContext
 from outrider.launch.pulse import Pulse
+from outrider.markup.chats import ChatFormat
+from outrider.markup.grammars import Grammars
 from outrider.protocol.settings import PrefillMode
 from outrider.protocol.status import BEAT_S
 from outrider.tokenizer import access, errors
 from outrider.tokenizer.bodies import MAX_BODY_BYTES
 from outrider.tokenizer.engine import Engine
+from outrider.tokenizer.forms import Forms
 from outrider.tokenizer.frontend import FRONTEND, Frontend
 from outrider.tokenizer.handover import terms
 from outrider.tokenizer.jobs import JobMaker
 from outrider.tokenizer.observing.history import History
 from outrider.tokenizer.observing.observer import Observer
 from outrider.tokenizer.prompts import Prompts
-from outrider.tokenizer.routes import (
-    chat,
-    completions,
-    control,
-    dashboard,
-    experts,
-    generate,
-    metrics,
-    profiles,
-)
+from outrider.tokenizer.routes import openapi
 from outrider.tokenizer.routes.prefill import PrefillRoutes
-from outrider.tokenizer.templates import ChatTemplate
+from outrider.tokenizer.routes.table import Kind, routes
+from outrider.tokenizer.sharing import Shares
 
 PARTING_S = 0.3
-GENERATING = (
-    web.post("/v1/chat/completions", chat.create),
-    web.post("/v1/completions", completions.create),
-    web.post("/generate", generate.create),
-    web.put("/generate", generate.create),
-)
-ROUTES = (
-    web.get("/v1/models", control.models),
-    web.get("/v1/models/{name:.+}", control.model),
-    web.get("/health", control.health),
-    web.get("/server_info", control.server_info),
-    web.get("/get_server_info", control.server_info),
-    web.get("/model_info", control.model_info),
-    web.get("/get_model_info", control.model_info),
-    web.get("/flush_cache", control.flush_cache, allow_head=False),
-    web.post("/flush_cache", control.flush_cache),
-    web.post("/abort_request", control.abort_request),
-    web.get("/expert_load", experts.load),
-    web.get("/expert_location", experts.location),
-    web.get("/start_profile", profiles.start, allow_head=False),
-    web.post("/start_profile", profiles.start),
-    web.get("/stop_profile", profiles.stop, allow_head=False),
-    web.post("/stop_profile", profiles.stop),
-    web.get(dashboard.PATH, dashboard.page),
-    web.get(f"{dashboard.PATH}/state", dashboard.state),
-)
 
 
 def run(context: ServiceContext) -> None:
@@ -84,7 +55,12 @@ async def _serve(context: ServiceContext) -> None:
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
     await runner.setup()
     for descriptor in context.launch.listeners:
-        await web.SockSite(runner, socket.socket(fileno=descriptor), backlog=4096).start()
+        await web.SockSite(
+            runner,
+            socket.socket(fileno=descriptor),
+            backlog=4096,
+            ssl_context=context.launch.tls.context(),
+        ).start()
     stop = asyncio.get_running_loop().create_future()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.cancel)
     working = asyncio.create_task(_work(context, loading))
@@ -100,11 +76,26 @@ async def _serve(context: ServiceContext) -> None:
 
 
 def _application(context: ServiceContext, observer: Observer) -> web.Application:
-    guards = [access.guard(key) for key in [context.launch.api_key] if key]
-    middlewares = [observer.counting(), errors.as_json, *guards]
+    table = routes(context.settings)
+
+    def paths(*kinds: Kind) -> set[str]:
+        return {path for route in table if route.kind in kinds for path in route.paths.split()}
+
+    origins = access.CrossOrigin(
+        context.settings.allowed_origins, paths(Kind.GENERATES, Kind.INFORMS)
+    )
+    guards = [access.guard(key, paths(Kind.PROBE)) for key in [context.launch.api_key] if key]
+    middlewares = [observer.counting(), errors.as_json, origins.preflights(), *guards]
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
-    app.add_routes(web.route(r.method, r.path, observer.observed(r.handler)) for r in GENERATING)
-    app.add_routes([*ROUTES, web.get("/metrics", metrics.route(context.settings))])
+    app.on_response_prepare.append(origins.mark)
+    for route in table:
+        handler = (
+            observer.observed(route.handler) if route.kind is Kind.GENERATES else route.handler
+        )
+        methods = route.methods.split() + ["HEAD"] * (route.methods == "GET")
+        for path, method in product(route.paths.split(), methods):
+            app.router.add_route(method, path, handler)
+    app.router.add_get(openapi.PATH, openapi.route(table))
     if isinstance(context.settings.disaggregation, PrefillMode):
         for_decode = PrefillRoutes(context.launch.cluster_key)
         app.router.add_post(terms.HANDSHAKE_PATH, for_decode.handshake)
@@ -141,19 +132,14 @@ async def _load_frontend(
 ) -> Frontend:
     settings, rank = context.settings, context.process.rank
     names = special_tokens(Path(settings.tokenizer_folder))
-    template = ChatTemplate(settings.chat_template, names)
-    vocab_size = settings.model.vocab_size
-    # Chat models often name their end-of-turn token only in the tokenizer's files.
-    named = vocabulary.tokenizer.token_to_id(names.get("eos_token", ""))
-    eos_ids = set(settings.eos_token_ids)
-    if named is not None and named < vocab_size:
-        eos_ids.add(named)
-
+    chats = ChatFormat(settings, vocabulary, names)
     capacity = await engine.capacity
     await engine.detokenizers.first.wait()
     pool_tokens = capacity.cache_groups.full.pages * settings.page_size
     max_tokens = min(settings.context_length, pool_tokens)
-    prompts = Prompts(vocabulary, template, vocab_size, max_tokens)
-    maker = JobMaker(settings, rank, prompts, sorted(eos_ids), max_tokens)
-    parts = engine, vocabulary, prompts, maker, History()
+    prompts = Prompts(vocabulary, settings.model.vocab_size, max_tokens)
+    forms = Forms(prompts, chats, Grammars(vocabulary))
+    maker = JobMaker(settings, rank, prompts, end_tokens(settings, vocabulary), max_tokens)
+    shares = Shares(settings.topology.dp_groups, settings.schedule_low_priority_values_first)
+    parts = engine, vocabulary, prompts, forms, maker, shares, History()
     return Frontend(settings, rank, capacity, max_tokens, int(time.time()), *parts)

@@ -109,7 +109,7 @@ MESSAGES = [
     handover.Handshake(
         VERSION,
         {"dtype": "float32"},
-        (handover.PrefillOrder("r", int32([1, 2, 3]), 1, 2, "s", SHIPMENT),),
+        (handover.PrefillOrder("r", int32([1, 2, 3]), 1, 2, (4,), "s", "u", 1, SHIPMENT),),
     ),
     handover.Parcel(9, 0, 2, 1, 16, 20),
     handover.Staged("10.0.0.4:4003", 2**46, 4096, 2**61),

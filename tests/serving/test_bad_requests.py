@@ -11,10 +11,13 @@ from outrider.tokenizer.routes import chat, completions, generate
 from tests.support.server import answer, generate_body
 
 CHAT, TEXT, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 HI = {"role": "user", "content": "Hi"}
 GOOD = {
     CHAT: {"messages": [HI], "max_tokens": 4, "seed": 1},
     TEXT: {"prompt": "Hi", "max_tokens": 4, "seed": 1},
+    MESSAGES: {"messages": [HI], "max_tokens": 4},
+    RESPONSES: {"input": "Hi", "max_output_tokens": 4},
     GENERATE: {"text": "Hi", "sampling_params": {"max_new_tokens": 4}},
 }
 CASES = [
@@ -50,9 +53,42 @@ CASES = [
     (TEXT, {"stop": ["a"] * 65}, "stop"),
     (TEXT, {"stop_token_ids": [10**6]}, "stop_token_ids"),
     (TEXT, {"stream": "yes"}, "stream"),
-    (TEXT, {"logit_bias": {"5": 1}}, "logit_bias"),
+    (TEXT, {"logit_bias": {"49152": 1}}, "logit_bias"),
+    (TEXT, {"logit_bias": {"five": 1}}, "logit_bias"),
+    (TEXT, {"logit_bias": {"5": 101}}, "logit_bias"),
+    (TEXT, {"min_tokens": 5}, "min_tokens"),
+    (TEXT, {"stop_regex": "("}, "stop_regex"),
+    (TEXT, {"regex": "("}, "regex"),
+    (TEXT, {"regex": "a", "ebnf": 'root ::= "a"'}, "ebnf"),
+    (TEXT, {"regex": "a" * 200_000}, "regex"),
+    (TEXT, {"json_schema": "{"}, "json_schema"),
+    (TEXT, {"json_schema": "[" * 99}, "json_schema"),
+    (TEXT, {"json_schema": {"type": "nothing"}}, "json_schema"),
+    (TEXT, {"response_format": {"type": "yaml"}}, "response_format.type"),
+    (TEXT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
+    (TEXT, {"timeout": 0}, "timeout"),
+    (TEXT, {"priority": 2**40}, "priority"),
+    (MESSAGES, {"max_tokens": None}, "max_tokens"),
+    (
+        MESSAGES,
+        {"messages": [HI | {"content": [{"type": "image"}]}]},
+        "messages[0].content[0].type",
+    ),
+    (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "w"}]}, "tools[0].type"),
+    (MESSAGES, {"tool_choice": {"type": "tool", "name": "absent"}}, "tool_choice"),
+    (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+    (
+        RESPONSES,
+        {"input": [HI | {"content": [{"type": "input_image"}]}]},
+        "input[0].content[0].type",
+    ),
+    (RESPONSES, {"input": " a" * 9000}, "input"),
+    ("/tokenize", {}, "prompt"),
+    ("/detokenize", {"tokens": [49152]}, "tokens"),
+    ("/pause_generation", {"mode": "retract"}, "mode"),
+    (CHAT, {"tool_choice": "required"}, "tool_choice"),
     (TEXT, {"bad_words": ["Hello"]}, "bad_words"),
-    (CHAT, {"guided_choice": ["a"]}, "guided_choice"),
+    (CHAT, {"guided_choice": []}, "guided_choice"),
     (CHAT, {"messages": [HI | {"content": [{}] * 1025}]}, "messages[0].content"),
     (GENERATE, {"text": ["a", "b"], "rid": ["x", "x"]}, "rid"),
     (GENERATE, {"sampling_params": {"stop_token_ids": [-1]}}, "sampling_params.stop_token_ids"),
@@ -67,7 +103,7 @@ CASES = [
     ),
     (CHAT, {"messages": [HI | {"content": " a" * 9000}]}, "messages"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
-    (CHAT, {"tools": [{"type": "function"}]}, "tools"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function"),
     (GENERATE, {"text": None}, "text"),
     (GENERATE, {"input_ids": [1]}, "text"),
     (GENERATE, {"text": None, "input_ids": [49152]}, "input_ids"),
@@ -91,7 +127,8 @@ def error_of(reply, status=400):
 @pytest.mark.parametrize(("path", "fields", "name"), CASES, ids=[case[2] for case in CASES])
 def test_the_field_is_named(smol_server, path, fields, name):
     error = error_of(smol_server.call(path, GOOD.get(path, {}) | fields))
-    assert error["param"] == name and error["message"].startswith(f"{name}: ")
+    assert error["message"].startswith(f"{name}: ")
+    assert path == MESSAGES or error["param"] == name  # Anthropic's errors have no such field.
 
 
 def test_s01_another_stream_goes_on_unchanged(smol):
@@ -102,7 +139,7 @@ def test_s01_another_stream_goes_on_unchanged(smol):
             error_of(smol.call(path, GOOD.get(path, {}) | fields))
         for path in GOOD:
             for data in MALFORMED:
-                assert "JSON" in error_of(smol.call(path, data))["message"]
+                assert error_of(smol.call(path, data))["message"].startswith("the body ")
         assert answer(list(events)[-1]) == answer(smol.json(GENERATE, body))
 
 
@@ -124,17 +161,21 @@ def test_wrong_routes_and_sizes(server):
     error_of(server.call(TEXT, gzip.compress(json.dumps(GOOD[TEXT]).encode())[:20], **zipped))
 
 
-def test_ordinary_variants_of_a_request_answer_alike(server):
+def test_s13_s14_ordinary_variants_of_a_request_answer_alike(server):
     plain = json.dumps(GOOD[CHAT], indent=1).encode()
     nulls = dict.fromkeys(["temperature", "top_p", "n", "stop", "stream", "tool_choice", "user"])
     replies = [
         server.json(CHAT, plain),
         server.json(CHAT, GOOD[CHAT] | nulls | {"tools": []}),
+        *(server.json(CHAT, GOOD[CHAT] | {name: None}) for name in nulls),
         server.json(CHAT, codecs.BOM_UTF8 + plain.replace(b"\n", b"\r\n")),
         server.json(CHAT, gzip.compress(plain), headers={"Content-Encoding": "gzip"}),
         server.json(CHAT, plain, headers={"Content-Type": "Application/JSON; charset=utf-8"}),
     ]
     assert all(reply["choices"] == replies[0]["choices"] for reply in replies)
+    greedy = {"messages": [HI], "temperature": 0, "max_completion_tokens": 4}
+    with_nulls = server.json(CHAT, greedy | {"seed": None, "max_tokens": None})
+    assert with_nulls["choices"] == server.json(CHAT, greedy)["choices"]
 
 
 def test_no_value_of_any_field_is_a_server_error(server):

@@ -6,11 +6,10 @@ from tokenizers import processors
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.prompts import Prompts
-from outrider.tokenizer.templates import ChatTemplate
 
 
 def prompts(folder, max_tokens):
-    return Prompts(Vocabulary(folder), ChatTemplate("", {}), 49152, max_tokens)
+    return Prompts(Vocabulary(folder), 49152, max_tokens)
 
 
 def test_the_event_loop_keeps_turning_while_a_long_prompt_is_tokenized(smol_folder):
@@ -34,7 +33,7 @@ def test_tokens_that_the_tokenizer_adds_take_no_room_in_the_text(smol_folder, tm
         [processors.ByteLevel(trim_offsets=True), framing]
     )
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    starts = asyncio.run(prompts(tmp_path, 100).starts("Hello big world龘"))
+    starts = asyncio.run(prompts(tmp_path, 100).starts("Hello big world龘", True))
     assert starts == [0, 0, 5, 9, 15, 15, 15, 16]
 
 

@@ -32,6 +32,11 @@ class Client:
     cut_short: bool = False  # It was aborted or stopped, so any prefix of its answer is right.
     closed: bool = False
 
+    @property
+    def ran_through(self) -> bool:
+        """Its prompt, at least."""
+        return not self.cut_short and self.submit.steering.grammar != BAD_GRAMMAR
+
     def check(self) -> None:
         for got, expected, whole in (
             (self.received, self.expected, not self.cut_short),

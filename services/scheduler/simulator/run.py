@@ -143,7 +143,7 @@ class _Simulation:
     def _finish(self) -> Counter[str]:
         for client in self._clients:
             client.check()
-            if isinstance(shipment := client.submit.handover, Shipment) and not client.cut_short:
+            if isinstance(shipment := client.submit.handover, Shipment) and client.ran_through:
                 due = {(g, p) for g, some in shipment.ranges(0, shipment.end) for p in some}
                 sent = set().union(*(worker.shipped[shipment.key] for worker in self._workers))
                 assert sent == due, "a shipment is not whole"

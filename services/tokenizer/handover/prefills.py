@@ -146,8 +146,9 @@ class RemotePrefills:
         """From the cheapest instance, and from the next if that fails."""
         submit, shipment = fetch.submit, fetch.shipment
         caller, blocks = await self._caller, blocks_of(submit.prompt, submit.cache_salt)
-        details = submit.score_from, submit.sampling.top_logprobs, submit.cache_salt
-        order = PrefillOrder(submit.rid, submit.prompt, *details, shipment)
+        details = submit.score_from, submit.sampling.top_logprobs, submit.steering.scored_ids
+        share = submit.cache_salt, submit.user, submit.priority
+        order = PrefillOrder(submit.rid, submit.prompt, *details, *share, shipment)
         failures: dict[Instance, str] = {}
         while hopeful := [
             instance

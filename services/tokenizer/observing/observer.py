@@ -65,7 +65,7 @@ class Observer:
         seconds = time.monotonic() - visit.generation.arrived
         for choice in visit.generation.choices:
             ids = request_ids(choice.job.rid, choice.submit.trace)
-            if isinstance(choice.state, Failed):
+            if isinstance(choice.state, Failed) and choice.state.status >= 500:
                 log.warning("Request failed", reason=(error := choice.state.message), **ids)
             if self._settings.log_requests:
                 log.info(

@@ -20,6 +20,7 @@ from outrider.tokenizer.observing.tracers import ROOT_NAME, Attributes, Span, Tr
 
 MOST_CHOICES = 4  # With spans of their own. The root's counts cover them all.
 CLIENT_LEFT = 499
+_PLAIN = "/generate", "/v1/completions", "/disaggregation/prefill"
 _ROLES = {
     StageName.PREFILL: Role.WORKER,
     StageName.DECODE: Role.WORKER,
@@ -89,7 +90,7 @@ class Ended:
         attributes: Attributes = {
             "http.route": visit.route,
             "http.response.status_code": self.status,
-            "gen_ai.operation.name": "chat" if "chat" in visit.route else "text_completion",
+            "gen_ai.operation.name": "text_completion" if visit.route in _PLAIN else "chat",
             "gen_ai.latency.e2e": self.seconds,
             **self.described,
         }
@@ -119,6 +120,8 @@ class Ended:
 
 
 def finish_reason(choice: Choice) -> str:
+    if isinstance(choice.state, Failed) and choice.state.status < 500:
+        return "abort"  # Timed out or turned away, which is no fault of the server's.
     return _FINISH_REASONS[type(choice.state)]
 
 

@@ -1,8 +1,5 @@
 """POST /v1/chat/completions"""
 
-import asyncio
-import json
-from contextlib import suppress
 from typing import Annotated, Any
 
 from aiohttp import web
@@ -10,122 +7,202 @@ from msgspec import Meta, Struct
 
 from outrider.checkpoint.files import without_nulls
 from outrider.checkpoint.vocabulary import Vocabulary
+from outrider.markup.chats import Function, Named
 from outrider.protocol.base import Count
-from outrider.tokenizer.bodies import Json, typed
+from outrider.protocol.markup import Call, Content, Reasoning
+from outrider.tokenizer.bodies import Json, shaped_like, typed, typed_as_named
 from outrider.tokenizer.errors import invalid
+from outrider.tokenizer.forms import Conversation
 from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.generation import Choice, Piece
 from outrider.tokenizer.jobs import Length, Prompt, TopCount
-from outrider.tokenizer.routes import openai
+from outrider.tokenizer.routes import conversing, openai
+from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, ToolName
+from outrider.tokenizer.shapes import read_shape
 
-MAX_MESSAGES = 8192
-MAX_PARTS = 1024  # Of one message.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
     "functions": ([],),
-    "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
-    "add_special_tokens": (False,),
-    "continue_final_message": (False,),
     "modalities": (["text"],),
+    "audio": (),
+    "web_search_options": (),
+    "documents": ([],),
     "echo": (False,),
     "chat_template": (),
 }
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
+class _Text(Struct):
+    text: str
+
+
+class _Refusal(Struct):
+    refusal: str
+
+
+class _Called(Struct):
+    name: str
+    arguments: Json | str = ""
+
+
+class _EarlierCall(Struct):
+    function: Annotated[Json, shaped_like(_Called)]
+    id: str = ""
+
+
+_PARTS: dict[str, type[_Text | _Refusal]] = {"text": _Text, "refusal": _Refusal}
+
+
+class _Message(Struct):
+    role: Annotated[str, Meta(examples=list(ROLES))]
+    content: (
+        str | Annotated[list[Annotated[Json, shaped_like(_PARTS)]], Meta(max_length=MAX_PARTS)]
+    ) = ""
+    tool_calls: Annotated[
+        list[Annotated[Json, shaped_like(_EarlierCall)]], Meta(max_length=MAX_PARTS)
+    ] = []
+    name: str = ""
+    tool_call_id: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""  # vLLM's name.
+
+
+class FunctionFields(Struct):
+    name: ToolName
+    description: str = ""
+    parameters: Json = {}
+    strict: bool = False
+
+    def function(self) -> Function:
+        return Function(self.name, self.description, self.parameters, self.strict)
+
+
+class _Tool(Struct):
+    function: Annotated[Json, shaped_like(FunctionFields)]
+
+
+_TOOLS = {"function": _Tool}
+
+
+class ConversationFields(conversing.TemplateFields, kw_only=True):
+    messages: Annotated[
+        list[Annotated[Json, shaped_like(_Message)]], Meta(min_length=1, max_length=MAX_MESSAGES)
+    ]
+    tools: Annotated[list[Annotated[Json, shaped_like(_TOOLS)]], Meta(max_length=MAX_TOOLS)] = []  # noqa: RUF012
+    tool_choice: str | Annotated[Json, shaped_like(_TOOLS)] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str = ""
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+
 class ChatFields(openai.OpenAIFields, kw_only=True):
-    messages: Annotated[list[Json], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    add_generation_prompt: bool = True
-    reasoning_effort: str = ""
-    chat_template_kwargs: Json = {}  # noqa: RUF012
-
-
-class _Message(Struct):
-    role: str
-    content: str | Annotated[list[Json], Meta(max_length=MAX_PARTS)] = ""
-    tool_calls: list[Json] = []
 
 
 async def create(request: web.Request) -> web.StreamResponse:
     front = frontend(request)
-    fields = await openai.read_fields(request, ChatFields, UNSUPPORTED)
+    fields = typed(body := await openai.read_body(request, UNSUPPORTED), ChatFields)
     if fields.top_logprobs and not fields.logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
-    messages = []
-    for index, message in enumerate(fields.messages):
-        messages.append(_plain(message, f"messages[{index}]"))
-        if index % 32 == 31:
-            await asyncio.sleep(0)  # A long history must not hold up other streams.
-    variables: Json = {"add_generation_prompt": fields.add_generation_prompt}
-    if fields.reasoning_effort:
-        variables["reasoning_effort"] = fields.reasoning_effort
-    tokens = await front.prompts.from_messages(messages, variables | fields.chat_template_kwargs)
+    tokens, form = await front.forms.of_chat(await conversation(body), read_shape(body, {}))
     length = (
         Length("max_tokens", fields.max_tokens, front.max_tokens)
         if fields.max_completion_tokens is None
         else Length("max_completion_tokens", fields.max_completion_tokens, front.max_tokens)
     )
-    jobs = front.maker.jobs(
-        openai.request_id(fields, "chatcmpl"),
-        Prompt(tokens, "messages", score_from=len(tokens)),
+    prompt = Prompt(tokens, "messages", len(tokens) if fields.prompt_logprobs is None else 1)
+    logprobs = fields.scores(fields.top_logprobs if fields.logprobs else None)
+    rid = openai.request_id(fields, "chatcmpl")
+    jobs = front.maker.jobs(rid, prompt, fields, length, logprobs, form)
+    return await openai.reply(request, body, fields, jobs, _ChatDialect(front.vocabulary, fields))
+
+
+async def conversation(body: Json) -> Conversation:
+    fields = typed(body, ConversationFields)
+    messages = [
+        _plain(m, path) async for path, m in conversing.numbered(fields.messages, "messages")
+    ]
+    functions = [_function(t, path) async for path, t in conversing.numbered(fields.tools, "tools")]
+    choice = fields.tool_choice
+    chat = conversing.chat_of(
+        messages,
+        functions,
+        choice if isinstance(choice, str) else Named(_function(choice, "tool_choice").name),
         fields,
-        length,
-        fields.top_logprobs if fields.logprobs else None,
-        fields.cache_salt,
+        parallel=fields.parallel_tool_calls,
+        effort=fields.reasoning_effort,
+        add_generation_prompt=fields.add_generation_prompt,
+        continues=fields.continue_final_message and messages[-1]["role"] == "assistant",
     )
-    return await openai.reply(request, fields, jobs, _ChatDialect(front.vocabulary))
+    return Conversation(chat, "messages", fields.add_special_tokens)
+
+
+def _function(given: Json, path: str) -> Function:
+    tool = typed_as_named(given, _TOOLS, path, "function")
+    return typed(tool.function, FunctionFields, f"{path}.function").function()
 
 
 def _plain(given: Json, path: str) -> Json:
     """The message as templates expect it: content is one string, and never None."""
     given = without_nulls(given)
     message = typed(given, _Message, path)
-    if (role := message.role.lower()) not in ROLES:
-        raise invalid(f"{path}.role", f"expected one of {', '.join(ROLES)}")
+    role, content = conversing.role_of(message.role, ROLES, path), message.content
     if "content" not in given and role != "assistant":
         raise invalid(f"{path}.content", "is required")
-    content = message.content
     if isinstance(content, list):
         content = "\n".join(_text(part, f"{path}.content[{i}]") for i, part in enumerate(content))
-    for call in message.tool_calls:
-        # The API holds arguments as JSON text, and templates as the object itself.
-        if isinstance(function := call.get("function"), dict):
-            with suppress(KeyError, TypeError, ValueError, RecursionError):
-                function["arguments"] = json.loads(function["arguments"])
-    return given | {"role": "system" if role == "developer" else role, "content": content}
+    plain = given | {"role": role, "content": content}
+    if plain.pop("tool_calls", ()):
+        calls = enumerate(message.tool_calls)
+        plain["tool_calls"] = [_call(call, f"{path}.tool_calls[{i}]") for i, call in calls]
+    if reasoning := message.reasoning_content or message.reasoning:
+        plain["reasoning_content"] = reasoning
+    return plain
 
 
-def _text(part: Json, path: str) -> str:
-    if part.get("type") != "text":
-        raise invalid(f"{path}.type", "only text parts are supported")
-    return typed(part.get("text"), str, f"{path}.text")
+def _text(given: Json, path: str) -> str:
+    part = typed_as_named(given, _PARTS, path)
+    return part.text if isinstance(part, _Text) else part.refusal
+
+
+def _call(given: Json, path: str) -> Json:
+    call = typed(given, _EarlierCall, path)
+    called = typed(call.function, _Called, f"{path}.function")
+    return conversing.earlier_call(call.id, called.name, called.arguments)
 
 
 class _ChatDialect:
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, fields: ChatFields) -> None:
         self._vocabulary = vocabulary
+        self._fields = fields
 
     def opening(self) -> list[Json]:
         return [{"delta": {"role": "assistant", "content": ""}, "logprobs": None}]
 
     def content(self, choice: Choice, piece: Piece, streamed: bool) -> Json:
-        entries = [
+        logprobs = {"content": self._logprobs(piece)} if self._fields.logprobs else None
+        said = _said(choice, piece)
+        if streamed:
+            return {"delta": said, "logprobs": logprobs}
+        message = {"role": "assistant", "reasoning_content": None, "tool_calls": None} | said
+        return {"message": message, "logprobs": logprobs}
+
+    def _logprobs(self, piece: Piece) -> list[Json]:
+        count = self._fields.top_logprobs
+        return [
             self._logprob(entry.token_id, entry.logprob)
-            | {"top_logprobs": [self._logprob(*top) for top in entry.top]}
+            | {"top_logprobs": [self._logprob(*top) for top in entry.top[:count]]}
             for entry in piece.logprobs
         ]
-        logprobs = {"content": entries} if choice.job.rules.logprobs else None
-        if streamed:
-            return {"delta": {"content": piece.text}, "logprobs": logprobs}
-        return {"message": {"role": "assistant", "content": piece.text}, "logprobs": logprobs}
 
     def _logprob(self, token_id: int, logprob: float) -> Json:
         return {
@@ -133,3 +210,22 @@ class _ChatDialect:
             "bytes": list(self._vocabulary.token_bytes(token_id)),
             "logprob": logprob,
         }
+
+
+def _said(choice: Choice, piece: Piece) -> Json:
+    parts = piece.parts
+    said: Json = {"content": "".join([part.text for part in parts if type(part) is Content])}
+    if reasoning := "".join([part.text for part in parts if type(part) is Reasoning]):
+        said["reasoning_content"] = said["reasoning"] = reasoning
+    if calls := [part for part in parts if type(part) is Call]:
+        said["content"] = said["content"] or None
+        said["tool_calls"] = [
+            {
+                "index": number,
+                "id": f"call_{choice.call_id(number)}",
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
+            for number, call in enumerate(calls, piece.calls_before)
+        ]
+    return said

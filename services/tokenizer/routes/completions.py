@@ -3,51 +3,58 @@
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from aiohttp import web
+from msgspec import Meta
 
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.protocol.base import Count
+from outrider.protocol.markup import Markup
 from outrider.protocol.outputs import Logprob
-from outrider.tokenizer.bodies import Json
+from outrider.tokenizer.bodies import Json, typed
 from outrider.tokenizer.frontend import Frontend, frontend
 from outrider.tokenizer.generation import Choice, Piece
 from outrider.tokenizer.jobs import Job, Length, Prompt, TopCount, check_choices
 from outrider.tokenizer.prompts import split_batch
 from outrider.tokenizer.routes import openai
+from outrider.tokenizer.shapes import read_shape
 
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "best_of": (1,),
-    "add_special_tokens": (True,),
 }
 
 
 class CompletionFields(openai.OpenAIFields, kw_only=True):
-    prompt: str | list[Any]
+    prompt: str | Annotated[list[Any], Meta(description="Token ids, or a list of prompts.")]
     max_tokens: Count | None = None
     logprobs: TopCount | None = None
     echo: bool = False
+    add_special_tokens: bool = True
 
 
 async def create(request: web.Request) -> web.StreamResponse:
     front = frontend(request)
-    fields = await openai.read_fields(request, CompletionFields, UNSUPPORTED)
+    fields = typed(body := await openai.read_body(request, UNSUPPORTED), CompletionFields)
     given = split_batch(fields.prompt) or [fields.prompt]
     check_choices(len(given) * fields.n, "prompt")
     rid = openai.request_id(fields, "cmpl")
     length = Length("max_tokens", fields.max_tokens, 16)
-    scored = fields.echo and fields.logprobs is not None
+    scored = (fields.echo and fields.logprobs is not None) or fields.prompt_logprobs is not None
+    logprobs = fields.scores(fields.logprobs)
+    form = await front.forms.of_text(read_shape(body, {}), Markup.none())
     jobs: list[Job] = []
     echoes: list[_Echo] = []
     for value in given:
-        tokens = await front.prompts.from_value(value, "prompt")
+        tokens = await front.prompts.from_value(value, "prompt", fields.add_special_tokens)
         prompt = Prompt(tokens, "prompt", score_from=1 if scored else len(tokens))
-        jobs += front.maker.jobs(rid, prompt, fields, length, fields.logprobs, fields.cache_salt)
-        echoes += [await _echo(front, value) if fields.echo else _Echo("", [])] * fields.n
-    dialect = _CompletionDialect(front.vocabulary, echoes)
-    return await openai.reply(request, fields, jobs, dialect)
+        jobs += front.maker.jobs(rid, prompt, fields, length, logprobs, form)
+        echoes += [
+            await _echo(front, value, fields.add_special_tokens) if fields.echo else _Echo("", [])
+        ] * fields.n
+    dialect = _CompletionDialect(front.vocabulary, echoes, fields.logprobs)
+    return await openai.reply(request, body, fields, jobs, dialect)
 
 
 class _Offsets:
@@ -69,9 +76,9 @@ class _Echo:
     starts: list[int]  # Of each prompt token in the text.
 
 
-async def _echo(front: Frontend, given: str | list[int]) -> _Echo:
+async def _echo(front: Frontend, given: str | list[int], add_special_tokens: bool) -> _Echo:
     if isinstance(given, str):
-        return _Echo(given, await front.prompts.starts(given))
+        return _Echo(given, await front.prompts.starts(given, add_special_tokens))
     spellings, offsets = [front.vocabulary.token_bytes(token) for token in given], _Offsets(0)
     return _Echo(b"".join(spellings).decode(errors="replace"), list(map(offsets.add, spellings)))
 
@@ -79,8 +86,9 @@ async def _echo(front: Frontend, given: str | list[int]) -> _Echo:
 class _CompletionDialect:
     reply_object = chunk_object = "text_completion"
 
-    def __init__(self, vocabulary: Vocabulary, echoes: Sequence[_Echo]) -> None:
-        """`echoes` has one for each choice."""
+    def __init__(self, vocabulary: Vocabulary, echoes: Sequence[_Echo], top: int | None) -> None:
+        """`echoes` has one for each choice. `top` is None for no logprobs."""
+        self._top = top
         self._vocabulary = vocabulary
         self._echoes = echoes
         self._offsets = [_Offsets(len(echo.text)) for echo in echoes]
@@ -91,7 +99,7 @@ class _CompletionDialect:
     def content(self, choice: Choice, piece: Piece, streamed: bool) -> Json:
         echo = self._echoes[choice.index] if piece.first else _Echo("", [])
         rules, vocabulary = choice.job.rules, self._vocabulary
-        if not rules.logprobs:
+        if self._top is None:
             return {"text": echo.text + piece.text, "logprobs": None}
         hidden = vocabulary.special_ids if rules.skip_special_tokens else frozenset()
         spellings = (b"" if t in hidden else vocabulary.token_bytes(t) for t in piece.token_ids)
@@ -109,7 +117,7 @@ class _CompletionDialect:
 
     def _alternatives(self, entry: Logprob) -> Json:
         top: Json = {}
-        for token_id, logprob in entry.top:
+        for token_id, logprob in entry.top[: self._top]:
             top.setdefault(self._name(token_id), logprob)
         return top
 

@@ -3,32 +3,46 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from outrider.protocol.control import Role
 from outrider.protocol.drafters import HeadSpec
-from outrider.protocol.requests import Flush
+from outrider.protocol.requests import Flush, Pause
 from outrider.protocol.settings import Settings
 from outrider.protocol.status import PageCounts, Status
-from outrider.tokenizer.bodies import Json, json_reply, read_object, typed
+from outrider.tokenizer.bodies import Json, read_object, typed
 from outrider.tokenizer.errors import ApiError, invalid
 from outrider.tokenizer.frontend import Frontend, frontend
+from outrider.tokenizer.replies import json_reply
 from outrider.tokenizer.routes.generate import WEIGHT_VERSION
 
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=3600)]
 
 
-class _AbortFields(msgspec.Struct):
+class AbortFields(msgspec.Struct):
     rid: str = ""
     abort_all: bool = False
+
+
+class PauseFields(msgspec.Struct):
+    mode: Literal["abort", "in_place"] = "abort"
 
 
 async def health(request: web.Request) -> web.Response:
     front = frontend(request)
     check_health(front, await front.engine.status())
+    return web.Response()
+
+
+async def ready(request: web.Request) -> web.Response:
+    front = frontend(request)
+    check_health(front, status := await front.engine.status())
+    if status.paused:
+        raise ApiError(503, "generation is paused; POST /continue_generation")
     return web.Response()
 
 
@@ -147,6 +161,65 @@ def _speculative_flags(settings: Settings) -> Json:
     return values if steps else dict.fromkeys(values)
 
 
+async def loads(request: web.Request) -> web.Response:
+    found, wanted = await _loads(frontend(request)), request.query.get("dp_rank", "")
+    if wanted and not (found := [load for load in found if str(load["dp_rank"]) == wanted]):
+        raise invalid("dp_rank", "there is no such DP group")
+    return json_reply({"loads": found})
+
+
+async def old_loads(request: web.Request) -> web.Response:
+    def renamed(load: Json) -> Json:
+        requests = load["num_running_reqs"] + load["num_waiting_reqs"]
+        return load | {"num_reqs": requests, "num_tokens": load["num_total_tokens"]}
+
+    return json_reply(list(map(renamed, await _loads(frontend(request)))))
+
+
+async def _loads(front: Frontend) -> list[Json]:
+    found, size = [], front.settings.page_size
+    for rank, group in enumerate((await front.engine.status()).dp_groups):
+        kv = group.kv[0]
+        used = kv.total_pages - kv.free_pages - kv.cached_pages
+        found.append(
+            {
+                "dp_rank": rank,
+                "num_running_reqs": group.running,
+                "num_waiting_reqs": group.waiting,
+                "num_used_tokens": used * size,
+                "num_total_tokens": used * size + group.waiting_tokens,
+                "max_total_num_tokens": kv.total_pages * size,
+                "max_running_requests": front.settings.max_running_requests,
+                "token_usage": used / kv.total_pages,
+                "gen_throughput": group.rates.tokens_per_s,
+                "cache_hit_rate": group.rates.cache_hit_rate,
+            }
+        )
+    return found
+
+
+async def pause(request: web.Request) -> web.Response:
+    engine = frontend(request).engine
+    fields = typed(await read_object(request) if request.can_read_body else {}, PauseFields)
+    engine.send(Pause(True))
+    await (engine.abort("") if fields.mode == "abort" else engine.status())
+    return json_reply({"status": "ok", "message": "Generation is paused."})
+
+
+async def resume(request: web.Request) -> web.Response:
+    engine = frontend(request).engine
+    engine.send(Pause(False))
+    await engine.status()
+    return json_reply({"status": "ok", "message": "Generation goes on."})
+
+
+def refused(reason: str) -> Handler:
+    async def refuse(request: web.Request) -> web.Response:
+        raise ApiError(400, f"{request.path} is not supported: {reason}")
+
+    return refuse
+
+
 async def flush_cache(request: web.Request) -> web.Response:
     engine = frontend(request).engine
     try:
@@ -165,7 +238,7 @@ async def flush_cache(request: web.Request) -> web.Response:
 
 async def abort_request(request: web.Request) -> web.Response:
     engine = frontend(request).engine
-    fields = typed(await read_object(request), _AbortFields)
+    fields = typed(await read_object(request), AbortFields)
     if not (fields.rid or fields.abort_all):
         raise invalid("rid", "is required, unless abort_all is true")
     await engine.abort("" if fields.abort_all else fields.rid)

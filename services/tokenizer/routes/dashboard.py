@@ -10,11 +10,11 @@ from aiohttp import web
 from msgspec import Raw, structs
 
 from outrider.protocol.status import QueryRecent
-from outrider.tokenizer.bodies import json_reply
 from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.observing.metrics import token_usage
 from outrider.tokenizer.observing.tallies import COUNTERS, TRANSFER_COUNTERS
+from outrider.tokenizer.replies import json_reply
 from outrider.tokenizer.routes.control import check_health, prefill_instances
 
 PATH = "/dashboard"

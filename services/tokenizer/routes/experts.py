@@ -4,9 +4,9 @@ from aiohttp import web
 
 from outrider.balancing.files import Expected, loads_file, placement_file
 from outrider.protocol.experts import ExpertReport
-from outrider.tokenizer.bodies import json_reply
 from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.frontend import frontend
+from outrider.tokenizer.replies import json_reply
 
 
 async def load(request: web.Request) -> web.Response:

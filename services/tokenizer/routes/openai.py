@@ -3,54 +3,40 @@
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Annotated, Any, Protocol
 
 from aiohttp import web
 from msgspec import Struct
 
-from outrider.checkpoint.files import without_nulls
+from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.protocol.outputs import (
     Aborted,
+    Logprob,
     ReachedLength,
     Running,
     State,
     StoppedByString,
     StoppedByToken,
 )
-from outrider.tokenizer.bodies import (
-    Json,
-    event_stream,
-    json_reply,
-    read_object,
-    refuse_unsupported,
-    typed,
-)
-from outrider.tokenizer.errors import ApiError
+from outrider.tokenizer.bodies import Json, read_declared, refuse_unsupported, shaped_like, typed
 from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.generation import Choice, Generation, Piece, render
-from outrider.tokenizer.jobs import CacheSalt, Job, RequestId, SamplingFields
+from outrider.tokenizer.jobs import Job, Logprobs, RequestId, SamplingFields, TopCount
 from outrider.tokenizer.observing.observer import VISIT
+from outrider.tokenizer.replies import event_stream, json_reply
 
 # Fields that we lack, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "logit_bias": ({},),
-    "min_tokens": (0,),
-    "response_format": ({}, {"type": "text"}),
-    "structured_outputs": ({},),
-    "regex": (),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
     "allowed_token_ids": (),
     "bad_words": ([],),
     "truncate_prompt_tokens": (),
-    "ebnf": (),
-    "json_schema": (),
-    "stop_regex": ([],),
-    "prompt_logprobs": (),
-    "priority": (0,),
     "use_beam_search": (False,),
     "bootstrap_room": (),
     "kv_transfer_params": ({},),
     "lora_path": (),
+    "custom_logit_processor": (),
+    "logits_processors": ([],),
+    "return_hidden_states": (False,),
 }
 _FINISH_REASONS = {
     Running: None,
@@ -69,12 +55,15 @@ class StreamOptions(Struct, frozen=True):
 class OpenAIFields(SamplingFields, kw_only=True):
     model: str = ""  # Any name is served, as SGLang does.
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: Annotated[Json, shaped_like(StreamOptions)] = {}  # noqa: RUF012
     rid: RequestId | None = None
-    cache_salt: CacheSalt = ""
     return_token_ids: bool = False
-    routed_dp_rank: int | None = None
-    data_parallel_rank: int | None = None
+    prompt_logprobs: TopCount | None = None
+
+    def scores(self, top: int | None) -> Logprobs:
+        """`top` is None if the output's are not wanted."""
+        counts = [count for count in (top, self.prompt_logprobs) if count is not None]
+        return Logprobs(bool(counts), max(counts, default=0))
 
 
 class Dialect(Protocol):
@@ -87,18 +76,8 @@ class Dialect(Protocol):
     def content(self, choice: Choice, piece: Piece, streamed: bool) -> Json: ...
 
 
-Fields = TypeVar("Fields", bound=OpenAIFields)
-
-
-async def read_fields(
-    request: web.Request, kind: type[Fields], unsupported: dict[str, tuple[Any, ...]]
-) -> Fields:
-    if request.content_type != "application/json":
-        raise ApiError(400, "the Content-Type header must be application/json")
-    body = refuse_unsupported(await read_object(request), UNSUPPORTED | unsupported)
-    if isinstance(options := body.get("stream_options"), dict):
-        body["stream_options"] = without_nulls(options)
-    return typed(body, kind)
+async def read_body(request: web.Request, unsupported: dict[str, tuple[Any, ...]]) -> Json:
+    return refuse_unsupported(await read_declared(request), UNSUPPORTED | unsupported)
 
 
 def request_id(fields: OpenAIFields, prefix: str) -> str:
@@ -106,56 +85,89 @@ def request_id(fields: OpenAIFields, prefix: str) -> str:
 
 
 async def reply(
-    request: web.Request, fields: OpenAIFields, jobs: Sequence[Job], dialect: Dialect
+    request: web.Request, body: Json, fields: OpenAIFields, jobs: Sequence[Job], dialect: Dialect
 ) -> web.StreamResponse:
     front = frontend(request)
+    options = typed(fields.stream_options, StreamOptions, "stream_options")
     head = {
         "id": jobs[0].rid,
         "object": dialect.chunk_object if fields.stream else dialect.reply_object,
         "created": int(time.time()),
         "model": front.settings.served_model_name,
     }
-    with front.engine.generate(jobs, fields, request[VISIT]) as generation:
+    writer = _Writer(front.vocabulary, fields, dialect)
+    with front.engine.generate(
+        jobs, front.shares.read(request, body), request[VISIT]
+    ) as generation:
         if fields.stream:
-            return await event_stream(request, _chunks(generation, fields, dialect, head))
+            return await event_stream(request, writer.chunks(generation, head, options))
         choices = await generation.finished()
-    entries = await render(choices, lambda c: _entry(c, c.whole(), fields, dialect))
-    return json_reply({**head, "choices": entries, "usage": _usage(choices, fields.n)})
+    entries = await render(choices, lambda choice: writer.entry(choice, choice.whole()))
+    whole = {**head, "choices": entries, "usage": _usage(choices, fields.n)}
+    if fields.prompt_logprobs is not None and dialect.reply_object == "chat.completion":
+        whole["prompt_logprobs"] = (await render(choices[:1], writer.prompt_logprobs))[0]
+    return json_reply(whole)
 
 
-async def _chunks(
-    generation: Generation, fields: OpenAIFields, dialect: Dialect, head: Json
-) -> AsyncIterator[Json]:
-    options = fields.stream_options
+class _Writer:
+    def __init__(self, vocabulary: Vocabulary, fields: OpenAIFields, dialect: Dialect) -> None:
+        self._vocabulary = vocabulary
+        self._fields = fields
+        self._dialect = dialect
 
-    def chunk(entry: Json) -> Json:
-        usage = _usage(generation.choices, fields.n) if options.continuous_usage_stats else None
-        return {**head, "choices": [entry], "usage": usage}
+    async def chunks(
+        self, generation: Generation, head: Json, options: StreamOptions
+    ) -> AsyncIterator[Json]:
+        choices, n = generation.choices, self._fields.n
 
-    async for choice in generation.changes():
-        piece = choice.take_new()
-        entry = _entry(choice, piece, fields, dialect)  # Before any wait, during which it may end.
-        for opening in dialect.opening() if piece.first else ():
-            yield chunk({"index": choice.index, **opening, "finish_reason": None})
-        yield chunk(entry)
-    if options.include_usage:
-        yield {**head, "choices": [], "usage": _usage(generation.choices, fields.n)}
+        def chunk(entry: Json) -> Json:
+            usage = _usage(choices, n) if options.continuous_usage_stats else None
+            return {**head, "choices": [entry], "usage": usage}
 
+        async for choice in generation.changes():
+            piece = choice.take_new()
+            entry = self.entry(choice, piece)  # Before any wait, during which it may end.
+            for opening in self._dialect.opening() if piece.first else ():
+                yield chunk({"index": choice.index, **opening, "finish_reason": None})
+            yield chunk(entry)
+        if options.include_usage:
+            yield {**head, "choices": [], "usage": _usage(choices, n)}
 
-def _entry(choice: Choice, piece: Piece, fields: OpenAIFields, dialect: Dialect) -> Json:
-    entry = {
-        "index": choice.index,
-        **dialect.content(choice, piece, fields.stream),
-        "finish_reason": _FINISH_REASONS[type(choice.state)],
-        "matched_stop": matched_stop(choice.state),
-    }
-    if fields.return_draft_marks:
-        entry["draft_marks"] = piece.draft_marks
-    if fields.return_token_ids:
-        entry["token_ids"] = piece.token_ids
-        if piece.first:
-            entry["prompt_token_ids"] = choice.job.prompt.tokens.tolist()
-    return entry
+    def entry(self, choice: Choice, piece: Piece) -> Json:
+        fields, reason = self._fields, _FINISH_REASONS[type(choice.state)]
+        entry = {
+            "index": choice.index,
+            **self._dialect.content(choice, piece, fields.stream),
+            "finish_reason": "tool_calls" if choice.calls and reason == "stop" else reason,
+            "matched_stop": (stop := matched_stop(choice.state)),
+        }
+        if reason:
+            entry["stop_reason"] = stop  # vLLM's name.
+        if fields.return_draft_marks:
+            entry["draft_marks"] = piece.draft_marks
+        if fields.return_token_ids:
+            entry["token_ids"] = piece.token_ids
+            if piece.first:
+                entry["prompt_token_ids"] = choice.job.prompt.tokens.tolist()
+        if fields.prompt_logprobs is not None and piece.first:
+            entry["prompt_logprobs"] = self.prompt_logprobs(choice)
+        return entry
+
+    def prompt_logprobs(self, choice: Choice) -> list[Json | None]:
+        return [None, *map(self._ranked, choice.prompt_logprobs)]
+
+    def _ranked(self, entry: Logprob) -> Json:
+        """As vLLM has them. A token outside the best has no rank."""
+        ranks = {token_id: rank for rank, (token_id, _) in enumerate(entry.top, 1)}
+        shown = (entry.token_id, entry.logprob), *entry.top[: self._fields.prompt_logprobs]
+        return {
+            str(token_id): {
+                "logprob": logprob,
+                "rank": ranks.get(token_id),
+                "decoded_token": self._vocabulary.token_text(token_id),
+            }
+            for token_id, logprob in shown
+        }
 
 
 def matched_stop(state: State) -> int | str | None:
@@ -172,10 +184,13 @@ def _usage(choices: Sequence[Choice], n: int) -> Json:
     """A prompt counts once, however many choices it has."""
     prompt = sum(len(choice.job.prompt.tokens) for choice in choices[::n])
     completion = sum(choice.usage.completion_tokens for choice in choices)
+    reasoning = sum(choice.usage.reasoning_tokens for choice in choices)
     cached = sum(choice.usage.cached_tokens for choice in choices[::n])
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
+        "reasoning_tokens": reasoning,
     }

@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import math
 import secrets
 from collections.abc import Sequence
 
@@ -12,16 +13,17 @@ from aiohttp import web
 from outrider.protocol.base import int32
 from outrider.protocol.codec import ProtocolError, VersionMismatch, decode, encode
 from outrider.protocol.handover import Dropped, Handshake, Prefilling, PrefillOrder
+from outrider.protocol.markup import Markup
 from outrider.protocol.outputs import Logprob, ReachedLength
 from outrider.protocol.scores import MAX_TOP_LOGPROBS, Scores
 from outrider.protocol.settings import differences
 from outrider.tokenizer.errors import ApiError, invalid
 from outrider.tokenizer.frontend import Frontend, frontend
 from outrider.tokenizer.handover import terms
-from outrider.tokenizer.jobs import Job, Length, Prompt, SamplingFields
+from outrider.tokenizer.jobs import Form, Job, Length, Logprobs, Prompt, SamplingFields
 from outrider.tokenizer.observing.observer import VISIT
 from outrider.tokenizer.routes.control import check_health
-from outrider.tokenizer.routing import AnyGroup
+from outrider.tokenizer.sharing import Share
 
 log = structlog.get_logger()
 
@@ -45,8 +47,12 @@ class PrefillRoutes:
         front = frontend(request)
         if len(orders := (await self._read(request, front)).orders) != 1:
             raise invalid("orders", "expected one")
-        job, shipment = self._job(front, orders[0]), orders[0].shipment
-        with front.engine.generate([job], AnyGroup(), request[VISIT], [shipment]) as generation:
+        (order,) = orders
+        job, shipment = self._job(front, order), order.shipment
+        share = Share(
+            order.user, order.priority, math.inf, order.cache_salt, front.shares.dp_groups
+        )
+        with front.engine.generate([job], share, request[VISIT], [shipment]) as generation:
             (choice,) = await generation.finished()
         if not isinstance(choice.state, ReachedLength):
             raise ApiError(503, "the request was aborted there")
@@ -85,10 +91,12 @@ class PrefillRoutes:
         if order.score_from > len(tokens) or order.top_logprobs > MAX_TOP_LOGPROBS:
             raise invalid("score_from", "lies past the prompt, or asks for too many logprobs")
         prompt = Prompt(tokens, "prompt", order.score_from)
-        top = order.top_logprobs if order.score_from < len(tokens) else None
+        front.prompts.check_ids(order.scored_ids, "scored_ids")
+        scored = Logprobs(True, order.top_logprobs, order.scored_ids)
+        logprobs = scored if order.score_from < len(tokens) else Logprobs()
         rid = f"{order.rid[:256]}/{secrets.token_hex(4)}"  # A request's choices share theirs.
         fields, length = SamplingFields(temperature=0, seed=0), Length("prompt", 0, 0)
-        return front.maker.jobs(rid, prompt, fields, length, top, order.cache_salt)[0]
+        return front.maker.jobs(rid, prompt, fields, length, logprobs, Form("", Markup.none()))[0]
 
 
 def _reply(

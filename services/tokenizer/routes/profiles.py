@@ -8,9 +8,10 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from outrider.protocol.profiles import Profiled, StartProfile, StopProfile
-from outrider.tokenizer.bodies import json_reply, read_object, refuse_unsupported, typed
+from outrider.tokenizer.bodies import read_object, refuse_unsupported, typed
 from outrider.tokenizer.errors import ApiError, invalid
 from outrider.tokenizer.frontend import Frontend, frontend
+from outrider.tokenizer.replies import json_reply
 
 MOST_STEPS = 10_000  # A worker holds every event in memory until the end.
 PATIENCE_S = 600  # Writing a large trace takes minutes.

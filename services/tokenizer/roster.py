@@ -1,0 +1,57 @@
+"""The choices that a tokenizer has in the engine, and who gives way when there is no room."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from outrider.tokenizer.errors import ApiError, invalid
+from outrider.tokenizer.generation import Choice
+from outrider.tokenizer.jobs import Job
+
+OVER_SHARE = "the queue is full (--max-queued-requests), and this user has more than a fair share"
+
+
+class Roster:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.live: dict[int, Choice] = {}  # By key.
+        self.loads: Counter[int] = Counter()  # By detokenizer.
+        self._rids: Counter[str] = Counter()
+        self._users: dict[str, dict[int, Choice]] = {}
+
+    def add(self, choice: Choice) -> None:
+        submit = choice.submit
+        self.live[submit.key] = self._users.setdefault(submit.user, {})[submit.key] = choice
+        self._rids[submit.rid] += 1
+        self.loads[submit.detokenizer] += 1
+
+    def remove(self, key: int) -> Choice:
+        submit = (choice := self.live.pop(key)).submit
+        self.loads[submit.detokenizer] -= 1
+        self._rids[submit.rid] -= 1
+        if not self._rids[submit.rid]:
+            del self._rids[submit.rid]
+        del self._users[submit.user][key]
+        if not self._users[submit.user]:
+            del self._users[submit.user]
+        return choice
+
+    def displaced_by(self, jobs: Sequence[Job], user: str) -> list[Choice]:
+        """The heaviest user's newest, of which no client has seen anything. Or it refuses."""
+        if len(jobs) > self.limit:
+            raise invalid("n", f"this server takes at most {self.limit} outputs at once")
+        if taken := [job.rid for job in jobs if job.rid in self._rids]:
+            raise invalid("rid", f"{taken[0]!r} is in use by a running request")
+        if (excess := len(self.live) + len(jobs) - self.limit) <= 0:
+            return []
+        own, heaviest = self._users.get(user, {}), max(self._users.values(), key=len)
+        if len(heaviest) - excess >= len(own) + len(jobs):
+            unseen = [c for c in reversed(heaviest.values()) if not c.generation.begun][:excess]
+            if len(unseen) == excess:
+                return unseen
+        if len(own) * len(self._users) > len(self.live):
+            raise ApiError(429, f"{OVER_SHARE}; try again")
+        raise queue_full()
+
+
+def queue_full() -> ApiError:
+    return ApiError(503, "the queue is full (--max-queued-requests); try again")

@@ -1,0 +1,90 @@
+"""What the three chat dialects have in common."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from itertools import groupby
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta, Struct
+
+from outrider.markup.chats import Chat, Function, Named
+from outrider.protocol.markup import Call, Content, Part, Reasoning
+from outrider.tokenizer.bodies import Json, decoded
+from outrider.tokenizer.errors import invalid
+
+MAX_MESSAGES = 8192
+MAX_PARTS = 1024  # Of one message.
+MAX_TOOLS = 1024
+
+T = TypeVar("T")
+ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class TemplateFields(Struct, kw_only=True):
+    chat_template_kwargs: Json = {}
+    separate_reasoning: bool = True
+
+
+async def numbered(items: Sequence[T], field: str) -> AsyncIterator[tuple[str, T]]:
+    """Each with its path. A long history must not hold up other streams."""
+    for index, item in enumerate(items):
+        yield f"{field}[{index}]", item
+        if index % 32 == 31:
+            await asyncio.sleep(0)
+
+
+def role_of(given: str, roles: Sequence[str], path: str) -> str:
+    if (role := given.lower()) not in roles:
+        raise invalid(f"{path}.role", f"expected one of {', '.join(roles)}")
+    return "system" if role == "developer" else role
+
+
+def earlier_call(call_id: str, name: str, arguments: Json | str) -> Json:
+    """Templates take arguments as an object. Text that is not one is theirs to show as it is."""
+    parsed: Any = arguments
+    if isinstance(arguments, str):
+        try:
+            parsed = decoded(arguments.encode() or b"{}")
+        except ValueError:
+            parsed = arguments
+    function = {"name": name, "arguments": parsed if isinstance(parsed, dict) else arguments}
+    return {"id": call_id, "type": "function", "function": function}
+
+
+def chat_of(
+    messages: Sequence[Json],
+    functions: Sequence[Function],
+    choice: str | Named,
+    template: TemplateFields,
+    *,
+    parallel: bool,
+    effort: str = "",
+    thinking: bool | None = None,
+    add_generation_prompt: bool = True,
+    continues: bool = False,
+) -> Chat:
+    chosen: Any = choice if isinstance(choice, Named) else choice.lower()
+    if not isinstance(choice, Named) and chosen not in ("auto", "none", "required"):
+        raise invalid("tool_choice", "expected auto, none, required or a function")
+    return Chat(
+        messages=tuple(messages),
+        functions=tuple(functions),
+        choice=chosen,
+        parallel=parallel,
+        thinking=effort.lower() != "none" if effort else thinking,
+        variables=({"reasoning_effort": effort} if effort else {}) | template.chat_template_kwargs,
+        add_generation_prompt=add_generation_prompt and not continues,
+        continue_final_message=continues,
+        separate_reasoning=template.separate_reasoning,
+    )
+
+
+def joined(parts: Sequence[Part]) -> list[Part]:
+    """With each run of reasoning, or of content, as one."""
+    whole: list[Part] = []
+    for kind, run in groupby(parts, type):
+        if kind is Call:
+            whole += run
+        elif text := "".join(part.text for part in run if not isinstance(part, Call)):
+            whole.append(Reasoning(text) if kind is Reasoning else Content(text))
+    return whole

@@ -1,0 +1,216 @@
+"""POST /v1/messages, Anthropic's dialect: its requests."""
+
+import uuid
+from typing import Annotated, Any
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from outrider.markup.chats import Function, Named
+from outrider.protocol.base import Positive
+from outrider.tokenizer.bodies import (
+    Json,
+    read_declared,
+    refuse_unsupported,
+    shaped_like,
+    typed,
+    typed_as_named,
+)
+from outrider.tokenizer.errors import invalid
+from outrider.tokenizer.forms import Conversation
+from outrider.tokenizer.frontend import frontend
+from outrider.tokenizer.jobs import Length, Logprobs, Prompt, RequestId, SamplingFields, StopString
+from outrider.tokenizer.observing.observer import VISIT
+from outrider.tokenizer.replies import event_stream, json_reply
+from outrider.tokenizer.routes import conversing, openai
+from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, ToolName
+from outrider.tokenizer.routes.messages_out import MessageWriter
+from outrider.tokenizer.shapes import Format, read_shape
+from outrider.tokenizer.sharing import Name
+
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **openai.UNSUPPORTED,
+    "n": (1,),
+    "mcp_servers": ([],),
+    "container": (),
+}
+
+
+class _Text(Struct):
+    text: str
+
+
+_TEXTS = {"text": _Text}
+_Texts = Annotated[list[Annotated[Json, shaped_like(_TEXTS)]], Meta(max_length=MAX_PARTS)]
+
+
+class _Thought(Struct):
+    thinking: str = ""
+
+
+class _ToolUse(Struct):
+    id: str
+    name: str
+    input: Json = {}
+
+
+class _ToolResult(Struct):
+    tool_use_id: str
+    content: str | _Texts = ""
+
+
+_BLOCKS: dict[str, type[_Text | _Thought | _ToolUse | _ToolResult]] = {
+    "text": _Text,
+    "thinking": _Thought,
+    "redacted_thinking": _Thought,
+    "tool_use": _ToolUse,
+    "tool_result": _ToolResult,
+}
+
+
+class _Message(Struct):
+    role: Annotated[str, Meta(examples=["user", "assistant"])]
+    content: (
+        str | Annotated[list[Annotated[Json, shaped_like(_BLOCKS)]], Meta(max_length=MAX_PARTS)]
+    )
+
+
+class _Tool(Struct):
+    name: ToolName
+    input_schema: Json = {}
+    description: str = ""
+    strict: bool = False
+
+
+class _Choice(Struct):
+    type: Annotated[str, Meta(examples=["auto", "any", "tool", "none"])] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class _Thinking(Struct):
+    type: Annotated[str, Meta(examples=["enabled", "adaptive", "disabled"])] = ""
+
+
+class _Output(Struct):
+    format: Format = {}
+    effort: str = ""
+
+
+class _Metadata(Struct):
+    user_id: Name = ""
+
+
+_TOOLS = {"custom": _Tool}
+
+
+class ConversationFields(conversing.TemplateFields, kw_only=True):
+    messages: Annotated[
+        list[Annotated[Json, shaped_like(_Message)]], Meta(min_length=1, max_length=MAX_MESSAGES)
+    ]
+    system: str | _Texts = ""
+    tools: Annotated[list[Annotated[Json, shaped_like(_TOOLS)]], Meta(max_length=MAX_TOOLS)] = []  # noqa: RUF012
+    tool_choice: Annotated[Json, shaped_like(_Choice)] = {}  # noqa: RUF012
+    thinking: Annotated[Json, shaped_like(_Thinking)] = {}  # noqa: RUF012
+    output_config: Annotated[Json, shaped_like(_Output)] = {}  # noqa: RUF012
+
+
+class MessagesFields(SamplingFields, kw_only=True):
+    max_tokens: Positive
+    model: str = ""
+    stream: bool = False
+    stop_sequences: Annotated[list[StopString], Meta(max_length=64)] = []  # noqa: RUF012
+    output_format: Format = {}  # noqa: RUF012
+    metadata: Annotated[Json, shaped_like(_Metadata)] = {}  # noqa: RUF012
+    rid: RequestId | None = None
+
+
+async def create(request: web.Request) -> web.StreamResponse:
+    front, body = frontend(request), refuse_unsupported(await read_declared(request), UNSUPPORTED)
+    fields = typed(body, MessagesFields)
+    fields.stop = fields.stop_sequences or fields.stop
+    talk = await _conversation(body)
+    output = typed(body.get("output_config", {}), _Output, "output_config")
+    formats = {"output_config.format": output.format, "output_format": fields.output_format}
+    tokens, form = await front.forms.of_chat(talk, read_shape(body, formats))
+    rid, prompt = fields.rid or f"msg_{uuid.uuid4().hex}", Prompt(tokens, "messages", len(tokens))
+    # Agents state the most that their usual model can write, whatever room there is.
+    length = Length("max_tokens", None, fields.max_tokens)
+    jobs = front.maker.jobs(rid, prompt, fields, length, Logprobs(), form)
+    user = typed(fields.metadata, _Metadata, "metadata").user_id
+    share = front.shares.read(request, {"user": user} | body)
+    with front.engine.generate(jobs, share, request[VISIT]) as generation:
+        writer = MessageWriter(front.settings.served_model_name, generation.choices[0])
+        if fields.stream:
+            return await event_stream(request, writer.events(), named=True)
+        await generation.finished()
+    return json_reply(writer.message())
+
+
+async def count_tokens(request: web.Request) -> web.Response:
+    front, body = frontend(request), refuse_unsupported(await read_declared(request), UNSUPPORTED)
+    return json_reply({"input_tokens": len(await front.forms.count(await _conversation(body)))})
+
+
+async def _conversation(body: Json) -> Conversation:
+    fields = typed(body, ConversationFields)
+    system = _joined(fields.system, "system")
+    messages: list[Json] = [{"role": "system", "content": system}] if system else []
+    async for path, message in conversing.numbered(fields.messages, "messages"):
+        messages += _turns(typed(message, _Message, path), path)
+    functions = []
+    async for path, given in conversing.numbered(fields.tools, "tools"):
+        tool = typed_as_named(given, _TOOLS, path, "custom")
+        functions.append(Function(tool.name, tool.description, tool.input_schema, tool.strict))
+    choice = typed(fields.tool_choice, _Choice, "tool_choice")
+    choices: dict[str, str | Named] = {"auto": "auto", "none": "none", "any": "required"}
+    choices["tool"] = Named(choice.name)
+    if choice.type.lower() not in choices:
+        raise invalid("tool_choice.type", f"expected one of {', '.join(choices)}")
+    modes = {"enabled": True, "adaptive": True, "disabled": False, "": None}
+    if (mode := typed(fields.thinking, _Thinking, "thinking").type.lower()) not in modes:
+        raise invalid("thinking.type", "expected enabled, adaptive or disabled")
+    effort = typed(fields.output_config, _Output, "output_config").effort
+    last = messages[-1]
+    chat = conversing.chat_of(
+        messages,
+        functions,
+        choices[choice.type.lower()],
+        fields,
+        parallel=not choice.disable_parallel_tool_use,
+        effort=effort * (mode != "disabled"),
+        thinking=modes[mode],
+        continues=last["role"] == "assistant" and "tool_calls" not in last,
+    )
+    return Conversation(chat, "messages")
+
+
+def _turns(message: _Message, path: str) -> list[Json]:
+    """Each tool result is a turn of its own, before the rest."""
+    role = conversing.role_of(message.role, ("user", "assistant", "system"), path)
+    if isinstance(message.content, str):
+        return [{"role": role, "content": message.content}]
+    turns: list[Json] = []
+    turn: Json = {"role": role}
+    texts = []
+    for index, given in enumerate(message.content):
+        match typed_as_named(given, _BLOCKS, place := f"{path}.content[{index}]"):
+            case _Text(text):
+                texts.append(text)
+            case _Thought(thinking):
+                turn["reasoning_content"] = turn.get("reasoning_content", "") + thinking
+            case _ToolUse(call_id, name, arguments):
+                call = conversing.earlier_call(call_id, name, arguments)
+                turn.setdefault("tool_calls", []).append(call)
+            case _ToolResult(call_id, content):
+                result = _joined(content, f"{place}.content")
+                turns.append({"role": "tool", "tool_call_id": call_id, "content": result})
+    if texts or len(turn) > 1 or not turns:
+        turns.append(turn | {"content": "\n".join(texts)})
+    return turns
+
+
+def _joined(given: str | list[Json], path: str) -> str:
+    if isinstance(given, str):
+        return given
+    return "\n".join(typed_as_named(b, _TEXTS, f"{path}[{i}]").text for i, b in enumerate(given))

@@ -1,0 +1,81 @@
+"""GET /openapi.json, made from the types that the routes check requests with."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from msgspec import json
+
+from outrider import __version__
+from outrider.tokenizer.bodies import Json
+from outrider.tokenizer.routes.described import Error
+from outrider.tokenizer.routes.table import Kind, Route
+
+PATH = "/openapi.json"
+_ABOUT = "A null field counts as left out. Unknown top-level fields are ignored."
+_SCHEMES = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
+
+
+def route(routes: Sequence[Route]) -> Handler:
+    text = cache(lambda: json.encode(description(routes)))
+
+    async def describe(request: web.Request) -> web.Response:
+        return web.Response(body=text(), content_type="application/json")
+
+    return describe
+
+
+def description(routes: Sequence[Route]) -> Json:
+    kinds = list(dict.fromkeys([Error, *(k for r in routes for k in (*r.body, *r.replies))]))
+    references, components = json.schema_components(
+        kinds, ref_template="#/components/schemas/{name}"
+    )
+    schemas = dict(zip(kinds, references, strict=True))
+    paths: dict[str, Json] = {}
+    for each in routes:
+        for path in re.sub(r":[^}]*}", "}", each.paths).split():
+            operation = _operation(each, path, schemas)
+            paths.setdefault(path, {}).update(
+                dict.fromkeys(each.methods.lower().split(), operation)
+            )
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Outrider", "version": __version__, "description": _ABOUT},
+        "paths": paths,
+        "components": {"schemas": components, "securitySchemes": _SCHEMES},
+    }
+
+
+def _operation(route: Route, path: str, schemas: dict[object, Json]) -> Json:
+    def as_json(schema: Json) -> Json:
+        return {"application/json": {"schema": schema}}
+
+    def parameter(name: str, place: str, kind: str) -> Json:
+        return {"name": name, "in": place, "required": place == "path", "schema": {"type": kind}}
+
+    success: Json = {"description": "Done"}
+    if route.replies:
+        success["content"] = as_json({"anyOf": [schemas[kind] for kind in route.replies]})
+    if route.kind is Kind.GENERATES:
+        success["content"]["text/event-stream"] = {}
+    failure = {"description": "The message names the cause", "content": as_json(schemas[Error])}
+    operation: Json = {
+        "summary": route.summary,
+        "tags": [route.kind.name.lower()],
+        "parameters": [
+            *(parameter(name, "path", "string") for name in re.findall(r"{(\w+)}", path)),
+            *(parameter(name, "query", kind) for name, kind in route.query.items()),
+        ],
+        # The empty one is for a server without a key.
+        "security": [] if route.kind is Kind.PROBE else [{}, *({name: []} for name in _SCHEMES)],
+        "responses": {"200": success, "4XX": failure, "5XX": failure},
+    }
+    if route.body:
+        fields = {"allOf": [schemas[kind] for kind in route.body]}
+        operation["requestBody"] = {"required": True, "content": as_json(fields)}
+    return operation
