@@ -121,7 +121,7 @@ class Output:
         text, stop = self._stops.feed(piece)
         self._text += text
         if self._parts:
-            self._parts.add(len(piece), text)
+            self._parts.add(piece, text)
         if (ending := match if stop is None else stop) is not None:
             self._finish(StoppedByString(ending))
 

@@ -3,6 +3,7 @@
 from collections import deque
 
 from outrider.markup.parsing import Parser, joined
+from outrider.markup.reasoning import ReasoningSplitter
 from outrider.protocol.markup import Markup, Part
 
 
@@ -10,6 +11,7 @@ class Parts:
     def __init__(self, markup: Markup) -> None:
         self.reasoning_tokens = 0  # Its tags count.
         self._parser = Parser(markup)
+        self._counter = ReasoningSplitter(markup.reasoning)  # No stop string delays it.
         self._parts: list[Part] = []
         self._tokens = 0
         self._written = self._parsed = 0  # Characters. A possible stop string lies between.
@@ -17,36 +19,38 @@ class Parts:
 
     def count_token(self) -> None:
         self._tokens += 1
-        self._feed("")
+        self._count("")
 
-    def add(self, written_chars: int, released: str) -> None:
-        self._written += written_chars
-        end = self._parsed + len(released)
-        while self._markers and self._markers[0][0] <= end:
-            place, marker = self._markers.popleft()
-            cut, self._parsed = place - self._parsed, place
-            self._feed(released[:cut] + marker)
-            released = released[cut:]
-        self._parsed = end
-        self._feed(released)
+    def add(self, written: str, released: str) -> None:
+        self._written += len(written)
+        self._count(written)
+        self._release(released)
 
     def add_hidden(self, token: str) -> None:
         if token in self._parser.tokens:
             self._markers.append((self._written, token))
-            self.add(0, "")
+            self._count(token)
+            self._release("")
 
     def finish(self, released: str) -> None:
-        self.add(0, released)
+        self._release(released)
         self._parts += self._parser.feed("", last=True)
 
     def take(self) -> tuple[Part, ...]:
         parts, self._parts = self._parts, []
         return joined(parts)
 
-    def _feed(self, text: str) -> None:
-        reasoning = self._parser.reasoning
-        answering = reasoning.answering
-        if text:
-            self._parts += self._parser.feed(text)
-        if reasoning.reasoned and not answering:
-            self.reasoning_tokens = self._tokens
+    def _count(self, written: str) -> None:
+        if not self._counter.answering:
+            self._counter.feed(written, last=False)
+            self.reasoning_tokens = self._tokens if self._counter.reasoned else 0
+
+    def _release(self, text: str) -> None:
+        end = self._parsed + len(text)
+        while self._markers and self._markers[0][0] <= end:
+            place, marker = self._markers.popleft()
+            cut, self._parsed = place - self._parsed, place
+            self._parts += self._parser.feed(text[:cut] + marker)
+            text = text[cut:]
+        self._parsed = end
+        self._parts += self._parser.feed(text)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from outrider.markup import schemas
 from outrider.markup.chats import Function
+from outrider.markup.depths import check_schema
 from outrider.markup.errors import Rejected
 from outrider.markup.lark import ANY, Lark, one_of, quoted, regex
 from outrider.markup.schemas import Schema
@@ -27,7 +28,7 @@ class Calls:
 
 def call_grammar(lark: Lark, syntax: Syntax, functions: Sequence[Function], many: bool) -> Calls:
     for function in functions:
-        schemas.check_references(function.parameters)
+        _check(function.parameters)
     call = lark.rule(one_of(*(_call(lark, syntax, function) for function in functions)))
     opener, closer = lark.literal(syntax.opener), lark.literal(syntax.closer)
     if isinstance(syntax, Llama):
@@ -39,6 +40,14 @@ def call_grammar(lark: Lark, syntax: Syntax, functions: Sequence[Function], many
     block = lark.rule(f"{call} {closer}")
     more = f" ({_NEWLINE} {opener} {block})*" if many else ""
     return Calls(f"{opener} {block}{more}", block)
+
+
+def _check(parameters: Schema) -> None:
+    check_schema(parameters, "tools")
+    for node, _ in schemas.nodes(parameters):
+        reference = node.get("$ref")
+        if isinstance(reference, str) and schemas.follow(reference, parameters) is None:
+            raise Rejected("tools", f"$ref {reference!r} does not point into the schema")
 
 
 def _call(lark: Lark, syntax: Syntax, function: Function) -> str:
@@ -94,10 +103,11 @@ class _Arguments:
     def __init__(self, lark: Lark, syntax: Syntax, function: Function) -> None:
         self._lark, self._syntax, self._function = lark, syntax, function
         self._root = function.parameters
+        self._branches = schemas.Brancher(self._root).of
 
     def pairs(self, start: Callable[[str], str], after: str) -> str:
         forms = []
-        for form in schemas.branches(_closed(self._root), self._root):
+        for form in self._branches(_closed(self._root)):
             required = dict.fromkeys(map(str, schemas.listed(form.get("required"))), True)
             declared = schemas.properties(form)
             pairs = []
@@ -111,6 +121,8 @@ class _Arguments:
             if not pairs and others is not False:
                 pairs = [f"({start('/[0-9A-Za-z_.-]{1,64}/')} {self._value(others)} {after})*"]
             forms.append(" ".join(pairs) or '""')
+        if not forms:
+            raise Rejected("tools", f"no arguments fit the schema of {self._function.name}")
         return one_of(*forms)
 
     def _value(self, schema: object) -> str:
@@ -118,7 +130,7 @@ class _Arguments:
         lark, end = self._lark, self._syntax.quotes[1]
         labelled = isinstance(self._syntax, Dsml)
         options: list[tuple[bool, str]] = []
-        for branch in schemas.branches(schema, self._root):
+        for branch in self._branches(schema):
             if values := schemas.constants(branch):
                 texts = [(isinstance(value, str), quoted(to_text(value))) for value in values]
                 options += [(string, f"{text} {lark.literal(end)}") for string, text in texts]

@@ -82,7 +82,7 @@ class ChatFormat:
         else:
             text = self._template.render(messages, variables)
             reasoning = self.markup_after(text).reasoning
-        known = tuple(Tool(each.name, parameter_types(each.parameters)) for each in chat.callable)
+        known = tuple(map(self._tool, chat.callable))
         written = Markup(reasoning, self._tools_name if known else "none", known)
         parsed = written if chat.separate_reasoning else Markup("none", written.tools_name, known)
         return Rendered(text, parsed, written)
@@ -93,6 +93,10 @@ class ChatFormat:
             return Markup.none()
         begun = self._reasoning_name == "always_think" or end.endswith(THINK)
         return Markup("open" if begun else "possible", "none", ())
+
+    def _tool(self, function: Function) -> Tool:
+        untyped = self._tools_name in ("mimo", "glm")
+        return Tool(function.name, parameter_types(function.parameters) if untyped else {})
 
     def _check(self, chat: Chat) -> None:
         names = [function.name for function in chat.functions]

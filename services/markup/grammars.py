@@ -6,6 +6,7 @@ from functools import partial
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.markup.call_grammars import SPACED, call_grammar
 from outrider.markup.chats import Chat, Named
+from outrider.markup.depths import check_grammar, check_schema
 from outrider.markup.errors import Rejected
 from outrider.markup.lark import ANY, Lark, one_of, quoted, regex
 from outrider.markup.shapes import (
@@ -63,7 +64,7 @@ class Grammars:
         if markup.reasoning == "open":
             return f"{lark.until(END_THINK)} {_NEWLINES}"
         if markup.reasoning == "possible" and self._has_think:
-            return f"({_NEWLINES} {lark.literal(THINK)} {lark.until(END_THINK)} {_NEWLINES})?"
+            return f"({lark.opening(_NEWLINES, THINK)} {lark.until(END_THINK)} {_NEWLINES})?"
         return ""
 
 
@@ -78,7 +79,6 @@ def _with_calls(lark: Lark, shape: Shape, markup: Markup, chat: Chat) -> str:
     # Free text, in which a call that has begun must follow its schema.
     if isinstance(syntax, Llama):
         text = lark.terminal(rf"/\s*[^\s{{](?s:.*)/ & ~({ANY} {quoted(syntax.opener)} {ANY})")
-        text = lark.terminal(f"{text} & ~({quoted(syntax.opener[:-1])} {ANY})")
         return one_of(calls.whole, f"{text}?")
     block = f"{lark.until(syntax.opener)} {calls.block}"
     return f"({block})* {ANY}" if many else one_of(block, ANY)
@@ -88,18 +88,17 @@ def _shaped(lark: Lark, shape: Shape) -> str:
     match shape:
         case Free():
             return ANY
-        case JsonSchema(schema=bool()):
-            if not shape.schema:
-                raise Rejected("shape", "no value fits the schema")
-            return lark.json({}, SPACED)
         case JsonSchema(schema):
-            assert not isinstance(schema, bool)
+            if schema is False:
+                raise Rejected("shape", "no value fits the schema")
+            check_schema(schema := {} if schema is True else schema, "shape")
             return lark.json(schema, SPACED)
         case JsonObject():
             return lark.json({"type": "object"}, SPACED)
         case Regex(pattern):
             return lark.terminal(regex(pattern))
         case Ebnf(text):
+            check_grammar(text)
             return lark.nested(_as_lark(text))
         case Choices(options):
             if not options:
@@ -125,4 +124,4 @@ def _as_lark(text: str) -> str:
 def _reason(message: str) -> str:
     """Without the lines of our own grammar that llguidance quotes."""
     lines = [line for line in message.splitlines() if not re.match(r"\s*\d* \|", line)]
-    return re.sub(r"at \d+\(\d+\): ", "", " ".join(" ".join(lines).split()))
+    return re.sub(r"at \d+\(\d+\): ", "", " ".join(" ".join(lines).split())).rstrip(" ^")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from outrider.markup.errors import Rejected
 
 ANY = "/(?s:.*)/"
-MAX_GRAMMAR_CHARS = 4 << 20
+MAX_GRAMMAR_CHARS = 2 << 20
 
 
 def quoted(text: str) -> str:
@@ -59,6 +59,12 @@ class Lark:
         # One lexeme with the head, since the lexer never gives back what it has taken.
         before = self.terminal(f"({text} & ~({ANY} {quoted(marker)} {ANY})) {quoted(head)}")
         return before if head == marker else f"{before} {self.literal(marker[len(head) :])}"
+
+    def opening(self, before: str, marker: str) -> str:
+        """A marker after the terminal `before`. Once written, it starts no longer text."""
+        if marker in self._special_ids:
+            return f"{before} {self.literal(marker)}"
+        return self._define("r", "[lazy]", f"{before} {quoted(marker)}")
 
     def json(self, schema: Mapping[str, object], options: Mapping[str, object]) -> str:
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")

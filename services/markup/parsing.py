@@ -11,7 +11,7 @@ from outrider.protocol.markup import Call, Content, Markup, Part, Reasoning
 
 class Parser:
     def __init__(self, markup: Markup) -> None:
-        self.reasoning = ReasoningSplitter(markup.reasoning)
+        self._reasoning = ReasoningSplitter(markup.reasoning)
         self.tokens = set() if markup.reasoning == "none" else {THINK, END_THINK}  # Its markers.
         self._calls: CallSplitter | None = None
         if markup.tools_name != "none":
@@ -20,7 +20,7 @@ class Parser:
             self.tokens.update(syntax.tokens)
 
     def feed(self, piece: str, last: bool = False) -> list[Part]:
-        reasoning, answer = self.reasoning.feed(piece, last)
+        reasoning, answer = self._reasoning.feed(piece, last)
         parts: list[Part] = [Reasoning(reasoning)] if reasoning else []
         if self._calls:
             parts += self._calls.feed(answer, last)

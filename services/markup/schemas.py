@@ -5,46 +5,62 @@ from typing import Any
 from urllib.parse import unquote
 
 from outrider.markup.errors import Rejected
-from outrider.markup.values import type_of
+from outrider.markup.values import TYPES, to_json, type_of
 
 Schema = Mapping[str, Any]
 
-MAX_VISITS = 1000  # For one value. References can loop, and alternatives multiply.
+_LEFT_BEHIND = "$defs", "$id", "$schema"
 
 
-def branches(schema: object, root: Schema) -> list[Schema]:
-    """Its alternatives, none with a `$ref`, a combinator or a list of types at its top."""
-    found: list[Schema] = []
-    pending: list[tuple[Schema, list[object]]] = [({}, [schema])]  # Merged, and still to merge.
-    for _ in range(MAX_VISITS):
-        if not pending:
-            return found
-        merged, parts = pending.pop()
-        if not parts:
-            kinds = merged.get("type")
-            found += [{**merged, "type": k} for k in kinds] if isinstance(kinds, list) else [merged]
-        elif isinstance(part := parts.pop(), Mapping):
-            own = dict(part)
-            if "$ref" in own:
-                parts.append(_follow(own.pop("$ref"), root))
-            parts += listed(own.pop("allOf", ()))
-            options = listed(own.pop("anyOf", ())) + listed(own.pop("oneOf", ()))
-            merged = _merge(merged, own)
-            pending += [(merged, [*parts, option]) for option in reversed(options or [True])]
-        elif part is not False:
-            pending.append((merged, parts))
-    return [{}]
+class Brancher:
+    """References can loop and alternatives multiply, so its work is held to the schema's size."""
+
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._steps_left = 200 + len(to_json(root))
+
+    def of(self, schema: object) -> list[Schema]:
+        """Its alternatives, none with a `$ref`, a combinator or a list of types at its top."""
+        found: list[Schema] = []
+        pending: list[tuple[Schema, list[object]]] = [({}, [schema])]  # Merged, and to be merged.
+        while pending:
+            merged, parts = pending.pop()
+            self._spend(merged, len(parts))
+            if not parts:
+                kinds = listed(merged.get("type"))
+                found += [{**merged, "type": kind} for kind in kinds] if kinds else [merged]
+            elif isinstance(part := parts.pop(), Mapping):
+                own = dict(part)
+                if "$ref" in own:
+                    parts.append(follow(own.pop("$ref"), self._root))
+                parts += listed(own.pop("allOf", ()))
+                options = listed(own.pop("anyOf", ())) + listed(own.pop("oneOf", ()))
+                self._spend(merged := _merge(merged, own), len(options) * len(parts))
+                pending += [(merged, [*parts, option]) for option in reversed(options or [True])]
+            elif part is not False:
+                pending.append((merged, parts))
+        return found
+
+    def _spend(self, schema: Schema, others: int) -> None:
+        size = len(schema) + sum(len(v) for v in schema.values() if isinstance(v, list | dict))
+        self._steps_left -= 1 + (size * (1 + len(listed(schema.get("type")))) + others) // 64
+        if self._steps_left < 0:
+            raise Rejected("tools", "a schema has too many alternatives, or is its own definition")
 
 
 def parameter_types(parameters: Schema) -> dict[str, tuple[str, ...]]:
     """A parameter that may have any type has none here."""
-    types: dict[str, set[str]] = {}
-    for form in branches(parameters, parameters):
+    brancher = Brancher(parameters)
+    types: dict[str, set[object]] = {}
+    for form in brancher.of(parameters):
         for key, schema in properties(form).items():
-            for branch in branches(schema, parameters):
-                kinds = [type_of(each) for each in constants(branch)] or [branch.get("type", "")]
-                types.setdefault(key, set()).update(k if isinstance(k, str) else "" for k in kinds)
-    return {key: () if "" in kinds else tuple(sorted(kinds)) for key, kinds in types.items()}
+            for branch in brancher.of(schema):
+                kinds = [type_of(each) for each in constants(branch)] or [str(branch.get("type"))]
+                types.setdefault(key, set()).update(kinds)
+    return {
+        key: tuple(kind for kind in TYPES if kind in kinds) if kinds <= set(TYPES) else ()
+        for key, kinds in types.items()
+    }
 
 
 def properties(schema: Schema) -> dict[str, Any]:
@@ -70,7 +86,7 @@ def detached(schema: Schema, root: Schema) -> Schema:
             return [copy(item) for item in node]
         if not isinstance(node, Mapping):
             return node
-        copied = {key: copy(value) for key, value in node.items() if key != "$defs"}
+        copied = {key: copy(value) for key, value in node.items() if key not in _LEFT_BEHIND}
         if isinstance(reference := node.get("$ref"), str):
             if reference not in names:
                 names[reference] = f"d{len(names)}"
@@ -79,35 +95,32 @@ def detached(schema: Schema, root: Schema) -> Schema:
         return copied
 
     top = copy(schema)
-    definitions = {names[each]: copy(_follow(each, root)) for each in references}  # It grows.
+    definitions = {names[each]: copy(follow(each, root)) for each in references}  # It grows.
     return {**top, "$defs": definitions} if definitions else dict(top)
 
 
-def check_references(root: Schema) -> None:
-    for reference in _references(root):
-        if _follow(reference, root, missing=None) is None:
-            raise Rejected("tools", f"$ref {reference!r} leads nowhere in the schema")
+def nodes(schema: object) -> Iterator[tuple[Schema, int]]:
+    """Every object in it, with its depth."""
+    pending = [(schema, 0)]
+    while pending:
+        node, depth = pending.pop()
+        if isinstance(node, Mapping):
+            yield node, depth
+            node = list(node.values())
+        pending += [(child, depth + 1) for child in listed(node) if isinstance(child, dict | list)]
 
 
-def _references(node: object) -> Iterator[str]:
-    if isinstance(node, Mapping):
-        if isinstance(reference := node.get("$ref"), str):
-            yield reference
-        node = list(node.values())
-    for item in listed(node):
-        yield from _references(item)
-
-
-def _follow(reference: object, root: Schema, missing: bool | None = True) -> object:
+def follow(reference: object, root: object) -> object:
+    """None if it is not a pointer to something in `root`."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-        return missing
+        return None
     node: Any = root
     for step in unquote(reference).split("/")[1:]:
         step = step.replace("~1", "/").replace("~0", "~")
         try:
             node = node[int(step) if isinstance(node, list) else step]
         except (LookupError, TypeError, ValueError):
-            return missing
+            return None
     return node
 
 

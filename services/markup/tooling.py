@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from outrider.markup.descriptions import describe
 from outrider.markup.errors import Rejected
 from outrider.markup.syntaxes import Syntax
 from outrider.markup.templates import ChatTemplate
@@ -13,18 +14,6 @@ from outrider.markup.values import to_json
 Message = Mapping[str, Any]
 
 _QUESTION = {"role": "user", "content": "?"}
-_DESCRIPTION = """\
-# Tools
-
-You may call one or more functions to assist with the user query.
-
-You are provided with function signatures within <tools></tools> XML tags:
-<tools>
-{tools}
-</tools>
-
-To call a function, write its name and arguments in exactly this form:
-{example}"""
 
 
 class Tooling:
@@ -55,8 +44,7 @@ class Tooling:
         tools = [_wrapped(function) for function in functions]
         if not tools or self._describes:
             return adapted, tools or None
-        example = self._syntax.write([("function_name", {"argument_name": "value"})])
-        text = _DESCRIPTION.format(tools="\n".join(map(to_json, tools)), example=example)
+        text = describe(functions, self._syntax)
         if adapted and adapted[0]["role"] == "system":
             text = _paragraphs(adapted.pop(0)["content"], text)
         return [{"role": "system", "content": text}, *adapted], None

@@ -8,6 +8,8 @@ import msgspec
 
 MAX_DEPTH = 64  # Whoever reads the arguments next may recurse.
 
+TYPES = "array", "boolean", "integer", "null", "number", "object", "string"
+
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -16,7 +18,7 @@ def to_json(value: object) -> str:
 
 
 def from_json(text: str) -> Any:
-    """Raises ValueError, also for NaN, a number past a float's range or half of a surrogate pair."""
+    """Raises ValueError, also for NaN, a number too large for a float, or a lone surrogate."""
     try:
         value = msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:

@@ -3,8 +3,8 @@ from transformers import AutoTokenizer
 
 from outrider.checkpoint.generation import checkpoint_template, special_tokens
 from outrider.errors import UserError
-from outrider.tokenizer.errors import ApiError
-from outrider.tokenizer.templates import ChatTemplate
+from outrider.markup.errors import Rejected
+from outrider.markup.templates import ChatTemplate
 
 MESSAGES = [
     {"role": "user", "content": "{{ 1 + 1 }} <b>é</b>"},
@@ -40,9 +40,9 @@ def test_rendering_equals_transformers(smol_folder, source):
     ],
 )
 def test_a_failing_template_is_the_requests_error(source, message):
-    with pytest.raises(ApiError, match=message) as raised:
+    with pytest.raises(Rejected, match=message) as raised:
         ChatTemplate(source, {}).render(MESSAGES, {})
-    assert raised.value.status == 400
+    assert raised.value.field == "messages"
 
 
 def test_bad_syntax_is_a_start_up_error():

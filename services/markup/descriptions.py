@@ -1,0 +1,46 @@
+"""Telling a model of its tools, where its template does not."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from outrider.markup.syntaxes import DeepSeekV3, Syntax
+from outrider.markup.values import to_json
+
+_HERMES = """\
+# Tools
+
+You may call one or more functions to assist with the user query.
+
+You are provided with function signatures within <tools></tools> XML tags:
+<tools>
+{tools}
+</tools>
+
+To call a function, write its name and arguments in exactly this form:
+{example}"""
+
+# As in the model card of V3.1.
+_DEEPSEEK = """\
+## Tools
+You have access to the following tools:
+
+{tools}
+
+IMPORTANT: ALWAYS adhere to this exact format for tool use:
+{example}
+
+Where:
+- `tool_call_name` must be an exact match to one of the available tools
+- `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters Schema
+- For multiple tool calls, chain them directly without separators or spaces"""
+
+
+def describe(functions: Sequence[Mapping[str, Any]], syntax: Syntax) -> str:
+    if isinstance(syntax, DeepSeekV3):
+        entry = "### {name}\nDescription: {description}\n\nParameters: {0}"
+        tools = "\n\n".join(entry.format(to_json(each["parameters"]), **each) for each in functions)
+        example = syntax.write([("tool_call_name", {})]).replace("{}", "tool_call_arguments")
+        return _DEEPSEEK.format(tools=tools, example=example)
+    tools = "\n".join(to_json({"type": "function", "function": each}) for each in functions)
+    example = syntax.write([("function_name", {"argument_name": "value"})])
+    return _HERMES.format(tools=tools, example=example)

@@ -1,0 +1,109 @@
+"""Small vocabularies, chats and outputs for every markup."""
+
+from types import SimpleNamespace
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from outrider.checkpoint.vocabulary import Vocabulary
+from outrider.markup.chats import Chat, ChatFormat, Function
+from outrider.markup.parsing import Parser, joined
+from outrider.markup.schemas import parameter_types
+from outrider.markup.syntaxes import END_THINK, THINK, syntax_of
+from outrider.protocol.markup import Markup, Tool
+
+NAMES = ("hermes", "llama", "mimo", "glm", "deepseek_v3", "deepseek_v32")
+MARKERS = sorted({THINK, END_THINK, *(token for name in NAMES for token in syntax_of(name).tokens)})
+END = "<|end|>"
+CHATML = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}</>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
+    "required": ["city"],
+}
+WEATHER = Function("weather", "The forecast.", PARAMETERS, False)
+NOW = Function("now", "The time.", {}, False)
+
+# Each calls weather(city="Zürich", days=3), and then now().
+SAMPLES = {
+    "hermes": (
+        '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich", "days": 3}}\n'
+        '</tool_call>\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+    ),
+    "llama": (
+        '{"name": "weather", "parameters": {"city": "Zürich", "days": 3}}; '
+        '{"name": "now", "parameters": {}}'
+    ),
+    "llama tagged": (
+        '<|python_tag|>{"name": "weather", "parameters": {"city": "Zürich", "days": 3}}; '
+        '{"name": "now", "parameters": {}}'
+    ),
+    "mimo": (
+        "<tool_call>\n<function=weather>\n<parameter=city>Zürich</parameter>\n"
+        "<parameter=days>3</parameter>\n</function>\n</tool_call>\n"
+        "<tool_call>\n<function=now>\n</function>\n</tool_call>"
+    ),
+    "glm": (
+        "<tool_call>weather<arg_key>city</arg_key><arg_value>Zürich</arg_value>"
+        "<arg_key>days</arg_key><arg_value>3</arg_value></tool_call><tool_call>now</tool_call>"
+    ),
+    "glm 4.5": (
+        "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Zürich</arg_value>\n"
+        "<arg_key>days</arg_key>\n<arg_value>3</arg_value>\n</tool_call>\n"
+        "<tool_call>now\n</tool_call>"
+    ),
+    "deepseek_v3": (
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n"
+        '```json\n{"city": "Zürich", "days": 3}\n```<｜tool▁call▁end｜>\n'
+        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>now\n```json\n{}\n```<｜tool▁call▁end｜>"
+        "<｜tool▁calls▁end｜>"
+    ),
+    "deepseek_v3 3.1": (
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>"
+        '{"city": "Zürich", "days": 3}<｜tool▁call▁end｜>'
+        "<｜tool▁call▁begin｜>now<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+    ),
+    "deepseek_v32": (
+        '<｜DSML｜function_calls>\n<｜DSML｜invoke name="weather">\n'
+        '<｜DSML｜parameter name="city" string="true">Zürich</｜DSML｜parameter>\n'
+        '<｜DSML｜parameter name="days" string="false">3</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+        '<｜DSML｜invoke name="now">\n\n</｜DSML｜invoke>\n</｜DSML｜function_calls>'
+    ),
+}
+
+
+def write_vocabulary(folder, special=(), plain=()):
+    """One token for each byte, and the end token is 256."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([END, *special])
+    tokenizer.add_tokens(list(plain))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return Vocabulary(folder)
+
+
+def markup_of(name, reasoning="none", functions=(WEATHER, NOW)):
+    tools = tuple(Tool(each.name, parameter_types(each.parameters)) for each in functions)
+    return Markup(reasoning, name.split()[0], tools)
+
+
+def parse(markup, *pieces):
+    parser = Parser(markup)
+    return joined([*(p for piece in pieces for p in parser.feed(piece)), *parser.feed("", True)])
+
+
+def chat_of(messages=({"role": "user", "content": "Hi"},), **changes):
+    fields = dict(functions=(), choice="auto", parallel=True, thinking=None, variables={})
+    fields |= dict(add_generation_prompt=True, continue_final_message=False)
+    return Chat(messages, **fields | {"separate_reasoning": True} | changes)
+
+
+def format_of(template, tools="hermes", reasoning="think", special_tokens=None):
+    settings = SimpleNamespace(
+        chat_template=template, tool_call_parser=tools, reasoning_parser=reasoning
+    )
+    return ChatFormat(settings, None, special_tokens or {})

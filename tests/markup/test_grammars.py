@@ -1,0 +1,302 @@
+import json
+import re
+from random import Random
+
+import jsonschema
+import numpy as np
+import pytest
+from llguidance import LLMatcher
+
+from outrider.checkpoint.matching import ll_tokenizer
+from outrider.markup.chats import Function, Named
+from outrider.markup.errors import Rejected
+from outrider.markup.grammars import Grammars
+from outrider.markup.shapes import Choices, Ebnf, Free, JsonObject, JsonSchema, Regex, StructuralTag
+from outrider.markup.syntaxes import syntax_of
+from outrider.protocol.markup import Call, Content, Markup, Reasoning
+from tests.markup.support import (
+    MARKERS,
+    NAMES,
+    NOW,
+    SAMPLES,
+    WEATHER,
+    chat_of,
+    markup_of,
+    parse,
+    write_vocabulary,
+)
+
+END_ID = 256
+POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
+RICH = Function(
+    "book",
+    "",
+    {
+        "type": "object",
+        "properties": {
+            "note": {"type": "string"},
+            "code": {"type": "string", "pattern": "^[A-C]{2}\\d$"},
+            "short": {"type": "string", "minLength": 1, "maxLength": 3},
+            "unit": {"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]},
+            "count": {"type": "integer", "minimum": 1, "maximum": 20},
+            "maybe": {"type": ["boolean", "null"]},
+            "stops": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
+            "anything": {},
+        },
+        "required": ["code", "count"],
+        "$defs": {"unit": {"enum": ["km", "12"]}, "point": POINT | {"additionalProperties": False}},
+    },
+    True,
+)
+ANY_KEYS = Function("set", "", {"additionalProperties": {"type": "boolean"}}, False)
+
+
+class Model:
+    def __init__(self, vocabulary):
+        self.vocabulary, self.of = vocabulary, Grammars(vocabulary).of
+        self.tokenizer = ll_tokenizer(vocabulary, vocabulary.tokenizer.get_vocab_size(), [END_ID])
+
+    def matcher(self, grammar):
+        matcher = LLMatcher(self.tokenizer, grammar, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher
+
+    def accepts(self, grammar, text):
+        matcher, ids = self.matcher(grammar), self.vocabulary.tokenizer.encode(text).ids
+        return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+
+    def walk(self, grammar, random, endings):
+        """Any allowed token, but often the start or the next step of something that closes."""
+        matcher, written, plan = self.matcher(grammar), b"", []
+        for _ in range(5000):
+            allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8).nonzero()[0].tolist()
+            assert not matcher.is_error(), (written, matcher.get_error())
+            if END_ID in allowed and (len(allowed) == 1 or random.random() < 0.6):
+                return written.decode()
+            if re.search(rb"\d[eE][+-]?\d\d$", written):  # Past a float's range, a call is content.
+                allowed = [t for t in allowed if not self.vocabulary.token_bytes(t).isdigit()]
+            if not plan and random.random() < 0.6:
+                plan = self.vocabulary.tokenizer.encode(random.choice(endings)).ids
+            if not plan or plan[0] not in allowed:
+                plan = [random.choice([token for token in allowed if token != END_ID])]
+            token = plan.pop(0)
+            assert matcher.consume_token(token)
+            written += self.vocabulary.token_bytes(token)
+        raise AssertionError(f"no end to {written}")
+
+
+@pytest.fixture(scope="module", params=["special", "plain"])
+def model(request, tmp_path_factory):
+    """Its markers are tokens of that kind."""
+    return Model(write_vocabulary(tmp_path_factory.mktemp("words"), **{request.param: MARKERS}))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_random_walks_through_a_forced_call_are_valid_calls(model, name):
+    random, functions = Random(0), (RICH, WEATHER, NOW)
+    endings = ['"', "}", "]", "</think>", "</parameter>", "</arg_value>", "</｜DSML｜parameter>"]
+    for number in range(24):
+        markup = markup_of(name, random.choice(["none", "possible", "open"]), functions)
+        choice = Named("book") if number % 2 else "required"
+        chat = chat_of(functions=functions, choice=choice, parallel=number % 3 > 0)
+        text = model.walk(model.of(Free(), markup, chat), random, endings)
+        calls = [part for part in parse(markup, text) if not isinstance(part, Reasoning)]
+        assert calls and all(isinstance(call, Call) for call in calls), text
+        assert len(calls) == 1 or (chat.parallel and choice == "required")
+        for call in calls:
+            schemas = {function.name: function.parameters for function in chat.callable}
+            jsonschema.Draft202012Validator(schemas[call.name]).validate(json.loads(call.arguments))
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_forced_call_may_be_written_as_the_model_would(model, name):
+    def grammar(**changes):
+        chat = chat_of(functions=(WEATHER, NOW), **{"choice": "required"} | changes)
+        return model.of(Free(), markup_of(name, "open"), chat)
+
+    text = "So.\n</think>\n\n" + SAMPLES[name]
+    assert model.accepts(grammar(), text)
+    assert not model.accepts(grammar(), SAMPLES[name])
+    assert not model.accepts(grammar(), text.replace("days", "weeks"))
+    assert not model.accepts(grammar(), text.replace("3", "x"))
+    assert not model.accepts(grammar(parallel=False), text)
+    assert not model.accepts(grammar(choice=Named("weather")), text)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_function_without_listed_parameters_may_take_any(model, name):
+    chat = chat_of(functions=(ANY_KEYS,), choice="required")
+    grammar = model.of(Free(), markup_of(name, functions=chat.functions), chat)
+    assert model.accepts(grammar, syntax_of(name).write([("set", {"a": True, "b": False})]))
+    assert not model.accepts(grammar, syntax_of(name).write([("set", {"a": 1})]))
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_shape_beside_tools_allows_either(model, name):
+    chat = chat_of(functions=(WEATHER, NOW))
+    grammar = model.of(JsonSchema(POINT), markup_of(name, "possible"), chat)
+    for start in ("", "<think>Hm</think>\n"):
+        assert model.accepts(grammar, start + SAMPLES[name])
+        assert model.accepts(grammar, start + '{"x": 1}')
+        assert not model.accepts(grammar, start + "Hello")
+    assert parse(markup_of(name), '{"x": 1}') == (Content('{"x": 1}'),)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_strict_function_binds_only_a_call_that_has_begun(model, name):
+    strict = Function("weather", "", WEATHER.parameters, True)
+    assert model.of(Free(), markup_of(name), chat_of(functions=(WEATHER, NOW))) == ""
+    grammar = model.of(Free(), markup_of(name), chat_of(functions=(strict, NOW)))
+    text = SAMPLES[name] if name.startswith("llama") else f"Is 1 < 2?\n{SAMPLES[name]}"
+    assert all(model.accepts(grammar, each) for each in (text, "<b>No</b> call {}", ""))
+    assert not model.accepts(grammar, text.replace("3", "x"))
+
+
+TAG = {"begin": "<f=a>", "end": "</f>"}
+CONTENT = {"type": "tag", "content": {"type": "json_schema", "json_schema": POINT}}
+ANSWER = {"type": "tag", "begin": "<a>", "content": {"type": "any_text"}, "end": "</a>"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "good", "bad"),
+    [
+        (JsonSchema(POINT), '{\n  "x": 1\n}', '{"x": "1"}'),
+        (JsonSchema(True), "[1]", "[1"),
+        (JsonObject(), '{"a": [null]}', "[]"),
+        (Regex(r"^\d+/\d$"), "12/3", "12/٣"),
+        (Ebnf('root ::= "a" root "b" | "é"'), "aaébb", "aaéb"),
+        (Ebnf('start: WORD+\nWORD: /[a-z]+/\n%ignore " "'), "a bc", "a B"),
+        (Choices(["yes", 'y"\\\n🙂']), 'y"\\\n🙂', "y"),
+        (
+            StructuralTag({"structures": [TAG | {"schema": POINT}], "triggers": ["<f="]}),
+            'a <f=a>{"x": 1}</f> b',
+            "a <f=b>",
+        ),
+        (
+            StructuralTag(
+                {"format": {"type": "triggered_tags", "triggers": ["<f"], "tags": [TAG | CONTENT]}}
+            ),
+            'a <f=a>{"x": 1}</f><f=a>{"x": 2}</f>',
+            "<f=a>{}</f>",
+        ),
+        (
+            StructuralTag({"format": {"type": "sequence", "elements": [ANSWER, TAG | CONTENT]}}),
+            '<a>b</a><f=a>{"x": 1}</f>',
+            "<a>b</a>",
+        ),
+    ],
+)
+def test_a_shape_starts_after_the_reasoning(model, shape, good, bad):
+    for reasoning, starts in {
+        "none": [""],
+        "open": ["\n{ a < b\n</think>\n\n", "</think>"],
+        "possible": ["", "\n<think>a</think>\n"],
+    }.items():
+        grammar = model.of(shape, Markup(reasoning, "none", ()), None)
+        assert all(model.accepts(grammar, start + good) for start in starts)
+        assert not model.accepts(grammar, starts[0] + bad)
+        assert model.accepts(grammar, good) == (reasoning != "open")
+
+
+def test_reasoning_may_start_only_if_the_vocabulary_has_its_token(tmp_path):
+    model = Model(write_vocabulary(tmp_path))
+    grammar = model.of(JsonObject(), Markup("possible", "none", ()), None)
+    assert model.accepts(grammar, "{}") and not model.accepts(grammar, "<think></think>{}")
+
+
+def test_white_space_in_json_is_bounded(model):
+    loose = POINT | {"x-guidance": {"whitespace_pattern": r"\s+"}}
+    for shape in (JsonObject(), JsonSchema(loose)):
+        grammar = model.of(shape, Markup.none(), None)
+        for start in ("", "{", '{"x"', '{"x":', '{"x":1', '{"x":1}'):
+            for space in (" ", "\n", "\t", "\n "):
+                ids = model.vocabulary.tokenizer.encode(start + space * 40).ids
+                assert len(start) <= model.matcher(grammar).validate_tokens(ids) <= len(start) + 25
+
+
+@pytest.mark.parametrize(
+    ("shape", "problem"),
+    [
+        (JsonSchema({"type": "thing"}), "thing"),
+        (JsonSchema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (JsonSchema({"$ref": "#/$defs/absent"}), "absent"),
+        (JsonSchema(False), "no value"),
+        (Regex("(a"), "unclosed"),
+        (Regex("\ud800"), "Unicode"),
+        (Ebnf("root ::= other"), "other"),
+        (Ebnf("start: other"), "other"),
+        (Ebnf("start: a\na[max_tokens=3]: /.*/"), "max_tokens"),
+        (Choices([]), "at least one"),
+        (StructuralTag({"format": {"type": "other"}}), "other"),
+        (StructuralTag({"structures": [TAG], "triggers": ["<g"]}), "trigger"),
+    ],
+)
+def test_a_bad_shape_is_rejected(model, shape, problem):
+    with pytest.raises(Rejected, match=problem) as raised:
+        model.of(shape, markup_of("hermes"), chat_of(functions=(NOW,)))
+    assert raised.value.field == "shape"
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_only_a_strict_function_is_refused_for_a_keyword_that_cannot_be_enforced(model, name):
+    def grammar(strict):
+        parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+        chat = chat_of(functions=(Function("f", "", parameters, strict),), choice="required")
+        return model.of(Free(), markup_of(name), chat)
+
+    assert not model.matcher(grammar(False)).is_accepting()
+    with pytest.raises(Rejected, match=r"tools: .*uniqueItems"):
+        grammar(True)
+
+
+def test_a_strict_function_does_not_bind_the_reasoning(model):
+    chat = chat_of(functions=(Function("now", "", {}, True),))
+    grammar = model.of(Free(), markup_of("hermes", "possible"), chat)
+    spelt = [model.vocabulary.tokenizer.encode(letter).ids[0] for letter in "<tool_call> no"]
+    think, end = (model.vocabulary.tokenizer.token_to_id(tag) for tag in ("<think>", "</think>"))
+    assert model.matcher(grammar).consume_tokens([think, *spelt, end, END_ID])
+    assert not model.accepts(grammar, "<think></think><tool_call> no")
+
+
+def chained(links, link):
+    definitions = {f"a{n}": link({"$ref": f"#/$defs/a{n + 1}"}) for n in range(links)}
+    return {"$ref": "#/$defs/a0", "$defs": definitions | {f"a{links}": {}}}
+
+
+def rules(links, form):
+    lines = (form.format(f"a{n}", f"a{n + 1}") for n in range(links))
+    return "\n".join([form.format("start", "a0"), *lines, form.format(f"a{links}", '"x"')])
+
+
+@pytest.mark.parametrize(
+    ("make", "links"),
+    [
+        (lambda n: JsonSchema(chained(n, lambda ref: ref)), 800),
+        (lambda n: JsonSchema(chained(n, lambda ref: {"items": ref})), 400),
+        (lambda n: JsonSchema(chained(n, lambda r: {"items": {"items": {"items": r}}})), 200),
+        (lambda n: Ebnf(f"start: %json {json.dumps(chained(n, lambda r: {'items': r}))}"), 399),
+        (lambda n: Ebnf(rules(n, '{}: "x" {}')), 1598),
+        (lambda n: Ebnf(rules(n, '{}: ("x" ("y" ("z" {})?)*)+')), 398),
+    ],
+)
+def test_a_chain_that_would_overflow_the_compilers_stack_is_rejected(model, make, links):
+    assert model.matcher(model.of(make(links), Markup.none(), None)).compute_bitmask()
+    with pytest.raises(Rejected, match=r"too many|at most"):
+        model.of(make(links + 2), Markup.none(), None)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "problem"),
+    [
+        (chained(2000, lambda ref: {"items": ref}), "too many definitions"),
+        ({"properties": {"a": {"$ref": "#/properties/a"}}}, "its own definition"),
+        ({"allOf": [{"anyOf": [{}, {}]}] * 40}, "too many alternatives"),
+        ({"properties": {"a": {"$ref": "#/b"}}}, "does not point"),
+        ({"properties": {"a<": {}}}, "cannot write"),
+        ({"properties": {"a": {"type": "string", "minLength": "1/"}}}, "whole numbers"),
+    ],
+)
+def test_bad_parameters_are_rejected(model, parameters, problem):
+    chat = chat_of(functions=(Function("f", "", parameters, False),), choice="required")
+    with pytest.raises(Rejected, match=f"tools: .*{problem}"):
+        model.of(Free(), markup_of("glm"), chat)
