@@ -78,7 +78,7 @@ def _with_calls(lark: Lark, shape: Shape, markup: Markup, chat: Chat) -> str:
         return one_of(calls.whole, _shaped(lark, shape))
     # Free text, in which a call that has begun must follow its schema.
     if isinstance(syntax, Llama):
-        text = lark.terminal(rf"/\s*[^\s{{](?s:.*)/ & ~({ANY} {quoted(syntax.opener)} {ANY})")
+        text = lark.terminal(rf"/\x20?[^\s{{](?s:.*)/ & ~({ANY} {quoted(syntax.opener)} {ANY})")
         return one_of(calls.whole, f"{text}?")
     block = f"{lark.until(syntax.opener)} {calls.block}"
     return f"({block})* {ANY}" if many else one_of(block, ANY)

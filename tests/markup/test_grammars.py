@@ -150,6 +150,8 @@ def test_a_strict_function_binds_only_a_call_that_has_begun(model, name):
     text = SAMPLES[name] if name.startswith("llama") else f"Is 1 < 2?\n{SAMPLES[name]}"
     assert all(model.accepts(grammar, each) for each in (text, "<b>No</b> call {}", ""))
     assert not model.accepts(grammar, text.replace("3", "x"))
+    grammar = model.of(Free(), markup_of(name, "open"), chat_of(functions=(strict, NOW)))
+    assert model.accepts(grammar, f"So</think>\n\n{text}")
 
 
 TAG = {"begin": "<f=a>", "end": "</f>"}
