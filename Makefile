@@ -9,7 +9,7 @@ NATIVE := services/worker/_native*.so
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c ops/constraints.txt
 
-.PHONY: serve test test-slow lint docs bench bench-disaggregation bench-moe bench-parallel bench-speculation bench-tracing kernel-report venv
+.PHONY: serve test test-slow lint docs bench bench-disaggregation bench-moe bench-parallel bench-speculation bench-structured bench-tracing kernel-report venv
 
 serve: $(VENV)/.serves
 	@exec $(BIN)/outrider serve --model-path $(MODEL) $(ARGS)
@@ -43,6 +43,9 @@ bench-parallel: $(VENV)/.serves
 
 bench-speculation: $(VENV)/.serves
 	$(BIN)/python -m ops.benchmarks.speculation $(MODEL) --head $(HEAD) $(ARGS)
+
+bench-structured: $(VENV)/.serves
+	$(BIN)/python -m ops.benchmarks.structured $(MODEL) $(ARGS)
 
 bench-tracing: $(VENV)/.serves
 	$(BIN)/python -m ops.benchmarks.tracing $(MODEL) $(ARGS)

@@ -71,15 +71,32 @@ def check_report(cache, target, flags=""):
     return report["kernels"]
 
 
+def check_shapes(cache, target, shapes):
+    """Returns the names of the kernels."""
+    kernels = check_report(cache, target, f"--shapes {shapes}")
+    for kernel in kernels:
+        assert kernel["spill_bytes"] <= 64, (shapes, kernel)
+        if shapes.startswith("Qwen3-8B") and kernel["name"] in ("linear", "attend_whole"):
+            assert TENSOR_CORES[target] in kernel["tensor_cores"]
+    return {kernel["name"] for kernel in kernels}
+
+
+def test_every_kernel_and_every_gpu_at_least_once(cache):
+    sample = {
+        "sm_90": "DeepSeek-V3.2 --drafter NEXTN",
+        "sm_100": "Qwen3-8B --drafter NGRAM",
+        "gfx942": "Qwen3-8B --drafter EAGLE3",
+    }
+    assert set().union(*(check_shapes(cache, *case) for case in sample.items())) == every_kernel()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TENSOR_CORES)
 def test_qwen3_8b(cache, target):
-    for kernel in check_report(cache, target):
-        assert kernel["spill_bytes"] <= 64, kernel
-        if kernel["name"] in ("linear", "attend_whole"):
-            assert TENSOR_CORES[target] in kernel["tensor_cores"]
+    check_shapes(cache, target, "Qwen3-8B")
 
 
-# Each meets one GPU here, and the others with `-m slow`.
+# Each is checked for spills on one GPU.
 MOE_TARGETS = {
     "DeepSeek-V3.2 --drafter NEXTN": "sm_90",
     "DeepSeek-R1": "sm_90",
@@ -90,23 +107,20 @@ MOE_TARGETS = {
 }
 
 
+@pytest.mark.slow
 def test_the_moe_families(cache):
-    names = set()
-    for shapes, target in MOE_TARGETS.items():
-        kernels = check_report(cache, target, f"--shapes {shapes}")
-        assert all(kernel["spill_bytes"] <= 64 for kernel in kernels), shapes
-        names |= {kernel["name"] for kernel in kernels}
-    assert names == every_kernel()
+    names = [check_shapes(cache, target, shapes) for shapes, target in MOE_TARGETS.items()]
+    assert set().union(*names) == every_kernel()
 
 
 @pytest.mark.parametrize(
     "case",
     [
         "gfx942 Qwen3-8B",
-        "sm_90 DeepSeek-V3.2 NEXTN",
         *(
             pytest.param(case, marks=pytest.mark.slow)
             for case in (
+                "sm_90 DeepSeek-V3.2 NEXTN",
                 "sm_90 Qwen3-8B EAGLE3",
                 "sm_100 Qwen3-8B NGRAM",
                 "sm_90 MiMo-V2-Flash NEXTN",
