@@ -90,8 +90,8 @@ def typed(value: object, kind: type[T], path: str = "") -> T:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        problem, _, where = str(error).partition(" - at `$")
-        field = path + where.removesuffix("`")
+        problem, _, where = str(error).replace(" `key` in `$", " `$").partition(" - at `$")
+        field = path + where.removesuffix("`").removesuffix("[...]")
         if named := re.search(r"(missing required|unknown) field `(.*)`", problem, re.DOTALL):
             field += f".{named[2][:100]}"
             problem = "is not a known field" if named[1] == "unknown" else "is required"

@@ -55,7 +55,7 @@ class Forms:
             rendered.text, field, conversation.add_special_tokens
         )
         grammar = await self._grammar(shape, rendered.written, chat) if constrained else ""
-        return tokens, Form(grammar, rendered.markup)
+        return tokens, Form(grammar, rendered.markup, one_call=not chat.parallel)
 
     async def of_text(self, shape: tuple[str, Shape], markup: Markup) -> Form:
         return Form("" if shape[1] == Free() else await self._grammar(shape, markup, None), markup)

@@ -65,9 +65,10 @@ class Choice:
             if not self._token_ids:
                 self.first_token, self.generation.begun = now, True
         self._texts.append(delta.text)
-        if delta.parts:
-            self._parts += delta.parts
-            self.calls += sum(isinstance(part, Call) for part in delta.parts)
+        for part in delta.parts:
+            if not (isinstance(part, Call) and self.calls and self.job.one_call):
+                self._parts.append(part)
+                self.calls += isinstance(part, Call)
         self._token_ids += delta.token_ids
         self._logprobs += delta.logprobs
         self._draft_marks += delta.draft_marks

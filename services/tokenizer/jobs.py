@@ -66,6 +66,7 @@ class Form:
 
     grammar: str
     markup: Markup
+    one_call: bool = False  # Any after the first is dropped.
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +92,7 @@ class Job:
     sampling: Sampling
     steering: Steering
     rules: OutputRules
+    one_call: bool
 
 
 def check_choices(count: int, field: str) -> None:
@@ -145,10 +147,8 @@ class JobMaker:
             raise invalid("stop_regex", error.problem) from None
         steering = self._steering(fields, rules, form.grammar, logprobs.scored_ids)
         seed = self._seeds.getrandbits(63) if fields.seed is None else fields.seed
-        return [
-            Job(rid, prompt, self._sampling(fields, seed, i, logprobs.top), steering, rules)
-            for i in range(fields.n)
-        ]
+        samplings = (self._sampling(fields, seed, i, logprobs.top) for i in range(fields.n))
+        return [Job(rid, prompt, each, steering, rules, form.one_call) for each in samplings]
 
     def _steering(
         self, fields: SamplingFields, rules: OutputRules, grammar: str, scored_ids: tuple[int, ...]

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
+from msgspec import Meta
 
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.protocol.base import Int32
@@ -16,6 +17,12 @@ from outrider.tokenizer.errors import ApiError, invalid
 INLINE_CHARS = 2048
 
 T = TypeVar("T")
+_IDS = {"type": "array", "items": {"type": "integer", "minimum": 0}}
+# For OpenAPI. Such a list's length is checked before its items are.
+IDS_OR_LISTS = Meta(extra_json_schema={"anyOf": [_IDS, {"items": _IDS}]})
+IDS_OR_PROMPTS = Meta(
+    extra_json_schema={"anyOf": [_IDS, {"items": _IDS}, {"items": {"type": "string"}}]}
+)
 
 
 def too_long(field: str, limit: int, detail: str) -> ApiError:

@@ -11,8 +11,8 @@ def agent_server(tiny):
     flags = "--reasoning-parser think --max-running-requests 2 --max-queued-requests 210"
     flags += " --allowed-origins https://app.example --context-length 2048 --check-invariants"
     with Server(tiny, *flags.split(), key=KEY) as server:
-        with anthropic.Anthropic(base_url=server.url, api_key=KEY, max_retries=0) as client:
-            server.anthropic = client
+        server.anthropic = anthropic.Anthropic(base_url=server.url, api_key=KEY, max_retries=0)
+        with server.anthropic:
             yield server
 
 

@@ -125,7 +125,8 @@ def test_s12_every_dialect_and_message_shape_gives_the_same_prompt(agent):
     fields = {"model": "m", "system": "Be brief.", "messages": turns, "tools": ANTHROPIC_TOOLS}
     assert agent.anthropic.messages.count_tokens(**fields).input_tokens == len(tokens)
     usage = agent.anthropic.messages.create(max_tokens=1, **fields).usage
-    assert (usage.input_tokens, usage.cache_read_input_tokens) == (1, len(tokens) - 1)
+    cached = (len(tokens) - 1) // 16 * 16  # Whole pages.
+    assert (usage.input_tokens, usage.cache_read_input_tokens) == (len(tokens) - cached, cached)
     items = [
         *HI,
         {"type": "function_call", "call_id": "c", "name": "count", "arguments": '{"n": 12}'},
@@ -134,7 +135,7 @@ def test_s12_every_dialect_and_message_shape_gives_the_same_prompt(agent):
     usage = agent.client.responses.create(
         model="m", instructions="Be brief.", input=items, tools=RESPONSES_TOOLS, max_output_tokens=1
     ).usage
-    assert usage.input_tokens == len(tokens) == usage.input_tokens_details.cached_tokens + 1
+    assert (usage.input_tokens, usage.input_tokens_details.cached_tokens) == (len(tokens), cached)
 
 
 def test_anthropics_client(agent):

@@ -58,9 +58,9 @@ def test_a_stop_pattern_ends_the_text_with_its_match(server):
 
 def test_choices_share_their_prompts_pages(server):
     server.flush()
-    body = generate_body(list(range(100, 400)), 4, {"n": 4, "temperature": 1, "seed": 1})
+    body = generate_body(list(range(289)), 4, {"n": 4, "temperature": 1, "seed": 1})
     replies = server.json("/generate", body)
-    assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [0, 299, 299, 299]
+    assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [0, 288, 288, 288]
     assert len({reply["text"] for reply in replies}) == 4
 
 

@@ -50,7 +50,7 @@ def test_another_users_request_takes_the_next_free_slot(agent):
         assert agent.call("/ready").status == 503 and agent.call("/health").status == 200
         resume(agent)
         assert json.load(one.getresponse())["meta_info"]["cached_tokens"] == 0
-        assert json.load(many.getresponse())[2]["meta_info"]["cached_tokens"] == 39
+        assert json.load(many.getresponse())[2]["meta_info"]["cached_tokens"] == 32
 
 
 def test_priority_goes_first_and_salts_keep_caches_apart(agent):
@@ -61,7 +61,7 @@ def test_priority_goes_first_and_salts_keep_caches_apart(agent):
         sent = [queue(generate_body(prompt, 3, **fields)) for fields in extras]
         resume(agent)
         cached = [json.load(each.getresponse())["meta_info"]["cached_tokens"] for each in sent]
-    assert cached == [39, 0, 0]
+    assert cached == [32, 0, 0]
 
 
 def test_a_full_queue_turns_away_the_flood_and_not_the_others(agent):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from aiohttp import web
-from msgspec import Meta
 
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.protocol.base import Count
@@ -16,7 +15,7 @@ from outrider.tokenizer.bodies import Json, typed
 from outrider.tokenizer.frontend import Frontend, frontend
 from outrider.tokenizer.generation import Choice, Piece
 from outrider.tokenizer.jobs import Job, Length, Prompt, TopCount, check_choices
-from outrider.tokenizer.prompts import split_batch
+from outrider.tokenizer.prompts import IDS_OR_PROMPTS, split_batch
 from outrider.tokenizer.routes import openai
 from outrider.tokenizer.shapes import read_shape
 
@@ -27,7 +26,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 class CompletionFields(openai.OpenAIFields, kw_only=True):
-    prompt: str | Annotated[list[Any], Meta(description="Token ids, or a list of prompts.")]
+    prompt: str | Annotated[list[Any], IDS_OR_PROMPTS]
     max_tokens: Count | None = None
     logprobs: TopCount | None = None
     echo: bool = False

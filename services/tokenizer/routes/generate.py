@@ -27,7 +27,7 @@ from outrider.tokenizer.jobs import (
     check_choices,
 )
 from outrider.tokenizer.observing.observer import VISIT
-from outrider.tokenizer.prompts import split_batch
+from outrider.tokenizer.prompts import IDS_OR_LISTS, split_batch
 from outrider.tokenizer.replies import event_stream, json_reply
 from outrider.tokenizer.routes.openai import matched_stop
 from outrider.tokenizer.shapes import read_shape
@@ -63,7 +63,7 @@ _Params = Annotated[Json, shaped_like(SamplingParams)]
 
 class GenerateFields(Struct, kw_only=True):
     text: str | list[str] | None = None
-    input_ids: list[Any] | None = None
+    input_ids: Annotated[list[Any], IDS_OR_LISTS] | None = None
     sampling_params: _Params | list[_Params] = {}
     rid: RequestId | list[RequestId] | None = None
     stream: bool = False
@@ -71,9 +71,7 @@ class GenerateFields(Struct, kw_only=True):
     logprob_start_len: Annotated[int, Meta(ge=-1)] = -1
     top_logprobs_num: TopCount = 0
     return_text_in_logprobs: bool = False
-    token_ids_logprob: Annotated[
-        list[Any], Meta(description="Ids, or a list for each prompt.")
-    ] = []
+    token_ids_logprob: Annotated[list[Any], IDS_OR_LISTS] = []
 
 
 async def create(request: web.Request) -> web.StreamResponse:

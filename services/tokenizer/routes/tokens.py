@@ -9,7 +9,7 @@ from outrider.tokenizer.bodies import read_object, typed
 from outrider.tokenizer.errors import invalid
 from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.jobs import MAX_CHOICES
-from outrider.tokenizer.prompts import INLINE_CHARS, split_batch
+from outrider.tokenizer.prompts import IDS_OR_LISTS, INLINE_CHARS, split_batch
 from outrider.tokenizer.replies import json_reply
 from outrider.tokenizer.routes import chat
 
@@ -23,7 +23,7 @@ class TokenizeFields(Struct, kw_only=True):
 
 
 class DetokenizeFields(Struct, kw_only=True):
-    tokens: Annotated[list[Any], Meta(max_length=MAX_TOKENS, description="Ids, or lists of them.")]
+    tokens: Annotated[list[Any], Meta(max_length=MAX_TOKENS), IDS_OR_LISTS]
     skip_special_tokens: bool = True
 
 
