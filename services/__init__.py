@@ -1,7 +1,26 @@
 """Outrider, an LLM inference server.
 
-The command line and the HTTP API are the public interface. Every module here is internal.
+The public interface is the command line, the HTTP API, `outrider.plugin` and the names here.
+Every other module is internal.
 """
 
+from typing import TYPE_CHECKING
+
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["Engine", "EngineError", "RequestError", "__version__"]
+
+if TYPE_CHECKING:
+    from outrider.offline.engine import Engine
+    from outrider.offline.errors import EngineError, RequestError
+else:
+
+    def __getattr__(name: str) -> object:
+        """Every command and service imports this package, and none of them needs these."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from outrider.offline import engine, errors
+
+        return getattr(engine if name == "Engine" else errors, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -14,9 +14,11 @@ usage: outrider COMMAND [FLAG ...]
   tokenizer, scheduler, worker, detokenizer
                run one of the server's services
   health       exit with 0 if a server or a service is well
+  batch        answer a file of requests in OpenAI's batch format
   plan         report a model's memory on a device, without loading it
   train-draft  train a head that drafts tokens for a model
   bench        measure an OpenAI-compatible server
+  compare      compare two servers' tokens, logprobs and speed
   selftest     check and time the kernels on this machine
 
 outrider COMMAND --help lists a command's flags; outrider --version prints the version."""
@@ -63,6 +65,14 @@ def _run(words: Sequence[str]) -> None:
             from outrider.bench.command import bench
 
             bench(rest)
+        case ["batch", *rest]:
+            from outrider.batch.command import batch
+
+            batch(rest)
+        case ["compare", *rest]:
+            from outrider.compare.command import compare
+
+            compare(rest)
         case ["selftest", *rest]:
             from outrider.selftest.command import selftest
 

@@ -95,7 +95,7 @@ class LoadClient:
         usage = _Usage()
         start = time.perf_counter()
         async with self.http.post(f"{self.api}/completions", json=body, allow_redirects=False) as r:
-            await _check(r)
+            await check(r)
             async for line in r.content:
                 now = time.perf_counter()
                 name, _, data = line.partition(b":")
@@ -136,13 +136,13 @@ async def connect(url: str, model: str, vocab_size: int, api_key: str) -> AsyncI
 
 async def _first_model(http: aiohttp.ClientSession, api: str) -> str:
     async with http.get(f"{api}/models", allow_redirects=False) as response:
-        await _check(response)
+        await check(response)
         if not (models := msgspec.json.decode(await response.read(), type=_Models).data):
             raise UserError(f"{api}/models lists no model; pass --model")
         return models[0].id
 
 
-async def _check(response: aiohttp.ClientResponse) -> None:
+async def check(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
         text = await response.text(errors="replace")
         raise UserError(f"{response.url} answered {response.status}: {text[:300]}")

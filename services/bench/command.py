@@ -36,14 +36,14 @@ def bench(words: Sequence[str]) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("outrider bench", description=_DESCRIPTION)
-    add, count = parser.add_argument, _reader(integer(1))
+    add, count = parser.add_argument, reader(integer(1))
     add("url", nargs="?", default="http://127.0.0.1:30000", help="default: %(default)s")
-    add("--workloads", type=_reader(_workloads), help=f"some of {','.join(WORKLOADS)} (all)")
+    add("--workloads", type=reader(_workloads), help=f"some of {','.join(WORKLOADS)} (all)")
     add("--num-prompts", type=count, help="a custom workload: requests (16)")
-    add("--shared-len", type=_reader(integer(0)), help="tokens of their common prefix (0)")
+    add("--shared-len", type=reader(integer(0)), help="tokens of their common prefix (0)")
     add("--input-len", type=count, help="further prompt tokens of each (128)")
     add("--output-len", type=count, help="output tokens of each (128)")
-    add("--request-rate", type=_reader(_rate), default=math.inf, help="a second (all at once)")
+    add("--request-rate", type=reader(_rate), default=math.inf, help="a second (all at once)")
     add("--max-concurrency", type=count, default=2**31, help="open requests (no limit)")
     add("--repeat", type=count, default=3, help="runs of each workload (3)")
     add("--vocab", type=count, default=32000, help="token ids stay below this (32000)")
@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _reader(read: Callable[[str], T]) -> Callable[[str], T]:
+def reader(read: Callable[[str], T]) -> Callable[[str], T]:
     def checked(value: str) -> T:
         try:
             return read(value)

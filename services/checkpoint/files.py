@@ -1,8 +1,10 @@
 """Text and JSON files as people save them: with a byte-order mark, CRLF or null values."""
 
 import codecs
+import io
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +18,31 @@ def user_path(text: str) -> Path:
 def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        text = data.decode(_encoding(data))
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text (byte {error.start})") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, numbered. Bytes that are not UTF-8 become lone surrogates."""
+    try:
+        with path.open("rb") as file:
+            text = io.TextIOWrapper(file, _encoding(file.peek(4)), "surrogateescape")
+            for number, line in enumerate(text, 1):
+                # Files that were joined have a mark at each seam, and DOS ends one with Ctrl-Z.
+                if content := line.strip().strip("\ufeff\x1a").strip():
+                    yield number, content
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not valid {error.encoding}: {error.reason}") from None
+
+
+def _encoding(start: bytes) -> str:
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def read_json(path: Path) -> dict[str, Any]:

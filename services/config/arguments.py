@@ -277,7 +277,7 @@ def _read_entry(name: str, node: yaml.Node, given: dict[str, object]) -> None:
                 f"version {value} is not one that this release reads ({CONFIG_VERSION})"
             )
         return
-    if _is_refused_and_off(f"--{name}", value):
+    if is_refused_and_off(f"--{name}", value):
         return
     if (flag := _look_up(f"--{name}").flag) is flags.CONFIG:
         raise UserError("a config file cannot name another")
@@ -286,13 +286,13 @@ def _read_entry(name: str, node: yaml.Node, given: dict[str, object]) -> None:
     _read_value(f"--{name}", value, given)
 
 
-def _is_refused_and_off(name: str, value: str) -> bool:
+def is_refused_and_off(name: str, value: str) -> bool:
     refused = " ".join(foreign.REFUSED.values()).split()
     return _plain(name) in refused and value.lower() in ("false", "no", "off")
 
 
 def _read_value(name: str, value: str, given: dict[str, object]) -> None:
-    if not _is_refused_and_off(name, value):
+    if not is_refused_and_off(name, value):
         spelling = _look_up(name)
         result = spelling.read(value)
         if given.setdefault(spelling.flag.name, result) != result:

@@ -1,0 +1,137 @@
+"""The output file, which is also the only record of what has been done."""
+
+import codecs
+import fcntl
+import json
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from outrider.batch.requests import ID_PREFIX
+from outrider.errors import UserError
+
+_START = f'{{"id": "{ID_PREFIX}'.encode()
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """A line of it."""
+
+    id: str
+    custom_id: object
+    response: dict[str, Any] | None
+    error: dict[str, Any] | None
+
+
+class Output:
+    """It is locked until closed, or until this process ends in any way."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.done: set[str] = set()
+        self.failed = 0
+        with self._explaining():
+            if path.exists() and not stat.S_ISREG(path.stat().st_mode):
+                raise UserError(f"--output {path} must be a regular file, to resume from")
+            self._descriptor = self._lock(path)
+
+    def close(self) -> None:
+        with self._explaining():
+            os.fsync(self._descriptor)
+            os.close(self._descriptor)
+
+    def resume(self, wanted: Set[str]) -> None:
+        """It drops a torn last line, and the errors of lines that have since been changed."""
+        dropped, end, whole = set[int](), 0, True
+        with self._explaining(), self.path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                text = line.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r\n")
+                result = _result_in(text)
+                if result is None and not line.endswith(b"\n") and _is_torn(text):
+                    break
+                end, whole = end + len(line), line.endswith(b"\n")
+                if text and not self._keeps(result, number, wanted):
+                    dropped.add(number)
+            os.ftruncate(self._descriptor, end)
+            self._append(b"" if whole else b"\n")
+            if dropped:
+                self._rewrite_without(dropped)
+
+    def add(self, result: Result) -> None:
+        fields = {name: getattr(result, name) for name in Result.__slots__}
+        # The handler writes half a surrogate pair just as JSON escapes it.
+        line = json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace")
+        with self._explaining():
+            self._append(line + b"\n")
+        self._count(result)
+
+    def _keeps(self, result: Result | None, number: int, wanted: Set[str]) -> bool:
+        place, advice = f"{self.path}, line {number},", "name another --output"
+        if result is None:
+            raise UserError(f"{place} is not as outrider batch writes it; {advice}")
+        if result.id in wanted and result.id not in self.done:
+            self._count(result)
+            return True
+        if result.id not in wanted and not result.error:
+            raise UserError(
+                f"{place} answers a request that has changed in the input, or has left it "
+                f"(custom_id {result.custom_id!r}); delete that line, or {advice}"
+            )
+        return False
+
+    def _count(self, result: Result) -> None:
+        self.done.add(result.id)
+        self.failed += bool(result.error)
+
+    def _append(self, data: bytes) -> None:
+        while data:
+            data = data[os.write(self._descriptor, data) :]
+
+    def _rewrite_without(self, numbers: Set[int]) -> None:
+        """Whole or not at all, and locked before it takes the name."""
+        real = self.path.resolve()
+        with tempfile.TemporaryDirectory(dir=real.parent) as folder:
+            draft = Path(folder, real.name)
+            with real.open("rb") as old, draft.open("wb") as new:
+                new.writelines(line for n, line in enumerate(old, 1) if n not in numbers)
+            shutil.copymode(real, draft)
+            os.fsync(descriptor := self._lock(draft))
+            draft.replace(real)
+        os.close(self._descriptor)
+        self._descriptor = descriptor
+
+    def _lock(self, path: Path) -> int:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(descriptor), path.stat()):
+                raise BlockingIOError  # The other run has just replaced it.
+        except BlockingIOError:
+            os.close(descriptor)
+            raise UserError(f"another run is writing {path}") from None
+        return descriptor
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"cannot write {self.path}: {error.strerror}") from None
+
+
+def _result_in(text: bytes) -> Result | None:
+    try:
+        result = Result(**json.loads(text.decode()))
+    except (ValueError, TypeError, RecursionError):
+        return None
+    return result if str(result.id).startswith(ID_PREFIX) else None
+
+
+def _is_torn(text: bytes) -> bool:
+    return _START.startswith(text[: len(_START)])

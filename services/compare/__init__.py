@@ -1,0 +1,1 @@
+"""`outrider compare`: do two servers give the same answers, and how fast?"""

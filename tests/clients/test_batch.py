@@ -1,0 +1,168 @@
+"""`outrider batch`."""
+
+import json
+import signal
+from contextlib import closing
+
+import pytest
+
+from outrider.batch.command import batch
+from outrider.batch.output import Output, Result
+from outrider.batch.requests import BadLine, read_requests
+from outrider.checkpoint.files import read_lines
+from outrider.errors import UserError
+from tests.support.server import Launch, run_outrider, wait_until
+
+
+def line(custom_id, url="/v1/completions", **body):
+    body = body or {"prompt": f"Zoë\u2028{custom_id}", "max_tokens": 4, "temperature": 0}
+    fields = {"custom_id": custom_id, "method": "POST", "url": url, "body": body}
+    return json.dumps(fields, ensure_ascii=False)
+
+
+def write(path, *lines):
+    path.write_text("".join(f"{each}\n" for each in lines), "utf-8")
+    return path
+
+
+def requests_in(path):
+    return list(read_requests(read_lines(path)))
+
+
+def results_in(path):
+    return [json.loads(each) for each in path.read_bytes().splitlines()]
+
+
+def answered(path, source):
+    """An output in which each of the input's lines is done."""
+    with closing(Output(path)) as output:
+        for each in requests_in(source):
+            error = {"code": each.code} if isinstance(each, BadLine) else None
+            output.add(Result(each.id, each.custom_id, None, error))
+    return path
+
+
+def resumed(path, source):
+    with closing(Output(path)) as output:
+        output.resume({each.id for each in requests_in(source)})
+        return len(output.done)
+
+
+def test_a_killed_run_resumes_without_losing_or_repeating_a_line(tiny, server, tmp_path):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "temperature": 0}
+    slow = {"prompt": "Hi", "max_tokens": 150, "ignore_eos": True}
+    lines = [
+        line("chat", "/v1/chat/completions", **chat, stream=True),
+        "{torn",
+        *(line(f"slow{n}", **slow) for n in range(30)),
+        line("chat"),
+        line(None),
+        line("response", "/v1/responses", input="Hi", max_output_tokens=16),
+        line("refused", prompt="Hi", top_p=7),
+        line("crowd", prompt="Hi", n=2, max_tokens=2),
+        line("embedding", "/v1/embeddings"),
+    ]
+    source, target = write(tmp_path / "in.jsonl", *lines), tmp_path / "out.jsonl"
+    words = tiny, "--input", source, "--output", target, "--max-running-requests"
+    with Launch(*words, 1, verb="batch") as first:
+        wait_until(
+            lambda: (
+                first.process.poll() or (target.exists() and target.read_bytes().count(b"\n") > 2)
+            )
+        )
+        first.process.send_signal(signal.SIGSTOP)
+        with pytest.raises(UserError, match="another run is writing"):
+            batch([*map(str, words), "1"])
+        first.process.kill()
+    before = target.read_bytes()
+    assert 2 < before.count(b"\n") < len(lines)
+    target.write_bytes(before + before[:60])
+
+    second = run_outrider("batch", *words, 8, "--max-queued-requests", 0)
+    assert (second.returncode, second.stdout) == (0, ""), second.stderr
+    assert "38 of 38 lines done, 5 failed" in second.stderr and "\r" not in second.stderr
+    assert target.read_bytes().startswith(before)
+    results = results_in(target)
+    assert sorted(r["id"] for r in results) == sorted(each.id for each in requests_in(source))
+    assert {(r["custom_id"], r["error"]["code"]) for r in results if r["error"]} == {
+        (None, "invalid_json_line"),
+        (None, "missing_custom_id"),
+        ("chat", "duplicate_custom_id"),
+        ("refused", "400"),
+        ("embedding", "invalid_url"),
+    }
+    bodies = {r["custom_id"]: r["response"]["body"] for r in results if not r["error"]}
+    assert bodies["chat"]["choices"] == server.json("/v1/chat/completions", chat)["choices"]
+    assert bodies["response"]["object"] == "response"
+
+    finished = target.read_bytes()
+    batch(["no-model-is-loaded", "-i", str(source), "-o", str(target)])
+    assert target.read_bytes() == finished
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_as_people_save_them_read_like_clean_ones(tmp_path, encoding, newline):
+    clean = requests_in(write(tmp_path / "clean", line("a"), line("b"), line(3)))
+    assert [each.body["prompt"] for each in clean] == [f"Zoë\u2028{name}" for name in "ab3"]
+    text = f"\n{line('a')}  \n \t\n\n\ufeff{line('b')}\n  {line(3)}"
+    (path := tmp_path / "saved").write_text(text, encoding, newline=newline)
+    assert requests_in(path) == clean
+
+
+def test_each_bad_line_is_named_and_has_an_id_of_its_own(tmp_path):
+    lines = [b"[]", b"[]", b"[" * 100_000, line("a").encode().replace("ë".encode(), b"\xeb")]
+    lines += [
+        line("b").replace("POST", "GET").encode(),
+        b'{"custom_id": "c", "url": "v1/responses"}',
+    ]
+    (path := tmp_path / "in").write_bytes(b"\n".join([*lines, line("d").encode()]))
+    *bad, good = requests_in(path)
+    codes = ["json_line"] * 3 + ["encoding", "method", "body"]
+    assert [each.code for each in bad] == [f"invalid_{code}" for code in codes]
+    assert all(each.message.startswith(f"line {n}:") for n, each in enumerate(bad, 1))
+    assert len({each.id for each in bad}) == 6 and good.custom_id == "d"
+
+
+def test_an_output_cut_anywhere_keeps_its_whole_lines(tmp_path):
+    source = write(tmp_path / "in", line("ä"), line("b"))
+    whole = answered(target := tmp_path / "out", source).read_bytes()
+    for length in range(len(whole) + 1):
+        target.write_bytes(whole[:length])
+        kept = whole[: length + 1].count(b"\n")
+        assert resumed(target, source) == kept
+        assert target.read_bytes() == b"".join(whole.splitlines(True)[:kept])
+
+
+def test_an_input_may_grow_and_be_mended_but_not_change(tmp_path):
+    source = write(tmp_path / "in", line("a"), "{torn", line("b"))
+    target = answered(tmp_path / "out", source)
+    assert resumed(target, write(source, line("new"), line("b"), line("mended"), line("a"))) == 2
+    assert [each["custom_id"] for each in results_in(target)] == ["a", "b"]
+    before = target.read_bytes()
+    with pytest.raises(UserError, match=r"line 2, answers a request that has changed.*'b'"):
+        resumed(target, write(source, line("a"), line("b", prompt="another")))
+    assert target.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("-i in -o in", "is the input itself"),
+        ("-i in -o link", "is the input itself"),
+        ("-i in -o notes", "line 1, is not as outrider batch writes it"),
+        ("-i in -o .", "must be a regular file"),
+        ("-i in -o no/out", "cannot write no/out: No such file"),
+        ("-i absent -o out", "cannot read absent: No such file"),
+        ("-i notes -o out", "holds no request.*line 1: not JSON"),
+        ("-i in -o out --pag-size 4", "did you mean --page-size"),
+    ],
+)
+def test_mistakes_are_refused_and_harm_no_file(tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "link").hardlink_to(write(tmp_path / "in", line("a")))
+    (tmp_path / "notes").write_text("my notes")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(UserError, match=message):
+        batch(words.split())
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
