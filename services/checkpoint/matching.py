@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+REMEMBERED_TEXTS, SHORT_TEXT_BYTES = 4096, 128  # Such as keys, which every output repeats.
 STACK_BYTES_PER_CHAR = 1024  # A rule of ten characters takes about 4 kB.
 _SIZING_STACKS = threading.Lock()  # The size is a setting of the whole process.
 
@@ -70,9 +72,13 @@ class _Spelling:
             spelt: token for token, spelt in enumerate(self.tokens) if token not in self._special
         }
         self._longest = max(map(len, self._plain))
+        self._remembered = lru_cache(REMEMBERED_TEXTS)(self._encode)
 
     def __call__(self, text: bytes) -> list[int]:
         """Text that a grammar forces comes in the tokens that the model was trained on."""
+        return self._remembered(text) if len(text) <= SHORT_TEXT_BYTES else self._encode(text)
+
+    def _encode(self, text: bytes) -> list[int]:
         ids: list[int] = self._tokenizer.encode(text.decode(), add_special_tokens=False).ids
         plain = [token for token in ids if token < len(self.tokens) and token not in self._special]
         # A tokenizer may add a space, normalise, or find a special token's name.

@@ -40,6 +40,9 @@ class Transfers(Protocol):
 
     def move_up(self, array: Array) -> Tensor: ...
 
+    def pick(self, tensor: Tensor, *indices: Array) -> Array:
+        """As `download`, of tensor[indices]."""
+
 
 @dataclass(frozen=True, slots=True)
 class _Moment:
@@ -76,6 +79,10 @@ class HostTransfers:
     def move_up(self, array: Array) -> Tensor:
         return torch.from_numpy(array)
 
+    def pick(self, tensor: Tensor, *indices: Array) -> Array:
+        picked: Array = tensor.numpy()[indices]
+        return picked
+
 
 class CudaTransfers:
     """Through pinned buffers, which torch reuses only once their copies have run."""
@@ -103,6 +110,9 @@ class CudaTransfers:
 
     def move_up(self, array: Array) -> Tensor:
         return torch.from_numpy(array).pin_memory().to(self._device, non_blocking=True)
+
+    def pick(self, tensor: Tensor, *indices: Array) -> Array:
+        return self.move_down(tensor[tuple(map(self.upload, indices))])
 
 
 def _pinned_like(tensor: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from outrider.protocol.steering import Steering
 from outrider.worker.steering.matchers import Matcher, allows, mask_of
 
 
-class Reach(NamedTuple):
-    positions: int  # Those with masks. No later one can be accepted.
-    problem: str  # Why the next one has none, unless that is for want of a draft that is allowed.
+class Fault(NamedTuple):
+    place: int  # Among the step's positions.
+    problem: str
 
 
 class Guide:
@@ -41,26 +41,24 @@ class Guide:
         self.known += len(tokens)
         self._matcher.commit(tokens)
 
-    def fill_alike(self, masks: Int32) -> Reach:
-        """For one that does not watch."""
-        self._matcher.fill(masks)
-        return Reach(len(masks), "")
+    def restrict(self, masks: Int32, drafts: Sequence[int]) -> list[Fault]:
+        """Writes the mask of the next position, and of the one after each draft.
 
-    def fill(self, masks: Int32, drafts: Sequence[int]) -> Reach:
-        """For the next position, and the one after each draft."""
-        reach = self._look_ahead(masks, drafts)
+        It stops at a fault or a forbidden draft, since no later position can be accepted.
+        """
+        faults = self._look_ahead(masks, drafts)
         self._matcher.retract()
-        return reach
+        return faults
 
-    def _look_ahead(self, masks: Int32, drafts: Sequence[int]) -> Reach:
+    def _look_ahead(self, masks: Int32, drafts: Sequence[int]) -> list[Fault]:
         for place in range(len(drafts) + 1):
             if place:
                 if not allows(masks[place - 1], drafts[place - 1]):
-                    return Reach(place, "")
+                    break
                 self._matcher.suppose(drafts[place - 1])
             self._matcher.fill(mask := masks[place])
             if problem := self._matcher.problem:
-                return Reach(place, f"the grammar failed: {problem}")
+                return [Fault(place, f"the grammar failed: {problem}")]
             if self.known + place < self._free_from and (early := mask & self._early).any():
                 mask[:] = early
-        return Reach(len(drafts) + 1, "")
+        return []

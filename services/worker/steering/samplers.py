@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,7 +12,7 @@ from outrider.protocol.base import Int32, int32
 from outrider.protocol.steering import MAX_SCORED_IDS
 from outrider.worker.kernels.interface import Biases, Kernels, RowState
 from outrider.worker.layout import StepInputs
-from outrider.worker.steering.guides import Guide, Reach
+from outrider.worker.steering.guides import Guide
 from outrider.worker.transfers import Array, Mark, Transfers
 
 
@@ -54,7 +55,10 @@ class Sight(NamedTuple):
 
 
 class SteeredSampler:
-    """For one step. It is called once the forward pass is queued, so a GPU works meanwhile."""
+    """For one step, all of whose requests are steered.
+
+    It is called once the forward pass is queued, so a GPU works while the masks are built.
+    """
 
     recordable = False
 
@@ -62,60 +66,62 @@ class SteeredSampler:
         self,
         plain: PlainSampler,
         transfers: Transfers,
-        blind: Sequence[GuidedRow],
+        rows: Sequence[GuidedRow],
         sights: Sequence[Sight],
     ) -> None:
         self.faults: dict[int, str] = {}
         self._kernels, self._state = plain.kernels, plain.state
         self._transfers = transfers
-        self._blind = blind
+        self._rows = rows
         self._sights = sights  # At most one.
 
     def __call__(self, logits: Tensor, inputs: StepInputs) -> Tensor:
-        """The other rows meet the same kernel, on the same type, as in any other step."""
-        kernels, state, upload = self._kernels, self._state, self._transfers.move_up
-        rows = [*self._blind, *(row for sight in self._sights for row in sight.rows)]
-        masks = np.empty((len(logits), -(-logits.shape[1] // 32)), np.int32)
-        guides, samples = list[Guide](), list[int]()
-        for row, reach in self._fill(masks):
-            guides += [row.guide] * reach.positions
-            samples += row.samples[: reach.positions]
-            if reach.problem:
-                self.faults[row.samples[reach.positions]] = reach.problem
-        slots = inputs.sample_slots.clone()
-        skipped = upload(int32(sample for row in rows for sample in row.samples))
-        slots[skipped] = slots.new_zeros(())  # Slot 0 is greedy, which costs the least.
-        token_ids = kernels.sample(logits, state, slots, inputs.sample_leads)
-        if samples:
-            at = upload(int32(samples))
-            steered = kernels.steer(logits, at, upload(masks[: len(samples)]), self._biases(guides))
-            places = inputs.sample_slots[at], inputs.sample_leads[at]
-            token_ids[at] = kernels.sample(steered, state, *places)
-        return token_ids
+        count = logits.shape[0]  # Padding comes last.
+        steered = self._steer(logits, self._transfers.move_up(np.arange(count, dtype=np.int32)))
+        return self._kernels.sample(steered, self._state, inputs.sample_slots, inputs.sample_leads)
 
-    def _fill(self, masks: Int32) -> list[tuple[GuidedRow, Reach]]:
-        """The rows' masks lie end to end."""
-        reaches = []
-        for row in self._blind:
-            reaches.append((row, reach := row.guide.fill_alike(masks[: len(row.samples)])))
-            masks = masks[reach.positions :]
+    def _steer(self, logits: Tensor, samples: Tensor) -> Tensor:
+        """`samples` starts with those of the rows, in order."""
+        count = samples.shape[0]
+        masks = np.empty((count, -(-logits.shape[1] // 32)), np.int32)
+        masks.fill(-1)
+        self._restrict(masks)
+        return self._kernels.steer(
+            logits, samples, self._transfers.move_up(masks), self._biases(count)
+        )
+
+    def _restrict(self, masks: Int32) -> None:
+        firsts = accumulate((len(row.samples) for row in self._rows), initial=0)
+        first_of = dict(zip((row.slot for row in self._rows), firsts, strict=False))
         for rows, *columns, arrival in self._sights:
             arrival.synchronize()
-            for row, tokens, computed, drafts in zip(
-                rows, *(column.tolist() for column in columns), strict=True
-            ):
-                new = max(0, computed + 1 - row.guide.known)  # None in a prefill.
-                row.guide.commit(tokens[:new])
-                verified = tokens[new : new + min(drafts, len(row.samples) - 1)]
-                reaches.append((row, reach := row.guide.fill(masks, verified)))
-                masks = masks[reach.positions :]
-        return reaches
+            seen = zip(rows, *(column.tolist() for column in columns), strict=True)
+            for (guide, slot, samples), tokens, computed, drafts in seen:
+                new = max(0, computed + 1 - guide.known)  # None in a prefill.
+                guide.commit(tokens[:new])
+                verified = tokens[new : new + min(drafts, len(samples) - 1)]
+                for place, problem in guide.restrict(masks[first_of[slot] :], verified):
+                    self.faults[samples[place]] = problem
 
-    def _biases(self, guides: Sequence[Guide]) -> Biases:
-        offsets = np.cumsum([0, *(len(guide.biases) for guide in guides)], dtype=np.int32)
+    def _biases(self, count: int) -> Biases:
+        guides = [row.guide for row in self._rows for _ in row.samples]
+        sizes = [len(guide.biases) for guide in guides] + [0] * (count - len(guides))
         ids = np.concatenate([guide.bias_ids for guide in guides])
         values = np.concatenate([guide.biases for guide in guides])
-        return Biases(*map(self._transfers.move_up, (offsets, ids, values)))
+        columns = int32(accumulate(sizes, initial=0)), ids, values
+        return Biases(*map(self._transfers.move_up, columns))
+
+
+class MixedSampler(SteeredSampler):
+    """The other requests meet the same kernel, on the same type, as in any other step."""
+
+    def __call__(self, logits: Tensor, inputs: StepInputs) -> Tensor:
+        kernels, slots, leads = self._kernels, inputs.sample_slots, inputs.sample_leads
+        at = self._transfers.move_up(int32(n for row in self._rows for n in row.samples))
+        others = slots.index_put((at,), slots.new_zeros(()))  # Slot 0 is greedy, which costs least.
+        token_ids = kernels.sample(logits, self._state, others, leads)
+        token_ids[at] = kernels.sample(self._steer(logits, at), self._state, slots[at], leads[at])
+        return token_ids
 
 
 @dataclass(frozen=True, slots=True)

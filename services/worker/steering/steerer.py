@@ -14,6 +14,7 @@ from outrider.worker.steering.guides import Guide
 from outrider.worker.steering.matchers import AnyText, Matcher
 from outrider.worker.steering.samplers import (
     GuidedRow,
+    MixedSampler,
     PlainSampler,
     Sampler,
     Sight,
@@ -37,7 +38,7 @@ class Steerer:
         self._transfers = transfers
         self._vocab_size = settings.model.vocab_size
         # What the last step accepted, and then this step's drafts.
-        self._window = np.arange(2 * settings.speculation.most + 1, dtype=np.int32)
+        self._window = range(2 * settings.speculation.most + 1)
         self._guides: dict[int, Guide] = {}  # By slot.
 
     def apply(self, plan: Plan) -> None:
@@ -53,19 +54,20 @@ class Steerer:
         """Before the step is queued, so that what it reads arrives before the forward pass."""
         if not self._guides:
             return self.plain
-        counts = layout.sample_counts
-        columns = (column.tolist() for column in (layout.slots, counts, counts.cumsum()))
-        rows = [
-            GuidedRow(self._guides[slot], slot, range(end - count, end))
-            for slot, count, end in zip(*columns, strict=True)
-            if count and slot in self._guides
-        ]
+        rows, others, start = [], False, 0
+        for slot, count in zip(layout.slots.tolist(), layout.sample_counts.tolist(), strict=True):
+            if count and slot in self._guides:
+                rows.append(GuidedRow(self._guides[slot], slot, range(start, start + count)))
+            elif count:
+                others = True
+            start += count
         if not rows:
             return self.plain
-        blind = [row for row in rows if not row.guide.watches]
         watching = [row for row in rows if row.guide.watches]
         sights = [self._look(watching)] if watching else []
-        return SteeredSampler(self.plain, self._transfers, blind, sights)
+        return (MixedSampler if others else SteeredSampler)(
+            self.plain, self._transfers, rows, sights
+        )
 
     @cached_property
     def _any_text(self) -> Matcher:
@@ -80,9 +82,8 @@ class Steerer:
 
     def _look(self, rows: list[GuidedRow]) -> Sight:
         state, transfers = self._state, self._transfers
-        slots = transfers.move_up(int32(row.slot for row in rows))
-        places = int32(row.guide.known for row in rows)[:, None] + self._window
-        columns = transfers.move_up(places.clip(max=state.tokens.shape[1] - 1))
-        seen = state.tokens[slots[:, None], columns], state.computed[slots], state.drafts[slots]
-        tokens, computed, drafts = map(transfers.move_down, seen)
+        slots, last = int32(row.slot for row in rows), state.tokens.shape[1] - 1
+        places = [[min(row.guide.known + n, last) for n in self._window] for row in rows]
+        tokens = transfers.pick(state.tokens, slots[:, None], np.array(places, np.int32))
+        computed, drafts = (transfers.pick(each, slots) for each in (state.computed, state.drafts))
         return Sight(rows, tokens, computed, drafts, transfers.mark())
