@@ -110,8 +110,13 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, encoding, newl
     assert requests_in(path) == clean
 
 
+def test_whole_numbers_may_have_a_point(tmp_path):
+    (request,) = requests_in(write(tmp_path / "in", line("a", max_tokens=12.0, top_p=0.5)))
+    assert json.dumps(request.body) == '{"max_tokens": 12, "top_p": 0.5}'
+
+
 def test_each_bad_line_is_named_and_has_an_id_of_its_own(tmp_path):
-    lines = [b"[]", b"[]", b"[" * 100_000, line("a").encode().replace("ë".encode(), b"\xeb")]
+    lines = [b"[{},", b"[{},", b"[" * 100_000, line("a").encode().replace("ë".encode(), b"\xeb")]
     lines += [
         line("b").replace("POST", "GET").encode(),
         b'{"custom_id": "c", "url": "v1/responses"}',
