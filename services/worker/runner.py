@@ -1,7 +1,7 @@
 """Running a plan: forward, sample, accept and draft, eagerly or as recorded steps.
 
 The target's part and the drafting are recorded apart, so that any length may follow any other.
-So are its forward pass and its sampling, which a step with steered rows does eagerly.
+So are its forward pass and its sampling, so that masks can be built between them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +35,7 @@ from outrider.worker.layout import (
 from outrider.worker.parallel.groups import Ranks
 from outrider.worker.results import Asked, Labels, Launched, Marks
 from outrider.worker.state import Slots
-from outrider.worker.steering.samplers import Rehearsal, Sampler
+from outrider.worker.steering.samplers import Draw, Rehearsal, Sampler
 from outrider.worker.steering.steerer import Steerer
 from outrider.worker.transfers import Transfers
 
@@ -47,7 +47,8 @@ log = structlog.get_logger()
 @dataclass(frozen=True, slots=True)
 class _Replay:
     inputs: Tensor
-    segments: Sequence[Recording[list[Tensor]]]
+    passes: Recording[list[Tensor]]
+    samplings: dict[Draw, Recording[list[Tensor]]]  # What may follow the target's pass.
 
 
 class Runner:
@@ -120,7 +121,7 @@ class Runner:
         if self._recordable and shape not in self._replays:
             packed = self._padding(shape)
             try:
-                self._replays[shape] = _Replay(packed, self._segments(shape, packed))
+                self._replays[shape] = self._record(shape, packed)
             except NotRecordable as error:
                 log.warning("Decode steps run unrecorded, which is slower", reason=str(error))
                 self._recordable = False
@@ -144,7 +145,7 @@ class Runner:
     def rehearse_replays(self) -> None:
         """Runs each recording once on its padding rows, since a graph is uploaded at first use."""
         for replay in self._replays.values():
-            for segment in replay.segments:
+            for segment in (replay.passes, *replay.samplings.values()):
                 segment.replay()
 
     def _padding(self, shape: Shape | DraftShape) -> Tensor:
@@ -155,17 +156,20 @@ class Runner:
         groups = self._ranks.replica.size // self._ranks.attention.size
         return [Peers((tokens,) * groups, recorded) for tokens in shape.pass_tokens]
 
-    def _segments(self, shape: Shape | DraftShape, packed: Tensor) -> list[Recording[list[Tensor]]]:
+    def _record(self, shape: Shape | DraftShape, packed: Tensor) -> _Replay:
         record, peers = self._kernels.record, self._alike(shape, True)
         if isinstance(shape, DraftShape):
             passes = shape.unpack(packed, peers)
-            return [record(lambda: self._draft(passes))]
+            return _Replay(packed, record(lambda: self._draft(passes)), {})
         inputs = shape.unpack(packed)
         forward = record(
             lambda: [self._lodge(self._final(self._forward(inputs, shape, peers[0]), inputs))]
         )
         self._finals.append(final := forward.outputs[0])
-        return [forward, record(lambda: self._sample(final, inputs, [], self._steerer.plain))]
+        plain = self._steerer.plain
+        return _Replay(
+            packed, forward, {plain: record(lambda: self._sample(final, inputs, [], plain))}
+        )
 
     def _lodge(self, final: Tensor) -> Tensor:
         """A recording holds on to its outputs, so it uses a larger one's where it can."""
@@ -176,20 +180,24 @@ class Runner:
         return final
 
     def _replay(self, shape: Shape | DraftShape, packed: Int32) -> _Replay:
-        """Only its first segment."""
         replay = self._replays[shape]
         self._transfers.upload_into(replay.inputs, packed)
-        replay.segments[0].replay()
+        replay.passes.replay()
         return replay
 
     def _replay_target(self, layout: Layout, rows: Labels, sampler: Sampler) -> list[Tensor]:
         replay = self._replay(layout.shape, layout.packed)
-        forward, sampling = replay.segments
-        if sampler.recordable and not rows.scored_ids:
-            sampling.replay()
-            return sampling.outputs
-        inputs = layout.shape.unpack(replay.inputs)
-        return self._sample(forward.outputs[0], inputs, rows.asked(), sampler)
+
+        def sample(draw: Draw) -> list[Tensor]:
+            inputs = layout.shape.unpack(replay.inputs)
+            return self._sample(replay.passes.outputs[0], inputs, rows.asked(), draw)
+
+        if rows.scored_ids or not (staged := sampler.stage(layout.shape.samples)):
+            return sample(sampler)
+        if staged not in replay.samplings:
+            replay.samplings[staged] = self._kernels.record(lambda: sample(staged))
+        replay.samplings[staged].replay()
+        return replay.samplings[staged].outputs
 
     def _run(
         self, plan: Plan, layout: Layout, rows: Labels, sampler: Sampler, peers: Peers
@@ -219,10 +227,10 @@ class Runner:
         return self._kernels.gather(hidden, inputs.sample_tokens)
 
     def _sample(
-        self, final: Tensor, inputs: StepInputs, asked: Sequence[Asked], sampler: Sampler
+        self, final: Tensor, inputs: StepInputs, asked: Sequence[Asked], draw: Draw
     ) -> list[Tensor]:
         logits = self._model.logits(final)
-        token_ids = sampler(logits, inputs)
+        token_ids = draw(logits, inputs)
         scores = self._score(logits, token_ids, inputs.sample_slots, asked)
         accepted = self._kernels.accept(self._state, inputs.slots, inputs.sample_offsets, token_ids)
         return [*accepted, *scores]

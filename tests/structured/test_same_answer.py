@@ -81,6 +81,13 @@ def test_among_others(tiny, flags):
     assert any(plan.header.replay for plan in engine.plans)
 
 
+@pytest.mark.parametrize("flags", ["", f"--speculative-algorithm NGRAM {PINNED} --cuda-graph-bs 3"])
+def test_when_every_row_has_only_masks(tiny, flags):
+    keys = 2, 7
+    answers = Engine(tiny, *flags.split()).run(*(requests()[key] for key in keys))
+    assert answers == [alone(tiny)[key] for key in keys]
+
+
 @pytest.mark.parametrize(
     ("family", "drafter"),
     [("llama", "NGRAM"), ("glm_moe_dsa", "NEXTN"), ("mimo_v2_flash", "NEXTN")],

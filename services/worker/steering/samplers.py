@@ -1,11 +1,12 @@
 """From a step's logits to its tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from outrider.protocol.base import Int32, int32
@@ -15,27 +16,44 @@ from outrider.worker.layout import StepInputs
 from outrider.worker.steering.guides import Guide
 from outrider.worker.transfers import Array, Mark, Transfers
 
+Draw = Callable[[Tensor, StepInputs], Tensor]
+
 
 class Sampler(Protocol):
-    @property
-    def recordable(self) -> bool: ...
+    def stage(self, samples: int) -> Draw | None:
+        """Readies the same draw as one that may be recorded, and gives it. None: there is none."""
 
     @property
     def faults(self) -> Mapping[int, str]:
-        """Once it has been called: the samples that fail their row, if it gets that far."""
+        """Once it is called or staged: the samples that fail their row, if it gets that far."""
 
     def __call__(self, logits: Tensor, inputs: StepInputs) -> Tensor: ...
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class PlainSampler:
     kernels: Kernels
     state: RowState
-    recordable: bool = True
     faults: Mapping[int, str] = field(default_factory=dict)
+
+    def stage(self, samples: int) -> Draw | None:
+        return self
 
     def __call__(self, logits: Tensor, inputs: StepInputs) -> Tensor:
         return self.kernels.sample(logits, self.state, inputs.sample_slots, inputs.sample_leads)
+
+
+class Masking:
+    """A draw under whatever `masks` then holds, in host memory."""
+
+    def __init__(self, plain: PlainSampler, vocab_size: int, samples: int) -> None:
+        self.masks: Int32 = np.empty((samples, -(-vocab_size // 32)), np.int32)
+        self._plain = plain
+        rows, none = torch.arange(samples, dtype=torch.int32), torch.zeros(samples + 1).int()
+        self._inputs = rows, torch.from_numpy(self.masks), Biases(none, none[:0], torch.empty(0))
+
+    def __call__(self, logits: Tensor, inputs: StepInputs) -> Tensor:
+        return self._plain(self._plain.kernels.steer(logits, *self._inputs), inputs)
 
 
 class GuidedRow(NamedTuple):
@@ -60,20 +78,27 @@ class SteeredSampler:
     It is called once the forward pass is queued, so a GPU works while the masks are built.
     """
 
-    recordable = False
-
     def __init__(
         self,
         plain: PlainSampler,
+        maskings: Callable[[int], Masking],
         transfers: Transfers,
         rows: Sequence[GuidedRow],
         sights: Sequence[Sight],
     ) -> None:
         self.faults: dict[int, str] = {}
         self._kernels, self._state = plain.kernels, plain.state
+        self._maskings = maskings
         self._transfers = transfers
         self._rows = rows
         self._sights = sights  # At most one.
+
+    def stage(self, samples: int) -> Draw | None:
+        """A GPU's forward pass hides the cost of an eager draw, and it records only at start-up."""
+        if self._kernels.device.type != "cpu" or any(len(row.guide.biases) for row in self._rows):
+            return None
+        self._restrict((masking := self._maskings(samples)).masks)
+        return masking
 
     def __call__(self, logits: Tensor, inputs: StepInputs) -> Tensor:
         count = logits.shape[0]  # Padding comes last.
@@ -84,13 +109,13 @@ class SteeredSampler:
         """`samples` starts with those of the rows, in order."""
         count = samples.shape[0]
         masks = np.empty((count, -(-logits.shape[1] // 32)), np.int32)
-        masks.fill(-1)
         self._restrict(masks)
         return self._kernels.steer(
             logits, samples, self._transfers.move_up(masks), self._biases(count)
         )
 
     def _restrict(self, masks: Int32) -> None:
+        masks.fill(-1)
         firsts = accumulate((len(row.samples) for row in self._rows), initial=0)
         first_of = dict(zip((row.slot for row in self._rows), firsts, strict=False))
         for rows, *columns, arrival in self._sights:
@@ -115,6 +140,9 @@ class SteeredSampler:
 class MixedSampler(SteeredSampler):
     """The other requests meet the same kernel, on the same type, as in any other step."""
 
+    def stage(self, samples: int) -> Draw | None:
+        return None
+
     def __call__(self, logits: Tensor, inputs: StepInputs) -> Tensor:
         kernels, slots, leads = self._kernels, inputs.sample_slots, inputs.sample_leads
         at = self._transfers.move_up(int32(n for row in self._rows for n in row.samples))
@@ -124,7 +152,6 @@ class MixedSampler(SteeredSampler):
         return token_ids
 
 
-@dataclass(frozen=True, slots=True)
 class Rehearsal(PlainSampler):
     """On padding rows, it also compiles the kernels of steered rows, and takes their memory."""
 
@@ -133,5 +160,5 @@ class Rehearsal(PlainSampler):
         biases = Biases(zeros.new_zeros(count + 1), zeros, zeros.float())
         steered = self.kernels.steer(logits, zeros, zeros.new_ones(count, -(-vocab // 32)), biases)
         self.kernels.score_tokens(logits, zeros, zeros.new_zeros(count, MAX_SCORED_IDS))
-        PlainSampler.__call__(self, steered, inputs)
-        return PlainSampler.__call__(self, logits, inputs)
+        super().__call__(steered, inputs)
+        return super().__call__(logits, inputs)

@@ -1,6 +1,6 @@
 """The steered requests in their slots, and the sampler that each step needs for them."""
 
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from outrider.worker.steering.guides import Guide
 from outrider.worker.steering.matchers import AnyText, Matcher
 from outrider.worker.steering.samplers import (
     GuidedRow,
+    Masking,
     MixedSampler,
     PlainSampler,
     Sampler,
@@ -37,6 +38,7 @@ class Steerer:
         self._state = state
         self._transfers = transfers
         self._vocab_size = settings.model.vocab_size
+        self._maskings = cache(partial(Masking, self.plain, self._vocab_size))  # By size.
         # What the last step accepted, and then this step's drafts.
         self._window = range(2 * settings.speculation.most + 1)
         self._guides: dict[int, Guide] = {}  # By slot.
@@ -66,7 +68,7 @@ class Steerer:
         watching = [row for row in rows if row.guide.watches]
         sights = [self._look(watching)] if watching else []
         return (MixedSampler if others else SteeredSampler)(
-            self.plain, self._transfers, rows, sights
+            self.plain, self._maskings, self._transfers, rows, sights
         )
 
     @cached_property
