@@ -48,7 +48,7 @@ class Run(NamedTuple):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags are the server's.")
     parser.add_argument("model")
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=16)
     args, flags = parser.parse_known_args()
     with background_server([args.model, *flags]) as server:
         titles = "tok/s", "with schema", "cost", "CPU ms/token", "with schema", "cost"
