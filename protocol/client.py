@@ -21,6 +21,10 @@ class Unanswered(ProtocolError):
     """Nobody is there yet, or the listener has left without a word. It is worth trying again."""
 
 
+class Taken(ProtocolError):
+    """Another has the rank, or the listener has yet to notice that an earlier link was lost."""
+
+
 class _Link:
     def __init__(self, context: Context, endpoint: Endpoint) -> None:
         self.socket, self.events = sockets.open_socket(context, zmq.DEALER)
@@ -48,10 +52,7 @@ class _Link:
         both = self.socket, self.events
         while self.socket not in wait_for_any(both, deadline - time.monotonic()):
             if time.monotonic() >= deadline:
-                raise Unanswered(
-                    f"{self.address} did not answer within {patience_s:g} s (--dist-timeout): "
-                    "is node 0 running, with the same --dist-init-addr and --cluster-key?"
-                )
+                raise Unanswered(f"{self.address} did not answer within {patience_s:g} s")
             event = parse_monitor_message(self.events.recv_multipart())["event"]
             failures += bool(event & sockets.HANDSHAKE_FAILED)
             # ZeroMQ does not try again after a fault that it can name.
@@ -60,7 +61,8 @@ class _Link:
             if not failures and not readable(self.socket):
                 raise Unanswered(f"{self.address} closed the link without an answer")
         if isinstance(answer := self.receive(), Refused):
-            raise ProtocolError(f"{refusal}: {answer.reason}")
+            kind = Taken if answer.reason.endswith(sockets.TAKEN) else ProtocolError
+            raise kind(f"{refusal}: {answer.reason}")
         while failures and readable(self.events):
             self.events.recv_multipart()
         return answer
@@ -102,11 +104,6 @@ class Client(_Link):
         if not self.has_message():
             raise ProtocolError(self.loss)
         return self.receive()
-
-    def wait_until_lost(self) -> str:
-        """Returns a line that says so. Another thread may call it, while this one uses the link."""
-        self.events.recv_multipart()
-        return self.loss
 
     def is_lost(self) -> bool:
         return readable(self.events)

@@ -5,11 +5,13 @@ Both ends derive the same key pair from that secret, and each accepts only its p
 
 import hashlib
 from dataclasses import dataclass
+from functools import cache
 
 import zmq
 from zmq.utils import z85
 
 
+@cache
 def _key_pair(secret: str) -> tuple[bytes, bytes]:
     seed = hashlib.pbkdf2_hmac("sha256", secret.encode(errors="replace"), b"outrider", 100_000)
     private: bytes = z85.encode(seed)
@@ -26,11 +28,16 @@ class _OnlyKey:
 
 def secure_listener(socket: zmq.Socket[bytes], secret: str) -> None:
     """It holds for the addresses that the socket binds from now on."""
-    from zmq.auth.thread import ThreadAuthenticator  # Only now, since it brings in asyncio.
-
     socket.curve_publickey, socket.curve_secretkey = public, _ = _key_pair(secret)
     socket.curve_server = True
-    guard = ThreadAuthenticator(socket.context)
+    _guard(socket.context, public)
+
+
+@cache  # A context has room for one.
+def _guard(context: "zmq.Context[zmq.Socket[bytes]]", public: bytes) -> None:
+    from zmq.auth.thread import ThreadAuthenticator  # Only now, since it brings in asyncio.
+
+    guard = ThreadAuthenticator(context)
     guard.start()
     guard.configure_curve_callback("*", _OnlyKey(public))
 

@@ -14,6 +14,10 @@ from outrider.protocol.control import Briefing, Enquiry, Hello, Process, Refused
 from outrider.protocol.settings import Endpoint, differences
 from outrider.protocol.sockets import Context, readable, wait_for_any
 
+PARTING_MS = 500
+REBINDING_S = 5  # ZeroMQ closes a listener in the background.
+DROPS_LOGGED = 10  # And then ever fewer.
+
 log = structlog.get_logger()
 
 Enquiries = Callable[[Enquiry], Sequence[Briefing | Refused]]  # With no answer, it is asked again.
@@ -35,10 +39,9 @@ class Server:
         enquiries: Enquiries = no_enquiries,
     ) -> None:
         """Endpoints without a key come first."""
-        self.socket, self.events = sockets.open_socket(context, zmq.ROUTER)
-        self.socket.router_mandatory = True  # Wait or raise, rather than drop silently.
-        for endpoint in endpoints:
-            self._bind(endpoint)
+        self._context = context
+        self._endpoints = endpoints
+        self._open(patience_s=0)
         self.dropped = 0
         self.departed: list[Process] = []
         self._roles = roles
@@ -60,6 +63,19 @@ class Server:
 
     def close(self) -> None:
         sockets.close_socket(self.socket, self.events)
+
+    def drop_links(self) -> None:
+        """After what has been sent. None of these peers counts as departed."""
+        self.socket.linger = PARTING_MS
+        self.close()
+        self._peers, self._routes, self._by_descriptor, self.departed = {}, {}, {}, []
+        self._open(REBINDING_S)
+
+    def drop(self, reason: str) -> None:
+        """Counts a message that makes no sense."""
+        self.dropped += 1
+        if self.dropped <= DROPS_LOGGED or self.dropped.bit_count() == 1:
+            log.warning("Dropped a message", reason=reason[:300], dropped=self.dropped)
 
     def has(self, role: Role, rank: int) -> bool:
         return (role, rank) in self._routes
@@ -95,10 +111,9 @@ class Server:
             except VersionMismatch as error:
                 self._refuse(route, str(error))
             except ProtocolError as error:
-                self.dropped += 1
-                log.warning("Dropped a message", reason=str(error), dropped=self.dropped)
+                self.drop(str(error))
             else:
-                if route in self._peers:
+                if route in self._peers and not isinstance(message, Enquiry):
                     yield self._peers[route], message
 
     def note_events(self) -> None:
@@ -113,15 +128,25 @@ class Server:
                 vague = ", or it gave up waiting" * (not event["event"] & sockets.REJECTED)
                 log.warning("Refused a peer", reason=sockets.WRONG_KEY + vague)
 
-    def _bind(self, endpoint: Endpoint) -> None:
+    def _open(self, patience_s: float) -> None:
+        self.socket, self.events = sockets.open_socket(self._context, zmq.ROUTER)
+        self.socket.router_mandatory = True  # Wait or raise, rather than drop silently.
+        for endpoint in self._endpoints:
+            self._bind(endpoint, time.monotonic() + patience_s)
+
+    def _bind(self, endpoint: Endpoint, deadline: float) -> None:
         sockets.prepare(self.socket, endpoint.address)
         if endpoint.key:
             curve.secure_listener(self.socket, endpoint.key)
-        try:
-            self.socket.bind(endpoint.address)
-        except zmq.ZMQError as error:
-            reason = zmq.strerror(error.errno or 0)
-            raise ProtocolError(f"cannot listen on {endpoint.address}: {reason}") from None
+        while True:
+            try:
+                self.socket.bind(endpoint.address)
+                return
+            except zmq.ZMQError as error:
+                if time.monotonic() >= deadline:
+                    reason = zmq.strerror(error.errno or 0)
+                    raise ProtocolError(f"cannot listen on {endpoint.address}: {reason}") from None
+            time.sleep(0.005)
 
     def _greet(self, route: bytes, hello: Hello, descriptor: int) -> None:
         self.note_events()  # The peer that it replaces may have departed just now.
@@ -130,7 +155,7 @@ class Server:
         if peer.role not in self._roles:
             problems.append(f"a {peer.role} does not connect here")
         if (peer.role, peer.rank) in self._routes or route in self._peers:
-            problems.append(f"rank {peer.rank} is connected already: is a --node-rank repeated?")
+            problems.append(f"rank {peer.rank} {sockets.TAKEN}")
         if problems:
             self._refuse(route, "; ".join(problems), role=peer.role, rank=peer.rank)
         elif self._send(route, encode(Welcome())):

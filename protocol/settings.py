@@ -123,6 +123,12 @@ class Settings(Struct, frozen=True):
     detokenizer_worker_num: int
     detokenizer_port: int  # 0 picks a free one.
     health_check_timeout: float
+    watchdog_timeout: float
+    recovery_timeout: float
+    shutdown_timeout: float
+    max_restarts: int
+    crash_dump_folder: str
+    crash_dump_prompts: bool
 
     device: Device
     base_gpu_id: int

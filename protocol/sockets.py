@@ -16,6 +16,7 @@ SILENT_HOST_MS = 30_000  # After which a TCP link counts as lost.
 
 REJECTED = zmq.Event.HANDSHAKE_FAILED_PROTOCOL | zmq.Event.HANDSHAKE_FAILED_AUTH
 HANDSHAKE_FAILED = REJECTED | zmq.Event.HANDSHAKE_FAILED_NO_DETAIL
+TAKEN = "is connected already: is a --node-rank repeated?"
 WRONG_KEY = "--cluster-key differs, or it is not Outrider"
 
 Socket = zmq.Socket[bytes]

@@ -8,6 +8,8 @@ from outrider.protocol.control import Process
 
 BEAT_S = 1.0
 RECENT_REQUESTS = 50
+# Rows of `Counts`. The first two go on with a role and a cause.
+RESTARTS, EPOCHS, DROPPED = "restarts", "epochs", "dropped"
 
 # Named rows of numbers. Two such tables are summed entry by entry.
 Counts = dict[str, list[float]]
@@ -31,6 +33,7 @@ class Query(Tagged, frozen=True):
     """Ask for a `Status`, which reflects every message sent before this one."""
 
     ticket: Count
+    probe: bool  # A replica that has long been idle first takes a step of padding.
 
 
 class QueryRecent(Tagged, frozen=True):
@@ -90,6 +93,7 @@ class GroupStatus(Record, frozen=True):
 
 class Status(Tagged, frozen=True):
     ticket: Count
+    run: Count  # Tells this scheduler process from its predecessors.
     epoch: Count
     paused: bool
     processes: tuple[ProcessStatus, ...]

@@ -35,6 +35,7 @@ class Header(Record, frozen=True):
     draft_k: Count  # Tokens drafted for the next step; 0 without speculation.
     padded_rows: Count  # This group's rows, padding included.
     replay: bool  # Run the recorded step of `padded_rows`, rather than operation by operation.
+    probe: bool  # It has only padding, and shows that the ranks can still take a step.
     passes: tuple[Pass, ...]  # The target's pass, then one for each draft position.
     trace: TraceContext
 

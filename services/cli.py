@@ -20,6 +20,8 @@ usage: outrider COMMAND [FLAG ...]
   bench        measure an OpenAI-compatible server
   compare      compare two servers' tokens, logprobs and speed
   selftest     check and time the kernels on this machine
+  replay       find the first bad step in a flight recording
+  simulate     test the scheduler's core under random schedules and faults
 
 outrider COMMAND --help lists a command's flags; outrider --version prints the version."""
 
@@ -77,6 +79,14 @@ def _run(words: Sequence[str]) -> None:
             from outrider.selftest.command import selftest
 
             selftest(rest)
+        case ["replay", *rest]:
+            from outrider.scheduler.recording.command import replay
+
+            replay(rest)
+        case ["simulate", *rest]:
+            from outrider.scheduler.simulator.command import simulate_many
+
+            simulate_many(rest)
         case ["--version"]:
             print(f"outrider {__version__}")
         case [] | ["--help" | "-h"]:

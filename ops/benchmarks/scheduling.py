@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,10 @@ from outrider.protocol.scores import Scores
 from outrider.protocol.settings import Settings
 from outrider.protocol.steps import Plan, Result
 from outrider.scheduler.core import Core
+from outrider.scheduler.epochs import Epoch
 from outrider.scheduler.limits import Limits
-from outrider.scheduler.service import Scheduler
+from outrider.scheduler.recording.dumps import Dumps
+from outrider.scheduler.recording.recorder import Recorder
 from outrider.selftest.checkpoints import REAL, write_description
 
 ROWS = 128  # In each group.
@@ -42,7 +45,7 @@ class Wire:
     """What the scheduler sees of its peers and its socket."""
 
     def __init__(self) -> None:
-        self.server = self
+        self.server, self.has_served = self, False
         self.arrived: list[bytes] = []
         self.sent: list[tuple[Role, int, bytes]] = []
 
@@ -106,7 +109,8 @@ def step_times(settings: Settings, steps: int, turnover: bool) -> list[float]:
     )
     core, wire = Core(Limits.of(settings, capacity), epoch=1), Wire()
     peers: Any = wire
-    scheduler = Scheduler(settings, peers, core)
+    context: Any = SimpleNamespace(settings=settings)
+    scheduler = Epoch(context, peers, Recorder(core), Dumps(settings))
     workers = [InstantWorker(group) for group in range(groups)]
     results: list[bytes] = []
     keys, times, full_at = 0, list[float](), steps

@@ -15,6 +15,10 @@ def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # Unlike pathlib's, it leaves an unknown user alone.
 
 
+def own_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or user_path("~/.cache"), "outrider")
+
+
 def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()

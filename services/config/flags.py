@@ -173,6 +173,25 @@ HEALTH_PORT = Flag(
     "none",
     "A port on `--host` whose `/health` covers just the processes that this command starts.",
 )
+WATCHDOG_TIMEOUT = Flag(
+    "--watchdog-timeout",
+    values.positive,
+    "`VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS`, or 300",
+    "Seconds on one step, after which the workers are restarted.",
+)
+RECOVERY_TIMEOUT = Flag(
+    "--recovery-timeout", values.positive, "1800", "Seconds that requests wait for a restart."
+)
+MAX_RESTARTS = Flag(
+    "--max-restarts", integer(0), "5", "Quick restarts of one service in a row; then it exits."
+)
+SHUTDOWN_TIMEOUT = Flag(
+    "--shutdown-timeout", integer(0), "25", "Seconds that requests get to finish after SIGTERM."
+)
+DUMP_FOLDER = Flag(
+    "--crash-dump-folder", text, "`~/.cache/outrider/crash-dumps`", "For the flight recorder."
+)
+DUMP_PROMPTS = switch("--crash-dump-prompts", "Its files hold users' tokens and text too.")
 HEALTH_TIMEOUT = Flag(
     "--health-check-timeout",
     integer(3, 86400),
@@ -548,6 +567,10 @@ SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
         CLIENT_AUTHORITIES,
     ),
     "Services": (TOKENIZERS, DETOKENIZERS, DETOKENIZER_PORT, HEALTH_PORT, HEALTH_TIMEOUT),
+    "Faults": (
+        WATCHDOG_TIMEOUT, RECOVERY_TIMEOUT, MAX_RESTARTS, SHUTDOWN_TIMEOUT, DUMP_FOLDER,
+        DUMP_PROMPTS,
+    ),
     "Kernels": (
         DEVICE, BASE_GPU_ID, KERNEL_BACKEND, DETERMINISTIC, CPU_THREADS, DISABLE_GRAPHS,
         GRAPH_MAX_SIZE, GRAPH_SIZES,

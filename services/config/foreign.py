@@ -93,7 +93,6 @@ REFUSED: Mapping[str, str] = {
     "there is one key, --api-key, for every route": "--admin-api-key",
     "llguidance is always used, and --reasoning-parser names the reasoning's markup": """
         --structured-outputs-config""",
-    "a stalled step is reported by /health, not restarted": "--watchdog-timeout",
     "choose the GPU with --base-gpu-id or CUDA_VISIBLE_DEVICES": "--device-ids",
     "a prompt that is too long is refused, never cut": "--allow-auto-truncate",
     "the tokenizer is always loaded; token ids are accepted as prompts": "--skip-tokenizer-init",

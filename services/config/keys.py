@@ -8,7 +8,7 @@ from pathlib import Path
 
 import structlog
 
-from outrider.checkpoint.files import read_text, user_path
+from outrider.checkpoint.files import own_cache, read_text, user_path
 from outrider.config import flags
 from outrider.config.arguments import Arguments
 from outrider.errors import UserError
@@ -36,8 +36,7 @@ def cluster_key(args: Arguments) -> str:
 
 def own_key() -> str:
     """For one user's services on one host."""
-    cache = os.environ.get("XDG_CACHE_HOME") or user_path("~/.cache")
-    return key_in(Path(cache, "outrider", "cluster-key"))
+    return key_in(own_cache() / "cluster-key")
 
 
 def key_in(path: Path) -> str:

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import msgspec
 
-from outrider.checkpoint.files import user_path
+from outrider.checkpoint.files import own_cache, user_path
 from outrider.config import flags, foreign
 from outrider.config.arguments import Arguments, with_variable
 from outrider.config.flags import Flag
@@ -23,9 +23,11 @@ from outrider.protocol.control import Offer, Role
 from outrider.protocol.settings import LogLevel, Settings
 
 TIMEOUT_VARIABLE = "SGLANG_HEALTH_CHECK_TIMEOUT"
+WATCHDOG_VARIABLE = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
 _EVERY_ROLE: tuple[Flag[Any], ...] = (
     *LINK_FLAGS, flags.DIST_TIMEOUT, flags.HOST, flags.HEALTH_PORT, flags.HEALTH_TIMEOUT,
-    flags.CONFIG, flags.LOG_LEVEL,
+    flags.CONFIG, flags.LOG_LEVEL, flags.WATCHDOG_TIMEOUT, flags.MAX_RESTARTS,
+    flags.SHUTDOWN_TIMEOUT,
 )  # fmt: skip
 _OWN: Mapping[Role, tuple[Flag[Any], ...]] = {
     Role.TOKENIZER: (
@@ -33,9 +35,11 @@ _OWN: Mapping[Role, tuple[Flag[Any], ...]] = {
         flags.TOKENIZERS, flags.LOG_REQUESTS, flags.METRICS_PREFIX, flags.ENABLE_TRACE,
         flags.OTLP_ENDPOINT, flags.OTLP_SERVICE_NAME, flags.TRACE_SAMPLE_RATIO, flags.TRACE_PROMPTS,
         flags.UDS, flags.ALLOWED_ORIGINS, flags.LOW_PRIORITY_FIRST, flags.CERTIFICATE,
-        flags.PRIVATE_KEY, flags.KEY_PASSWORD, flags.CLIENT_AUTHORITIES,
+        flags.PRIVATE_KEY, flags.KEY_PASSWORD, flags.CLIENT_AUTHORITIES, flags.RECOVERY_TIMEOUT,
     ),
-    Role.SCHEDULER: (flags.DECODE_LOG_INTERVAL, flags.CHECK_INVARIANTS),
+    Role.SCHEDULER: (
+        flags.DECODE_LOG_INTERVAL, flags.CHECK_INVARIANTS, flags.DUMP_FOLDER, flags.DUMP_PROMPTS,
+    ),
     Role.DETOKENIZER: (flags.STREAM_INTERVAL, flags.DETOKENIZERS, flags.DETOKENIZER_PORT),
     Role.WORKER: (flags.PROFILE_DIR, flags.NODE_RANK, flags.BASE_GPU_ID, flags.CPU_THREADS),
 }  # fmt: skip
@@ -55,6 +59,7 @@ def log_level(args: Arguments) -> LogLevel:
 def service_fields(args: Arguments) -> dict[str, Any]:
     """The fields of `Settings` that depend on neither the model nor the device."""
     profiles = os.environ.get("SGLANG_TORCH_PROFILER_DIR", "").strip() or tempfile.gettempdir()
+    dumps = args.get(flags.DUMP_FOLDER, str(own_cache() / "crash-dumps"))
     return {
         "host": args.get(flags.HOST, "127.0.0.1"),
         "port": args.get(flags.PORT, 30000),
@@ -72,6 +77,12 @@ def service_fields(args: Arguments) -> dict[str, Any]:
         "health_check_timeout": float(
             with_variable(args, flags.HEALTH_TIMEOUT, TIMEOUT_VARIABLE, 20)
         ),
+        "watchdog_timeout": with_variable(args, flags.WATCHDOG_TIMEOUT, WATCHDOG_VARIABLE, 300.0),
+        "recovery_timeout": args.get(flags.RECOVERY_TIMEOUT, 1800.0),
+        "shutdown_timeout": float(args.get(flags.SHUTDOWN_TIMEOUT, 25)),
+        "max_restarts": args.get(flags.MAX_RESTARTS, 5),
+        "crash_dump_folder": str(user_path(dumps).absolute()),
+        "crash_dump_prompts": args.get(flags.DUMP_PROMPTS, False),
         "dist_timeout": args.get(flags.DIST_TIMEOUT, 600.0),
         "check_invariants": args.get(flags.CHECK_INVARIANTS, False),
         "log_level": log_level(args),

@@ -15,6 +15,7 @@ from outrider.protocol.outputs import (
     Admitted,
     Closed,
     Delta,
+    Failed,
     Logprob,
     Notice,
     Opened,
@@ -65,7 +66,7 @@ class Detokenizer:
                 stages = *output.timeline.stages(output.admitted, tokens.sent_us), own
                 deltas[output.opened.origin].append(self.outputs.pop(key).take(stages))
                 log.debug("Request finished", **request_ids(output.opened.rid, output.opened.trace))
-                if isinstance(output.state, StoppedByString):  # The scheduler sees other ends.
+                if isinstance(output.state, StoppedByString | Failed):  # It sees other ends.
                     stops.append(Stop(key))
             elif output.unsent_tokens >= self._stream_interval:
                 deltas[output.opened.origin].append(output.take(()))
@@ -107,9 +108,13 @@ class Detokenizer:
                 output.drafted += drafted
                 output.accepted += accepted
                 output.timeline.sample(tokens.steps[0], count, drafted, accepted)
-                for i in range(start, end):
-                    entry = logprobs[i : i + 1] if output.rules.logprobs else ()
-                    output.add(token_ids[i], entry, i - start < accepted)
+                try:
+                    for i in range(start, end):
+                        entry = logprobs[i : i + 1] if output.rules.logprobs else ()
+                        output.add(token_ids[i], entry, i - start < accepted)
+                except Exception:  # It would end the next detokenizer as well.
+                    log.exception("Detokenizing failed", rid=output.opened.rid)
+                    output.state = Failed("the output could not be turned into text", 500)
 
 
 def _logprobs(scores: Scores) -> list[Logprob]:

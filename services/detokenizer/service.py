@@ -7,6 +7,7 @@ import zmq
 
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.detokenizer.core import Detokenizer
+from outrider.launch.connecting import connect
 from outrider.launch.contract import ServiceContext
 from outrider.protocol.client import Client
 from outrider.protocol.codec import ProtocolError
@@ -15,32 +16,49 @@ from outrider.protocol.outputs import Tokens
 from outrider.protocol.server import Server
 from outrider.protocol.settings import Endpoint
 from outrider.protocol.sockets import host_towards, tcp_address, wait_for_any
-from outrider.protocol.status import BEAT_S
+from outrider.protocol.status import BEAT_S, DROPPED, Tally
 
 
 def run(context: ServiceContext) -> None:
     settings, sockets = context.settings, zmq.Context()
     vocabulary = Vocabulary(Path(settings.tokenizer_folder))
-    core = Detokenizer(vocabulary, settings.stream_interval)
     agreed = settings.agreed() | vocabulary.agreed
     tokenizers = Server(sockets, [_own_endpoint(context)], {Role.TOKENIZER}, agreed)
-    scheduler = context.connect(sockets)
-    scheduler.send(Listening(tokenizers.address))
-    context.follow(scheduler)
+    scheduler = connect(context, sockets, again=False)
     context.started()
-    while True:
+    while not _serve(
+        context, Detokenizer(vocabulary, settings.stream_interval), scheduler, tokenizers
+    ):
+        scheduler.close()
+        with context.pulse.kept():
+            scheduler = connect(context, sockets, again=True)
+
+
+def _serve(
+    context: ServiceContext, core: Detokenizer, scheduler: Client, tokenizers: Server
+) -> bool:
+    """For one epoch. True if it has drained instead."""
+    scheduler.send(Listening(tokenizers.address))
+    sockets = scheduler.socket, scheduler.events, tokenizers.socket, tokenizers.events
+    while core.outputs or not context.draining.is_set():
         for beat in context.pulse.due():
             scheduler.send(beat)
-        ready = wait_for_any([scheduler.socket, tokenizers.socket, tokenizers.events], BEAT_S)
+        ready = wait_for_any(sockets, BEAT_S)
         if scheduler.socket in ready:
             _pass_on(core, scheduler, tokenizers)
+        elif scheduler.events in ready:
+            return context.draining.is_set()
         if tokenizers.events in ready:
             tokenizers.note_events()
             tokenizers.departed.clear()  # The scheduler ends their requests.
         if tokenizers.socket in ready:
+            before = tokenizers.dropped
             for _, greeting in tokenizers.pending():
                 if not isinstance(greeting, Hello):
-                    raise ProtocolError(f"a tokenizer sent {type(greeting).__name__}")
+                    tokenizers.drop(f"a tokenizer sent {type(greeting).__name__}")
+            if tokenizers.dropped > before:
+                scheduler.send(Tally({DROPPED: [tokenizers.dropped - before]}, ()))
+    return True
 
 
 def _own_endpoint(context: ServiceContext) -> Endpoint:

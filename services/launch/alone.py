@@ -21,6 +21,7 @@ from outrider.config.notices import service_notices
 from outrider.config.roles import adopt, for_role, shared_flags
 from outrider.errors import UserError
 from outrider.launch.command_line import read_command_line
+from outrider.launch.connecting import ATTEMPT_S
 from outrider.launch.launcher import Launcher
 from outrider.launch.settling import settle, with_tokenizer
 from outrider.protocol import VERSION
@@ -31,7 +32,6 @@ from outrider.protocol.server import Server
 from outrider.protocol.settings import Endpoint
 from outrider.protocol.sockets import tcp_address
 
-ATTEMPT_S = 5  # Then the name is looked up again, since a restarted container may have moved.
 PAUSE_S = 0.25
 REMINDER_S = 30
 
@@ -62,7 +62,7 @@ def _run_workers(
     offer = Offer(msgspec.json.encode(settings), shared_flags(args))
     endpoint, _ = meeting.ask(Enquiry(VERSION, Role.WORKER, 0, (offer,)))
     ranks = launchers(args).ranks(settings.topology.ranks)
-    launcher.run(settings, offer.flags, (endpoint,), {Role.WORKER: ranks})
+    launcher.run(settings, offer.flags, (endpoint,), {Role.WORKER: ranks}, meeting.host)
 
 
 def _run_front(launcher: Launcher, role: Role, args: Arguments, meeting: "_Meeting") -> NoReturn:
@@ -73,14 +73,14 @@ def _run_front(launcher: Launcher, role: Role, args: Arguments, meeting: "_Meeti
         launcher.take_http_port()
     endpoint, briefing = meeting.ask(Enquiry(VERSION, role, count, ()))
     settings = with_tokenizer(adopt(briefing.offer, args, __version__))
-    launcher.run(settings, briefing.offer.flags, (endpoint,), {role: briefing.ranks})
+    launcher.run(settings, briefing.offer.flags, (endpoint,), {role: briefing.ranks}, meeting.host)
 
 
 class _Meeting:
     """It waits for ever unless told otherwise, since a worker may be downloading for hours."""
 
     def __init__(self, args: Arguments) -> None:
-        self._host, self._port, self._key = scheduler_link(args)
+        self.host, self._port, self._key = scheduler_link(args)
         self._patience_s = args.get(flags.DIST_TIMEOUT, math.inf)
         self._sockets = zmq.Context()
 
@@ -101,7 +101,7 @@ class _Meeting:
 
     def ask(self, enquiry: Enquiry) -> tuple[Endpoint, Briefing]:
         also = " and a worker" * (enquiry.role is not Role.WORKER)
-        attempts = self._attempts(f"the scheduler at {self._host}:{self._port}{also}")
+        attempts = self._attempts(f"the scheduler at {self.host}:{self._port}{also}")
         while True:
             with suppress(UnknownHost, Unanswered):
                 seconds, endpoint = next(attempts), self._endpoint()
@@ -109,7 +109,7 @@ class _Meeting:
             time.sleep(PAUSE_S)
 
     def _endpoint(self) -> Endpoint:
-        return Endpoint(tcp_address(str(ip_of(self._host)), self._port), self._key)
+        return Endpoint(tcp_address(str(ip_of(self.host)), self._port), self._key)
 
     def _attempts(self, awaited: str) -> Iterator[float]:
         """How long each may take. It raises when time is up."""

@@ -21,8 +21,10 @@ import structlog
 from outrider import logs
 from outrider.errors import UserError
 from outrider.launch.contract import (
+    DRAIN,
     Alive,
     Assignment,
+    Drained,
     Exited,
     Report,
     ServiceContext,
@@ -31,6 +33,7 @@ from outrider.launch.contract import (
 )
 from outrider.launch.pulse import Pulse
 from outrider.lazy_memory import trim_heap
+from outrider.protocol.client import Unanswered
 from outrider.protocol.codec import ProtocolError
 from outrider.protocol.control import Role
 from outrider.protocol.sockets import this_process
@@ -68,7 +71,8 @@ def _serve(module: str, lifeline: socket.socket) -> NoReturn:
         job = msgspec.json.decode(lifeline.makefile("rb").readline(), type=Assignment)
     except (OSError, msgspec.DecodeError):  # The launcher has gone already.
         os._exit(1)
-    threading.Thread(target=_follow_launcher, args=(lifeline, job.run_folder), daemon=True).start()
+    following = lifeline, job.run_folder, (draining := threading.Event())
+    threading.Thread(target=_follow_launcher, args=following, daemon=True).start()
     level, topology = job.launch.settings.log_level, job.launch.settings.topology
     has_peers = job.role is Role.WORKER and topology.ranks > 1
     if has_peers and topology.local_rank(job.rank) and level != "debug":
@@ -79,22 +83,23 @@ def _serve(module: str, lifeline: socket.socket) -> NoReturn:
         gc.freeze()  # What start-up built stays, so later collections need not walk it.
         gc.enable()
         trim_heap()
-        _report(lifeline, Started())
+        _report(lifeline, Started(os.getpid()))
 
-    def fail(reason: str) -> NoReturn:
-        _report(lifeline, Stopped(reason))
+    def fail(reason: str, final: bool = False) -> NoReturn:
+        _report(lifeline, Stopped(reason, final))
         os._exit(1)
 
     pulse = Pulse(lambda: _report(lifeline, Alive(), socket.MSG_DONTWAIT))
-    place = this_process(job.role, job.rank), job.launch, pulse
+    place = this_process(job.role, job.rank), job.launch, job.restarts, pulse, draining
     try:
         importlib.import_module(module).run(ServiceContext(*place, started, fail))
     except (UserError, ProtocolError) as error:
-        fail(str(error))
+        fail(str(error), final=isinstance(error, Unanswered))
     except Exception as error:
         time.sleep(PEER_GRACE_S * has_peers)
         structlog.get_logger().exception("The service failed")
         fail(f"{job.name} failed: {type(error).__name__}: {error}")
+    _report(lifeline, Drained())
     os._exit(0)
 
 
@@ -103,9 +108,10 @@ def _report(lifeline: socket.socket, message: Report, flags: int = 0) -> None:
         lifeline.sendall(msgspec.json.encode(message) + b"\n", flags)
 
 
-def _follow_launcher(lifeline: socket.socket, run_folder: str) -> None:
+def _follow_launcher(lifeline: socket.socket, run_folder: str, draining: threading.Event) -> None:
     with suppress(OSError):
-        lifeline.recv(1)
+        while lifeline.recv(1) == DRAIN:
+            draining.set()
     shutil.rmtree(run_folder, ignore_errors=True)
     os._exit(1)
 

@@ -12,10 +12,10 @@ from msgspec import Struct
 
 from outrider.config.tls import Plain, Tls
 from outrider.launch.pulse import Pulse
-from outrider.protocol.client import Client
 from outrider.protocol.control import Process, Role
 from outrider.protocol.settings import Endpoint, Settings
-from outrider.protocol.sockets import Context
+
+DRAIN = b"d"  # All that a launcher says after the assignment.
 
 
 class Launch(Struct, frozen=True):
@@ -23,6 +23,7 @@ class Launch(Struct, frozen=True):
 
     settings: Settings
     scheduler: tuple[Endpoint, ...]  # It listens on each; others use the first.
+    scheduler_name: str  # For a service that starts alone: looked up at each attempt. Else empty.
     flags: dict[str, str]  # As in an `Offer`.
     listeners: tuple[int, ...]  # Descriptors of HTTP sockets, which tokenizers inherit.
     api_key: str  # Empty for none. Unlike `Settings`, it is never shown.
@@ -38,6 +39,7 @@ class Assignment(Struct, frozen=True):
     rank: int
     launch: Launch
     run_folder: str  # Holds the sockets; whoever outlives the others removes it.
+    restarts: int
 
     @property
     def name(self) -> str:
@@ -47,15 +49,20 @@ class Assignment(Struct, frozen=True):
 
 
 class Started(Struct, frozen=True, tag=True):
-    pass
+    pid: int
 
 
 class Alive(Struct, frozen=True, tag=True):
     pass
 
 
+class Drained(Struct, frozen=True, tag=True):
+    """It was sent `DRAIN`, has finished its work, and exits."""
+
+
 class Stopped(Struct, frozen=True, tag=True):
     reason: str
+    final: bool = False  # Starting it again would not help.
 
 
 class Exited(Struct, frozen=True, tag=True):
@@ -65,7 +72,7 @@ class Exited(Struct, frozen=True, tag=True):
     code: int  # A signal's number is negative.
 
 
-Report = Started | Alive | Stopped | Exited
+Report = Started | Alive | Drained | Stopped | Exited
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +81,9 @@ class ServiceContext:
 
     process: Process
     launch: Launch
+    restarts: int
     pulse: Pulse
+    draining: threading.Event  # Then `run` returns as soon as it has nothing to do.
     started: Callable[[], None]  # To call once the service can do its work.
     fail: Callable[[str], NoReturn]  # Ends the process with that reason, from any thread.
 
@@ -85,14 +94,3 @@ class ServiceContext:
     @property
     def scheduler(self) -> tuple[Endpoint, ...]:
         return self.launch.scheduler
-
-    def connect(self, sockets: Context) -> Client:
-        greeting = self.process, self.settings.agreed(), self.settings.dist_timeout
-        return Client(sockets, self.scheduler[0], *greeting)
-
-    def follow(self, scheduler: Client) -> None:
-        """A service of another launcher has only its link to learn that the scheduler has ended."""
-        if self.scheduler[0].is_tcp:
-            threading.Thread(
-                target=lambda: self.fail(scheduler.wait_until_lost()), daemon=True
-            ).start()

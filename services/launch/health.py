@@ -31,8 +31,8 @@ def answer(host: str, port: int, ailment: Callable[[], str]) -> None:
         timeout = PATIENCE_S
 
         def do_GET(self) -> None:
-            known = urlsplit(self.path).path in ("/health", "/ready")
-            reason = ailment() if known else "only /health is served here"
+            known = (path := urlsplit(self.path).path) in ("/health", "/ready", "/live")
+            reason = ailment() * (path != "/live") if known else "only /health is served here"
             self.send_response(404 if not known else 503 if reason else 200)
             self.send_header("Content-Type", "text/plain; charset=utf-8")
             self.end_headers()

@@ -65,21 +65,24 @@ class Launcher:
         shared_flags: dict[str, str],
         remote: tuple[Endpoint, ...],
         ranks: Mapping[Role, Sequence[int]],
+        scheduler_name: str = "",
     ) -> NoReturn:
         """Starts them in this order. With the scheduler among several roles, links are local."""
         for number in STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As nohup.
                 signal.signal(number, _stop)
+        signal.signal(signal.SIGTERM, self._drain)
         settings, api_key = self._open_http(settings), self.args.get(flags.API_KEY, "")
         check_key(settings.disaggregation, key := self._key(settings.disaggregation))
         listeners = tuple(listener.fileno() for listener in self._http)
         folder = unix_sockets.socket_folder()
         local = [Endpoint(f"ipc://{folder}/scheduler", "")] * (len(ranks) > 1)
         scheduler = *local, *remote
-        launch = Launch(settings, scheduler, shared_flags, listeners, api_key, key, self._tls)
+        guards = api_key, key, self._tls
+        launch = Launch(settings, scheduler, scheduler_name, shared_flags, listeners, *guards)
         try:
             for role, own in ranks.items():
-                self._supervisor.start([Assignment(role, r, launch, folder) for r in own])
+                self._supervisor.start([Assignment(role, r, launch, folder, 0) for r in own])
             line = self._ready_line(settings, next(iter(ranks)))
             self._supervisor.watch(on_ready=lambda: logs.Lines(sys.stdout).write(line))
         finally:
@@ -87,6 +90,13 @@ class Launcher:
                 signal.signal(number, signal.SIG_IGN)
             self._supervisor.stop()
             shutil.rmtree(folder, ignore_errors=True)
+        raise SystemExit(0)
+
+    def _drain(self, _number: int, _frame: FrameType | None) -> None:
+        """A second SIGTERM stops it at once."""
+        supervisor = self._supervisor
+        if not (supervisor.has_served and supervisor.drain(self._fields["shutdown_timeout"])):
+            raise SystemExit(0)
 
     def _key(self, mode: Unified | PrefillMode | DecodeMode) -> str:
         return "" if isinstance(mode, Unified) else cluster_key(self.args)

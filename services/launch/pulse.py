@@ -1,7 +1,9 @@
 """A service's sign of life. Its main loop gives it, so a stuck service gives none."""
 
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import psutil
 
@@ -21,3 +23,18 @@ class Pulse:
         self._next = now + 0.9 * BEAT_S  # So that a loop that waits for `BEAT_S` misses none.
         self._tell_launcher()
         return [Beat(self._process.memory_info().rss, time.process_time())]
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """While the main loop waits for another service, which is no fault of this one."""
+        over = threading.Event()
+
+        def keep() -> None:
+            while not over.wait(BEAT_S / 2):
+                self._tell_launcher()
+
+        threading.Thread(target=keep, daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()

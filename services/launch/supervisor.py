@@ -1,145 +1,189 @@
-"""A group of service processes that live and die together."""
+"""Keeping services running: restarting those that die or hang, and stopping them in order."""
 
-import os
-import select
+import math
 import signal
-import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NoReturn
 
-import msgspec
+import psutil
+import structlog
+from msgspec.structs import replace
 
 from outrider.errors import UserError
-from outrider.launch.contract import Alive, Assignment, Exited, Report, Started, Stopped
+from outrider.launch.contract import Alive, Assignment, Drained, Started, Stopped
+from outrider.launch.processes import Lifeline, Service, readable
 from outrider.protocol.control import Role
+from outrider.protocol.status import BEAT_S
 
-STOP_TIMEOUT_S = 3.0
+TICK_S = 0.25
+STABLE_S = 10.0  # A service that has worked for so long is not in a crash loop.
+BACK_OFF_S = 0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0
+# Only a step can take long. A process that a signal has stopped is not in one.
+IDLE_PATIENCE_S = 30.0
+TOKENIZER_PATIENCE_S = 60.0  # Its streams would not outlive it.
 
-
-class _Lifeline:
-    def __init__(
-        self, job: Assignment, end: socket.socket, process: subprocess.Popen[bytes]
-    ) -> None:
-        self.socket = end
-        self.name = job.name
-        self._process = process
-        with suppress(OSError):  # If it has died already, `next_report` says how.
-            end.sendall(msgspec.json.encode(job) + b"\n")
-
-    def fileno(self) -> int:
-        return self.socket.fileno()
-
-    def next_report(self) -> Started | Alive | Stopped:
-        # Unbuffered, so that a report cannot hide from `select` behind an earlier one.
-        line = b""
-        with suppress(OSError), self.socket.makefile("rb", buffering=0) as reports:
-            line = reports.readline()
-        report: Report = (
-            msgspec.json.decode(line, type=Report)
-            if line
-            else Exited(self._process.pid, self._process.wait())
-        )
-        if not isinstance(report, Exited):
-            return report
-        code = report.code
-        how = (
-            f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-        )
-        return Stopped(f"{self.name} (pid {report.pid}) {how}")
-
-    def wait_until_closed(self, deadline: float) -> bool:
-        with suppress(ConnectionError):
-            while _readable([self], max(0, deadline - time.monotonic())):
-                if not self.socket.recv(1 << 16):
-                    return True
-            return False
-        return True
+log = structlog.get_logger()
 
 
-class _Service:
-    """The processes of one role. Several are the children of a fork server, in its group."""
+class _Ward:
+    """One service, through all its restarts."""
 
     def __init__(self, jobs: Sequence[Assignment]) -> None:
-        self.role = jobs[0].role
-        ours, theirs = zip(*(socket.socketpair() for _ in jobs), strict=True)
-        descriptors = [end.fileno() for end in theirs]
-        inherited = jobs[0].launch.listeners if self.role is Role.TOKENIZER else ()
-        quiet_pools = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-        self._process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "outrider.launch.child",
-                self.role,
-                *map(str, descriptors),
-            ],
-            stdin=subprocess.DEVNULL,
-            pass_fds=(*descriptors, *inherited),
-            env=quiet_pools | dict(os.environ),
-            process_group=0,  # Ctrl-C reaches only the launcher, which stops them in order.
-        )
-        for end in theirs:
-            end.close()
-        self.lifelines = [_Lifeline(*pair, self._process) for pair in zip(jobs, ours, strict=True)]
+        self.role, self.settings = jobs[0].role, jobs[0].launch.settings
+        self.running = [Service(jobs)]  # Empty while it backs off.
+        self.heard: dict[Lifeline, float] = {}  # Of the processes that have started.
+        self.pids: dict[Lifeline, int] = {}
+        self.drained: set[Lifeline] = set()
+        self._jobs = jobs
+        self._streak = 0
+        self._due = 0.0
+        self._working_since = math.inf
 
-    def stop(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, number)
-            deadline = time.monotonic() + STOP_TIMEOUT_S
-            if all(lifeline.wait_until_closed(deadline) for lifeline in self.lifelines):
-                break
-        self._process.kill()
-        self._process.wait()
-        for lifeline in self.lifelines:
-            lifeline.socket.close()
+    @property
+    def lifelines(self) -> list[Lifeline]:
+        return [each for s in self.running for each in s.lifelines if each not in self.drained]
+
+    @property
+    def works(self) -> bool:
+        return len(self.heard) == len(self._jobs)
+
+    def started(self, lifeline: Lifeline, pid: int) -> None:
+        self.heard[lifeline], self.pids[lifeline] = time.monotonic(), pid
+        if self.works:
+            self._working_since = time.monotonic()
+            if restarts := self._jobs[0].restarts:
+                log.info(f"The {self.role} is back", restarts=restarts)
+
+    def hung(self) -> str:
+        """Why it counts as hung; or empty."""
+        for lifeline, when in sorted(self.heard.items(), key=lambda entry: entry[1]):
+            silent_s = time.monotonic() - when - BEAT_S
+            if silent_s > 0 and silent_s > self._patience_s(lifeline):
+                culprit = next(filter(self._is_stopped, self.heard), lifeline)
+                name = f"{culprit.name} (pid {self.pids[culprit]})"
+                return f"{name} was silent for {silent_s:.0f} s (--watchdog-timeout)"
+        return ""
+
+    def end(self, *gentler: signal.Signals) -> None:
+        while self.running:
+            self.running.pop().stop(*gentler)
+        self.heard, self.pids = {}, {}
+
+    def restart_later(self, reason: str) -> None:
+        if time.monotonic() - self._working_since > STABLE_S:
+            self._streak = 0
+        if self._streak >= self.settings.max_restarts:
+            loop = f", after {self._streak} restarts in a row (--max-restarts)" * bool(self._streak)
+            raise UserError(reason + loop)
+        pause_s = BACK_OFF_S[min(self._streak, len(BACK_OFF_S) - 1)]
+        log.error(f"Restarting the {self.role}", reason=reason, after_s=pause_s)
+        self.end()
+        self._streak += 1
+        self._due, self._working_since = time.monotonic() + pause_s, math.inf
+
+    def restart_if_due(self) -> None:
+        if not self.running and time.monotonic() >= self._due:
+            self._jobs = [replace(job, restarts=job.restarts + 1) for job in self._jobs]
+            self.running = [Service(self._jobs)]
+
+    def _patience_s(self, lifeline: Lifeline) -> float:
+        if self.role is Role.TOKENIZER:
+            return TOKENIZER_PATIENCE_S
+        stepping = self.role is Role.WORKER and not self._is_stopped(lifeline)
+        return min(self.settings.watchdog_timeout, math.inf if stepping else IDLE_PATIENCE_S)
+
+    def _is_stopped(self, lifeline: Lifeline) -> bool:
+        with suppress(psutil.Error):
+            return psutil.Process(self.pids[lifeline]).status() == psutil.STATUS_STOPPED
+        return False
 
 
 class Supervisor:
     def __init__(self) -> None:
-        self._services: list[_Service] = []
-        self._heard: dict[_Lifeline, float] = {}  # Empty until all have started.
+        self.has_served = False  # Until then a fault is most likely a mistake, and ends everything.
+        self._wards: list[_Ward] = []
+        self._draining: list[_Ward] = []
+        self._deadline = math.inf
 
     def start(self, jobs: Sequence[Assignment]) -> None:
-        """They have one role."""
-        self._services.append(_Service(jobs))
+        """They have one role. Workers wait for each other in collectives, so they share a fate."""
+        together = jobs[0].role is Role.WORKER
+        self._wards += map(_Ward, [jobs] if together else [[job] for job in jobs])
 
-    def watch(self, on_ready: Callable[[], None]) -> NoReturn:
-        """Runs until a process ends, and raises with the cause."""
-        lifelines = [lifeline for service in self._services for lifeline in service.lifelines]
-        starting = set(lifelines)
-        while True:
-            for lifeline in _readable(lifelines, None):
-                match lifeline.next_report():
-                    case Started():
-                        starting.remove(lifeline)
-                        if not starting:
-                            self._heard = dict.fromkeys(lifelines, time.monotonic())
-                            on_ready()
-                    case Alive() if not starting:
-                        self._heard[lifeline] = time.monotonic()
-                    case Stopped(reason):
-                        raise UserError(reason)
+    def watch(self, on_ready: Callable[[], None]) -> None:
+        """Returns once they have drained. A fault that restarts cannot mend is raised."""
+        while not self._has_drained():
+            owners = {lifeline: ward for ward in self._wards for lifeline in ward.lifelines}
+            before = time.monotonic()
+            speakers = readable(list(owners), TICK_S)
+            if (now := time.monotonic()) - before > BEAT_S:  # The launcher was frozen as well.
+                for ward in self._wards:
+                    ward.heard = dict.fromkeys(ward.heard, now)
+            for lifeline in speakers:
+                if lifeline in owners[lifeline].lifelines:
+                    self._hear(owners[lifeline], lifeline)
+            if not self.has_served and all(ward.works for ward in self._wards):
+                self.has_served = True
+                on_ready()
+            for ward in self._wards if self.has_served else ():
+                if reason := ward.hung():
+                    self._lose(ward, Stopped(reason))
+                if ward not in self._draining:
+                    ward.restart_if_due()
+
+    def drain(self, timeout_s: float) -> bool:
+        """False if that has begun already. Behind a tokenizer, the others need no telling."""
+        if self._draining:
+            return False
+        self._draining = [w for w in self._wards if w.role is Role.TOKENIZER] or self._wards
+        self._deadline = time.monotonic() + timeout_s
+        for ward in self._draining:
+            for service in ward.running:
+                service.drain()
+        return True
 
     def ailment(self, timeout_s: float) -> str:
         """Empty if all are well. Any thread may ask."""
-        if not (heard := self._heard):
-            return "starting"
-        lifeline, when = min(heard.items(), key=lambda entry: entry[1])
-        silent_s = time.monotonic() - when
-        return f"{lifeline.name} has been silent for {silent_s:.0f} s" * (silent_s > timeout_s)
+        if not self.has_served or self._draining:
+            return "stopping" if self._draining else "starting"
+        for ward in self._wards:
+            if not ward.works:
+                return f"the {ward.role} is restarting"
+            for lifeline, when in ward.heard.copy().items():
+                if (silent_s := time.monotonic() - when) > timeout_s:
+                    return f"{lifeline.name} has been silent for {silent_s:.0f} s"
+        return ""
 
     def stop(self) -> None:
         """Senders go before those they send to; the tokenizer first, to tell its clients."""
         order = [Role.TOKENIZER, Role.SCHEDULER, Role.DETOKENIZER, Role.WORKER]
-        for service in sorted(self._services, key=lambda service: order.index(service.role)):
-            service.stop()
+        for ward in sorted(self._wards, key=lambda ward: order.index(ward.role)):
+            ward.end(signal.SIGTERM)
 
+    def _has_drained(self) -> bool:
+        busy = any(ward.lifelines and ward.pids for ward in self._draining)
+        return bool(self._draining) and (not busy or time.monotonic() >= self._deadline)
 
-def _readable(lifelines: Sequence[_Lifeline], seconds: float | None) -> list[_Lifeline]:
-    return select.select(lifelines, [], [], seconds)[0]
+    def _hear(self, ward: _Ward, lifeline: Lifeline) -> None:
+        match report := lifeline.next_report():
+            case Started(pid):
+                ward.started(lifeline, pid)
+            case Alive() if lifeline in ward.heard:
+                ward.heard[lifeline] = time.monotonic()
+            case Drained() if ward in self._draining:
+                ward.drained.add(lifeline)
+                ward.heard.pop(lifeline, 0)
+            case Drained():
+                self._lose(ward, Stopped(f"{lifeline.name} was told to stop, by another"))
+            case Stopped():
+                self._lose(ward, report)
+
+    def _lose(self, ward: _Ward, stopped: Stopped) -> None:
+        if ward in self._draining:
+            log.error("A service ended while it drained", reason=stopped.reason)
+            ward.end()
+        elif stopped.final or not self.has_served:
+            raise UserError(stopped.reason)
+        else:
+            ward.restart_later(stopped.reason)

@@ -47,7 +47,8 @@ def main() -> None:
 def _serve(words: list[str], path: str) -> NoReturn:
     asked = parse(words, variables=os.environ)
     kept = asked.without(_LISTENING).given
-    args = Arguments({flags.LOG_LEVEL.name: "warning", **kept, flags.UDS.name: path})
+    defaults = {flags.LOG_LEVEL.name: "warning", flags.SHUTDOWN_TIMEOUT.name: 0}
+    args = Arguments({**defaults, **kept, flags.UDS.name: path})
     logs.configure(log_level(args), "launcher")
     for name in (flag.name for flag in _LISTENING if flag in asked):
         structlog.get_logger().warning(f"{name} changes nothing: this server is private.")

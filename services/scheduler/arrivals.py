@@ -1,18 +1,19 @@
-"""Start-up: waiting for every rank, introducing them, and finding the capacity that they share."""
+"""Opening an epoch: waiting for every rank, introducing new ones, and finding their capacity."""
 
 import time
-from collections.abc import Sequence
 from typing import NoReturn
 
 import structlog
 from msgspec.structs import replace
 
 from outrider.errors import UserError
+from outrider.launch.contract import ServiceContext
 from outrider.protocol.control import Arrived, Capacity, Meet, Process, Ready, Refused, Role
+from outrider.protocol.recovery import Resumed
 from outrider.protocol.server import Server
-from outrider.protocol.settings import Settings
+from outrider.protocol.status import BEAT_S, RESTARTS
 from outrider.protocol.topology import Topology
-from outrider.scheduler.peers import Peers
+from outrider.scheduler.peers import Departure, Peers
 
 REMINDER_S = 15
 # A worker's launcher knows why it ended, and this gives it time to say so first.
@@ -21,54 +22,95 @@ GRACE_S = 1.0
 log = structlog.get_logger()
 
 
+class Interrupted(Exception):
+    """A rank has gone while others were joining it."""
+
+
+class Drained(Exception):
+    pass
+
+
 class Arrivals:
-    def __init__(self, peers: Peers, settings: Settings) -> None:
+    def __init__(self, peers: Peers, context: ServiceContext) -> None:
         self._peers = peers
         self._server = peers.server
-        self._settings = settings
-        self._topology = settings.topology
+        self._context = context
+        self._settings = context.settings
+        self._topology = context.settings.topology
         self._variants: dict[int, str] = {}  # By rank, as are the next two.
         self._meetings: dict[int, Meet] = {}
         self._capacities: dict[int, Capacity] = {}
+        self._fresh: set[int] = set()  # The ranks that are new processes.
         self._reminded = time.monotonic()
 
     def wait(self) -> Capacity:
         server, topology = self._server, self._topology
         deadline = time.monotonic() + self._settings.dist_timeout
         while missing := self._missing(self._variants):
-            if (left := deadline - time.monotonic()) <= 0:
+            if time.monotonic() >= deadline:
                 patience = f"{self._settings.dist_timeout:g} s (--dist-timeout)"
                 give_up(server, topology, f"{missing} did not arrive within {patience}")
-            self._listen(min(left, REMINDER_S), f"Waiting for {missing} to arrive")
-            for peer in self._peers.departures():
-                if peer.role is Role.WORKER:  # It may yet be started again.
-                    self._variants.pop(peer.rank, "")
-                    self._capacities.pop(peer.rank, None)
+            self._listen(f"Waiting for {missing} to arrive")  # One that goes may yet start again.
+            self._dismiss_survivors()
         self._check_variants()
         for first, meet in self._meetings.items():
             server.send_to_all(Role.WORKER, topology.replica_ranks(first // topology.tp_size), meet)
         while missing := self._missing(self._capacities):
-            self._listen(REMINDER_S, f"Waiting for {missing} to load the model")
-            check_workers(self._peers.departures(), server, topology)
+            for peer in self._listen(f"Waiting for {missing} to load the model"):
+                if self._peers.has_served:
+                    raise Interrupted(has_gone(peer, topology))
+                time.sleep(GRACE_S)
+                give_up(server, topology, has_gone(peer, topology))
+        if self._fresh and self._peers.has_served:
+            self._peers.count(RESTARTS, Role.WORKER)
         return _least(list(self._capacities.values()))
 
     def _missing(self, reported: dict[int, str] | dict[int, Capacity]) -> str:
         ranks = [rank for rank in range(self._topology.ranks) if rank not in reported]
         return ", ".join(map(self._topology.named, ranks))
 
-    def _listen(self, seconds: float, reminder: str) -> None:
+    def _listen(self, reminder: str) -> list[Process]:
+        """Gives the workers that have gone."""
+        context, gone = self._context, []
+        if context.draining.is_set():
+            raise Drained
+        for beat in context.pulse.due():
+            self._peers.hear(context.process, beat)
         if self._topology.ranks > 1 and time.monotonic() - self._reminded > REMINDER_S:
             self._reminded = time.monotonic()
             log.info(reminder)
-        self._server.wait(seconds)
+        self._server.wait(BEAT_S)
         for peer, message in self._peers.pending():
             match message:
                 case Meet():
                     self._meetings[peer.rank] = message
                 case Arrived(variant):
                     self._variants[peer.rank] = variant
+                    self._fresh.add(peer.rank)
+                case Resumed(capacity):
+                    self._variants[peer.rank] = capacity.kernel_variant
+                    self._capacities[peer.rank] = capacity
                 case Ready(capacity):
                     self._capacities[peer.rank] = capacity
+                case Departure() if peer.role is Role.WORKER:
+                    self._forget(peer.rank)
+                    gone.append(peer)
+        return gone
+
+    def _dismiss_survivors(self) -> None:
+        """A new rank cannot join the collectives of old ones."""
+        topology = self._topology
+        renewed = {rank // topology.tp_size: rank for rank in self._fresh}
+        for rank in self._variants.keys() - self._fresh:
+            if (replica := rank // topology.tp_size) in renewed:
+                reason = f"{topology.named(renewed[replica])} has restarted, so its peers must"
+                self._server.send(Role.WORKER, rank, Refused(reason))
+                self._forget(rank)
+
+    def _forget(self, rank: int) -> None:
+        self._fresh.discard(rank)
+        for reported in self._variants, self._capacities, self._meetings:
+            reported.pop(rank, None)
 
     def _check_variants(self) -> None:
         """A group's ranks each sample, and must round alike to get the same tokens."""
@@ -87,12 +129,8 @@ class Arrivals:
                 )
 
 
-def check_workers(departed: Sequence[Process], server: Server, topology: Topology) -> None:
-    """The others would wait for it in a collective for ever."""
-    if gone := [peer for peer in departed if peer.role is Role.WORKER]:
-        time.sleep(GRACE_S)
-        reason = f"{topology.named(gone[0].rank)} has gone; the log of its host has the cause"
-        give_up(server, topology, reason)
+def has_gone(worker: Process, topology: Topology) -> str:
+    return f"{topology.named(worker.rank)} has gone; the log of its host has the cause"
 
 
 def give_up(server: Server, topology: Topology, reason: str) -> NoReturn:

@@ -44,6 +44,10 @@ class Balancer:
         outgoing, self._outgoing = self._outgoing, []
         return outgoing
 
+    def restore(self) -> None:
+        """Ranks that have outlived an epoch may have moved their experts."""
+        self._outgoing += (Place(n, slots.copy()) for n, slots in enumerate(self.placement))
+
     def stepped(self) -> None:
         """One layer moves after a step, which keeps each pause short."""
         if self._due:

@@ -1,14 +1,16 @@
 """The scheduler's core: events go in, plans come out. It does no I/O and reads no clock."""
 
 from collections.abc import Callable
+from typing import assert_never
 
 import numpy as np
 
 from outrider.protocol.handover import Awaiting, Landed, Recall, Shipped
 from outrider.protocol.outputs import Aborted, Closed, Failed, Opened
-from outrider.protocol.requests import Submit
+from outrider.protocol.requests import Abort, Flush, Pause, Stop, Submit
 from outrider.protocol.steering import Prepared
 from outrider.protocol.steps import Plan, Result, Trim
+from outrider.scheduler.events import Arrival, Event, Probe
 from outrider.scheduler.groups import Group
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.outbox import Outbox
@@ -33,7 +35,36 @@ class Core:
         self.replicas = [Replica(n, limits, epoch, self.outbox) for n in range(limits.replicas)]
         self.groups = [group for replica in self.replicas for group in replica.groups]
 
+    @property
+    def is_idle(self) -> bool:
+        busy = (r.flights or r.wants_probe or r.table.rows for r in self.replicas)
+        return not any(busy) and not any(group.waiting for group in self.groups)
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case Arrival(submit, hashes):
+                self._enqueue(submit, hashes)
+            case Stop(key):
+                self.stop(key)
+            case Abort(key):
+                self.abort(key)
+            case Prepared():
+                self.prepared(event)
+            case Awaiting() | Landed() | Shipped() | Recall():
+                self.hand_over(event)
+            case Flush():
+                self.flush()
+            case Pause(paused):
+                self.paused = paused
+            case Probe(replica):
+                self.replicas[replica].wants_probe = True
+            case _:
+                assert_never(event)
+
     def submit(self, submit: Submit) -> None:
+        self.apply(Arrival.of(submit, self.limits))
+
+    def _enqueue(self, submit: Submit, hashes: PageHashes) -> None:
         key = submit.key
         running = any(key in replica.table.slot_of for replica in self.replicas)
         assert not running and not any(key in g.waiting.requests for g in self.groups), (
@@ -48,9 +79,10 @@ class Core:
             self.outbox.notify(submit, Closed(key, failed))
             return
         tokens = np.concatenate([submit.prompt, submit.delivered.token_ids])
-        hashes = PageHashes(submit.cache_salt, self.limits.page_size)
         request = Request(submit, tokens, hashes, submit.score_from, submit.handover)
-        self._route(request).enqueue(request)
+        (group := self._route(request)).enqueue(request)
+        if submit.suspect:
+            self.replicas[group.number // self.limits.groups].trials.suspects[key] = group
 
     def stop(self, key: int) -> list[Request]:
         """Ends a request and returns it; or nothing, if it had ended already, which is harmless."""
@@ -63,11 +95,9 @@ class Core:
         for request in self.stop(key):
             self.outbox.notify(request.submit, Closed(key, Aborted()))
 
-    def abort_where(self, condition: Callable[[Submit], bool]) -> None:
-        for group in self.groups:
-            for request in group.requests:
-                if condition(request.submit):
-                    self.abort(request.submit.key)
+    def keys_where(self, condition: Callable[[Submit], bool]) -> list[int]:
+        submits = (request.submit for group in self.groups for request in group.requests)
+        return [submit.key for submit in submits if condition(submit)]
 
     def hand_over(self, event: Awaiting | Landed | Shipped | Recall) -> None:
         """One for a transfer that has ended is late, and dropped."""

@@ -6,6 +6,7 @@ preempted: it returns to the front of the queue with its output so far, to be ad
 On a decode instance, a row first waits for its KV, and prefills only what is left.
 """
 
+from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple
 
@@ -50,6 +51,7 @@ class Group:
         self.released: list[int] = []  # Since its latest plan, as the wire numbers them.
         self.preemptions = 0
         self._limits = limits
+        self._chunk_tokens = limits.chunk_tokens
         self._table = table
         self._memory = memory
         self._outbox = outbox
@@ -80,10 +82,12 @@ class Group:
             if slot in rows and needs[slot] <= pool.available:
                 self._memory.grow(rows[slot], needs[slot])
 
-    def plan_prefills(self, may_admit: bool) -> Prefills:
+    def plan_prefills(self, candidates: Iterable[Request], budget: int) -> Prefills:
+        """`budget` is the step's room for prompt tokens."""
         if not (self.prefilling or self.waiting or self.receptions.whole):
             return NO_PREFILLS
         chunks: list[Chunk] = []
+        self._chunk_tokens = budget
         for row in self.prefilling.values():
             self._plan_chunk(row, chunks)
         admits: list[Admit] = []
@@ -91,7 +95,7 @@ class Group:
             if self._budget(chunks):
                 self.receptions.finish(key)
                 admits.append(self._start(reception.row, reception.expect.end, chunks))
-        admits += self._admit(chunks) if may_admit else []
+        admits += self._admit(candidates, chunks)
         return Prefills(tuple(admits), tuple(chunks))
 
     def vacate(self, slot: int) -> Row:
@@ -108,6 +112,10 @@ class Group:
         else:
             self.released.append(slot - self.first_slot)
         return self._table.remove(slot)
+
+    def requeue_all(self) -> None:
+        for slot in reversed(list(self.rows)):
+            self._preempt(slot)
 
     def recall(self, key: int) -> None:
         """Its KV is not coming, unless it has all come by now."""
@@ -127,15 +135,15 @@ class Group:
         chunks.append(Chunk(slot, start, end - start, score_start, score_width, samples))
 
     def _budget(self, chunks: list[Chunk]) -> int:
-        return self._limits.chunk_tokens - sum(chunk.width for chunk in chunks)
+        return self._chunk_tokens - sum(chunk.width for chunk in chunks)
 
-    def _admit(self, chunks: list[Chunk]) -> list[Admit]:
+    def _admit(self, candidates: Iterable[Request], chunks: list[Chunk]) -> list[Admit]:
         """In turn, except that one waiting for its grammar or a shared prefix lets others pass."""
         admits: list[Admit] = []
         pool, limits = self.pools[0], self._limits
         if len(self.rows) == limits.max_running:
             return admits
-        for request in self.waiting.in_turn():
+        for request in candidates:
             rows = len(self.rows) + 1
             room = rows <= limits.max_running and self._memory.has_windows_for(self.index, rows)
             if not room or not self._budget(chunks):

@@ -30,6 +30,7 @@ class Limits:
     groups: int = 1  # In a replica.
     replicas: int = 1
     group_ranks: int = 1
+    cautious_steps: int = 0  # So many steps of an epoch have half the prompt tokens.
 
     @staticmethod
     def of(settings: Settings, capacity: Capacity) -> "Limits":
@@ -59,6 +60,9 @@ class Limits:
     def group_slots(self) -> int:
         """With slot 0, which belongs to padding rows."""
         return self.max_running + 1
+
+    def budget(self, step: int) -> int:
+        return -(-self.chunk_tokens // 2) if step < self.cautious_steps else self.chunk_tokens
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -56,6 +56,11 @@ class Outbox:
             own = rows if len(ranks) == 1 else rows.select(detokenizers == rank)
             self._parts.append((rank, self._notices.pop(rank, []), (step,), own))
 
+    def clear(self) -> None:
+        self.take(0)
+        self.for_workers.clear()
+        self.for_tokenizers.clear()
+
     def take(self, now_us: int) -> list[Tokens]:
         """For the detokenizers."""
         parts, self._parts = self._parts, []

@@ -4,9 +4,10 @@ Tokenizers and detokenizers may come and go at any time, also while the model lo
 """
 
 import itertools
+import operator
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 
 import msgspec
 import structlog
@@ -28,12 +29,17 @@ from outrider.protocol.control import (
     Role,
 )
 from outrider.protocol.handover import Dropped
+from outrider.protocol.recovery import Ending, Remembered
 from outrider.protocol.server import Server
-from outrider.protocol.status import RECENT_REQUESTS, Beat, Counts, ProcessStatus, Tally
+from outrider.protocol.status import RECENT_REQUESTS, RESTARTS, Beat, Counts, ProcessStatus, Tally
 
 ROLES = frozenset({Role.TOKENIZER, Role.WORKER, Role.DETOKENIZER})
 
 log = structlog.get_logger()
+
+
+class Departure:
+    pass
 
 
 class Peers:
@@ -42,53 +48,77 @@ class Peers:
         self.server = Server(
             zmq.Context(), context.scheduler, ROLES, settings.agreed(), self._brief
         )
+        self.run = time.time_ns() // 1000
+        self.has_served = context.restarts > 0  # Or a predecessor has.
         self.counts: Counts = {}
         self.recent: deque[bytes] = deque(maxlen=RECENT_REQUESTS)
         self._context = context
         self._alone = context.scheduler[0].is_tcp
         # A rank is never given twice, so no late message can reach its next holder.
         self._ranks = {role: itertools.count() for role in ROLES}
+        self._vacancies: Counter[Role] = Counter()
         self._detokenizers: dict[int, str] = {}
         self._for_tokenizers: list[Ready] = []
         self._beats: dict[Process, tuple[float, Beat]] = {}
 
-    def pending(self) -> Iterator[tuple[Process, Message]]:
-        """The messages that have arrived, but for those that it deals with itself."""
+    def pending(self) -> Iterator[tuple[Process, Message | Departure]]:
+        """What has happened, in order, but for the messages that it deals with itself."""
         for peer, message in self.server.pending():
+            yield from self._departures()  # A newcomer may have the rank of one of them.
             match message:
                 case Beat():
                     self.hear(peer, message)
                 case Tally(counts, requests):
                     self.recent += requests
-                    for name, row in counts.items():
-                        both = itertools.zip_longest(self.counts.get(name, ()), row, fillvalue=0.0)
-                        self.counts[name] = [old + new for old, new in both]
+                    self._merge(counts, operator.add)
+                case Remembered(run, counts):
+                    self._remember(run, counts)
                 case Hello():
                     self._welcome(peer)
                 case Dropped():
-                    self._tell_tokenizers(message)
+                    self.tell_tokenizers(message)
                 case Listening(address):
                     self._detokenizers[peer.rank] = address
-                    self._tell_tokenizers(self._roster())
+                    self.tell_tokenizers(self._roster())
                 case _:
                     yield peer, message
+        yield from self._departures()
 
-    def departures(self) -> list[Process]:
-        """Since the last call."""
-        departed, self.server.departed = self.server.departed, []
-        for peer in departed:
-            self._beats.pop(peer, ())
+    def end_epoch(self, ending: Ending) -> None:
+        self.tell_tokenizers(ending)
+        self.server.drop_links()
+        self._detokenizers, self._for_tokenizers = {}, []
+        self._beats = {p: beat for p, beat in self._beats.items() if p.role is Role.SCHEDULER}
+
+    def count(self, *name: str) -> None:
+        self._merge({" ".join(name): [1.0]}, operator.add)
+
+    def _departures(self) -> Iterator[tuple[Process, Departure]]:
+        while self.server.departed:
+            self._beats.pop(peer := self.server.departed.pop(0), ())
+            self._vacancies[peer.role] += 1
             if self._alone:
                 log.warning(f"A {peer.role} has left", rank=peer.rank)
             if peer.role is Role.DETOKENIZER and self._detokenizers.pop(peer.rank, ""):
-                self._tell_tokenizers(self._roster())
-        return departed
+                self.tell_tokenizers(self._roster())
+            yield peer, Departure()
+
+    def _merge(self, counts: Counts, combine: Callable[[float, float], float]) -> None:
+        for name, row in counts.items():
+            both = itertools.zip_longest(self.counts.get(name, ()), row, fillvalue=0.0)
+            self.counts[name] = [combine(old, new) for old, new in both]
+
+    def _remember(self, run: int, counts: Counts) -> None:
+        """Every tokenizer brings much the same, so the highest counts hold."""
+        if run != self.run:
+            self.has_served, name = True, f"{RESTARTS} {Role.SCHEDULER}"
+            self._merge(counts | {name: [sum(counts.get(name, ())) + 1]}, max)
 
     def announce(self, ready: Ready) -> None:
         for process, (_, beat) in self._beats.items():  # Workers give none while they load.
             self.hear(process, beat)
-        self._for_tokenizers = [ready]
-        self._tell_tokenizers(ready)
+        self.has_served, self._for_tokenizers = True, [ready]
+        self.tell_tokenizers(ready)
 
     def hear(self, process: Process, beat: Beat) -> None:
         self._beats[process] = time.monotonic(), beat
@@ -100,6 +130,9 @@ class Peers:
 
     def _welcome(self, peer: Process) -> None:
         self.hear(peer, Beat(0, 0.0))
+        if peer.role is not Role.WORKER and self._vacancies[peer.role]:
+            self._vacancies[peer.role] -= 1
+            self.count(RESTARTS, peer.role)
         if self._alone:
             log.info(f"A {peer.role} has joined", rank=peer.rank)
         if peer.role is Role.TOKENIZER:
@@ -110,7 +143,7 @@ class Peers:
     def _roster(self) -> Detokenizers:
         return Detokenizers(tuple(self._detokenizers.items()))
 
-    def _tell_tokenizers(self, message: Message) -> None:
+    def tell_tokenizers(self, message: Message) -> None:
         ranks = [peer.rank for peer in self.server.peers if peer.role is Role.TOKENIZER]
         self.server.send_to_all(Role.TOKENIZER, ranks, message)
 

@@ -11,14 +11,16 @@ import numpy as np
 
 from outrider.protocol.base import Int32, int32, runs
 from outrider.protocol.outputs import Closed, Failed, Prefilled, PromptScored, StepTime
+from outrider.protocol.recovery import Blame
 from outrider.protocol.steps import Header, Pass, Plan, Result, RowError, Trim
 from outrider.scheduler.groups import Group, Prefills
 from outrider.scheduler.lengths import Lengths, Stepped, length_policy
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.memory import Memory
 from outrider.scheduler.outbox import Outbox, Rows
-from outrider.scheduler.requests import Row, RowTable
+from outrider.scheduler.requests import Request, Row, RowTable
 from outrider.scheduler.steps import Step, merged
+from outrider.scheduler.trials import Trials
 
 _NO_SLOTS = int32([])
 
@@ -31,6 +33,8 @@ class Replica:
             Group(number * limits.groups + index, limits, self.table, self.memory, outbox)
             for index in range(limits.groups)
         ]
+        self.trials = Trials(self.groups, self.table)
+        self.wants_probe = False
         self.flights: deque[Step] = deque()  # Sent and not retired.
         self._limits = limits
         self._epoch = epoch
@@ -38,17 +42,24 @@ class Replica:
         self._lengths = length_policy(limits.speculation)
         self._drafted = 0  # By the latest step.
         self._steps = 0
-        self._trimmed_at_step = 0
+        self._worked = False  # Since the last trim.
 
     def plan(self) -> dict[int, Plan]:
         """For every group, idle or not; or for none, until another event."""
         if len(self.flights) >= self._limits.depth:
             return {}
+        probe, self.wants_probe = self.wants_probe and not self.flights, False
+        trial = self.trials.make_way() if self.trials.suspects else []
         decodes, lengths, short = self._plan_decodes()
-        prefills = [group.plan_prefills(group.index not in short) for group in self.groups]
+        budget = self._limits.budget(self._steps)
+        prefills = [
+            group.plan_prefills(() if probe else self._candidates(group, short, trial), budget)
+            for group in self.groups
+        ]
         placed = zip(self.groups, prefills, strict=True)
         chunks = [(group.first_slot + c.slot, c) for group, own in placed for c in own.chunks]
-        if not chunks and not len(decodes):
+        probe = probe and not chunks and not len(decodes)
+        if not chunks and not len(decodes) and not probe:
             return {}
 
         slots = np.concatenate([int32(slot for slot, _ in chunks), decodes])
@@ -61,7 +72,7 @@ class Replica:
             self.table.cuts(decodes),
         )
         counts, own_slots = [b - a for a, b in cuts], decodes % self._limits.group_slots
-        headers, plans = self._headers(lengths, prefills, counts), {}
+        headers, plans = self._headers(lengths, prefills, counts, probe), {}
         for group, own, (a, b) in zip(self.groups, prefills, cuts, strict=True):
             released = int32(group.released) if group.released else _NO_SLOTS
             changes = released, own.admits, grants[group.index], own.chunks
@@ -77,7 +88,7 @@ class Replica:
         if self.flights or self.table.rows:
             return {}
         least, trims = self._limits.pages_for(self._limits.trim_tokens), {}
-        worked, self._trimmed_at_step = self._trimmed_at_step < self._steps, self._steps
+        worked, self._worked = self._worked, False
         for group in self.groups:
             pages = [pool.take_untrimmed(least) for pool in group.pools]
             if any(pages) or worked:
@@ -96,6 +107,14 @@ class Replica:
         self._retire(step, merged(results, [group.first_slot for group in self.groups]))
         return step
 
+    def blame(self) -> Blame:
+        """For a fault in a step that is in flight."""
+        table = self.table
+        live = (s.slots[table.admission[s.slots] == s.admissions] for s in self.flights)
+        present = tuple(sorted({key for slots in live for key in table.key[slots].tolist()}))
+        on_trial = tuple(self.trials.suspects)[:1]
+        return Blame(present, present if present == on_trial else ())
+
     def vacate(self, slot: int) -> Row:
         return self.groups[self.table.rows[slot].group].vacate(slot)
 
@@ -103,7 +122,8 @@ class Replica:
         table, prefilled = self.table, step.slots[: len(step.chunks)].tolist()
         alive = table.admission[step.slots] == step.admissions
         table.pending_width[step.slots] -= step.widths * alive
-        self._lengths.observe(step.summary, result)
+        if len(step.slots):
+            self._lengths.observe(step.summary, result)
         self._fail(error for error in result.errors if error.slot in prefilled)
         alive = table.admission[step.slots] == step.admissions
         time = StepTime(result.ended_us, result.duration_us)
@@ -155,6 +175,13 @@ class Replica:
         ended: Int32 = slots[ends]
         return ended
 
+    def _candidates(
+        self, group: Group, short: list[int], trial: list[tuple[Group, list[Request]]]
+    ) -> Iterable[Request]:
+        for own, suspects in trial:
+            return suspects if own is group and not self.flights else ()
+        return group.waiting.in_turn() if group.waiting and group.index not in short else ()
+
     def _plan_decodes(self) -> tuple[Int32, Lengths, list[int]]:
         """The slots that decode, given pages for it; how far; and the groups that lacked a page."""
         table, limits = self.table, self._limits
@@ -176,9 +203,10 @@ class Replica:
         return ready.astype(np.int32), lengths if len(ready) else Lengths(0, 0), short
 
     def _headers(
-        self, lengths: Lengths, prefills: Sequence[Prefills], decodes: list[int]
+        self, lengths: Lengths, prefills: Sequence[Prefills], decodes: list[int], probe: bool
     ) -> list[Header]:
         """A recorded step holds its collectives, so all groups replay one size or none does."""
+        decodes = [1] * len(decodes) if probe else decodes
         sizes, most = self._limits.recorded_sizes, max(decodes)
         replay = bool(sizes) and most <= sizes[-1] and not any(own.chunks for own in prefills)
         padded = [sizes[bisect_left(sizes, most)]] * len(decodes) if replay else decodes
@@ -190,7 +218,9 @@ class Replica:
         widths = self._limits.speculation.widths[: lengths.draft_k]
         passes = Pass(tuple(tokens)), *(Pass(tuple(w * rows for rows in padded)) for w in widths)
         step = self._epoch, self._steps, *lengths
-        return [Header(*step, len(own.chunks) + rows, replay, passes, {}) for own, rows in groups]
+        return [
+            Header(*step, len(own.chunks) + rows, replay, probe, passes, {}) for own, rows in groups
+        ]
 
     def _launch(self, step: Step) -> None:
         table = self.table
@@ -200,7 +230,8 @@ class Replica:
             table.decoding[slot] = table.pending_samples[slot] = chunk.samples
         reach = np.minimum(table.computed + table.pending_width, self._limits.max_tokens)
         assert (reach <= table.capacity)[step.slots].all(), "a row would write past its pages"
-        assert np.bincount(step.slots).max() == 1, "a row is in the step twice"
+        assert np.bincount(step.slots).max(initial=0) <= 1, "a row is in the step twice"
         self.flights.append(step)
+        self._worked |= bool(len(step.slots))
         self._drafted = step.summary.draft_k
         self._steps += 1

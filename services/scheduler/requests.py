@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -70,9 +71,19 @@ class RowTable:
         self.pending_samples = np.zeros(size, np.int32)  # Unretired plans that sample for it.
         self.capacity = np.zeros(size, np.int32)  # Positions that its pages hold.
         self.published = np.zeros(size, np.int32)  # Leading pages offered to the prefix cache.
-        memory = reserve(4 * size * (max_tokens + 1))
-        self.tokens: Int32 = np.frombuffer(memory, np.int32).reshape(size, max_tokens + 1)
+        self.tokens = _reserved(size, max_tokens + 1)
         self._stop_counts = np.zeros(limits.vocab_size, np.int32)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a snapshot, with only the tokens that mean something."""
+        tokens = [self.tokens[slot, : self.length[slot]] for slot in self.rows]
+        return vars(self) | {"tokens": tokens, "shape": self.tokens.shape}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        table = _reserved(*state.pop("shape"))
+        vars(self).update(state, tokens=table)
+        for slot, tokens in zip(self.rows, state["tokens"], strict=True):
+            self.tokens[slot, : len(tokens)] = tokens
 
     def cuts(self, slots: Int32) -> list[tuple[int, int]]:
         """Where each group's part of these ascending slots starts and stops."""
@@ -118,3 +129,7 @@ class RowTable:
         self.length[slots] = lengths = lengths + taken
         self.computed[slots] = lengths - 1
         return taken, ended
+
+
+def _reserved(rows: int, columns: int) -> Int32:
+    return np.frombuffer(reserve(4 * rows * columns), np.int32).reshape(rows, columns)

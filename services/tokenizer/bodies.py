@@ -86,7 +86,7 @@ def _check_structure(data: bytes) -> None:
 def typed(value: object, kind: type[T], path: str = "") -> T:
     """Checks a value against a type; an error names the field, below `path`."""
     if isinstance(value, dict) and isinstance(kind, msgspec.StructMeta):
-        value = without_nulls(value)
+        value = {name: _whole(field) for name, field in value.items() if field is not None}
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
@@ -97,6 +97,13 @@ def typed(value: object, kind: type[T], path: str = "") -> T:
             problem = "is not a known field" if named[1] == "unknown" else "is required"
         problem = problem.replace(" | null", "")[:200]
         raise invalid(field.lstrip("."), problem[0].lower() + problem[1:]) from None
+
+
+def _whole(value: object) -> object:
+    """Some JSON writers cannot tell 4 from 4.0."""
+    return (
+        int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
+    )
 
 
 def typed_as_named(given: Json, kinds: Mapping[str, type[T]], path: str, default: str = "") -> T:

@@ -1,14 +1,14 @@
 """The tokenizer's end of the pipeline: jobs go to the scheduler, and text comes back."""
 
 import asyncio
-import itertools
 import math
-import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NoReturn
 
+import structlog
 import zmq
 
 from outrider.launch.contract import ServiceContext
@@ -16,22 +16,27 @@ from outrider.protocol.codec import Message, ProtocolError
 from outrider.protocol.control import Capacity, Detokenizers, Ready
 from outrider.protocol.experts import ExpertLoad, ExpertReport, QueryExperts
 from outrider.protocol.handover import Dropped, Reserved, Transferred
-from outrider.protocol.outputs import Delta, Failed, Running, Text
+from outrider.protocol.outputs import Failed, Text
 from outrider.protocol.profiles import Profiled
-from outrider.protocol.requests import Abort, AbortNamed, Delivered, Submit
+from outrider.protocol.recovery import Dumped, Ending, Remembered
+from outrider.protocol.requests import AbortNamed, Delivered, Pause, Submit
 from outrider.protocol.shipments import Handover, Shipment
 from outrider.protocol.status import Query, Recent, Status
-from outrider.tokenizer.errors import ApiError
+from outrider.tokenizer.dispatch import Dispatch
 from outrider.tokenizer.generation import Choice, Generation
 from outrider.tokenizer.handover.prefills import open_prefills
 from outrider.tokenizer.jobs import Job
-from outrider.tokenizer.links import DetokenizerLinks, Link, Questions, detokenizer_at
+from outrider.tokenizer.links import DetokenizerLinks, Questions, detokenizer_at
 from outrider.tokenizer.observing.tallies import Tallies
 from outrider.tokenizer.observing.visits import Visit
+from outrider.tokenizer.outages import Outage
 from outrider.tokenizer.roster import OVER_SHARE, Roster, queue_full
 from outrider.tokenizer.sharing import Share
+from outrider.tokenizer.uplink import Uplink
 
 DROPS_KEPT = 256
+
+log = structlog.get_logger()
 
 
 class Engine:
@@ -41,117 +46,110 @@ class Engine:
         self.capacity: asyncio.Future[Capacity] = loop.create_future()
         self.broken: asyncio.Future[None] = loop.create_future()  # Only ever gets an exception.
         self.dropped: deque[Dropped] = deque(maxlen=DROPS_KEPT)  # For decode instances' probes.
-        self._left: dict[int, Choice] = {}  # Their clients have gone; their stages are yet to come.
+        self.outage = Outage()
+        self.draining = context.draining
         self._settings = settings = context.settings
-        running = settings.max_running_requests * settings.topology.dp_groups
-        self._roster = Roster(running + settings.max_queued_requests)
-        self.live = self._roster.live
         self._rank = context.process.rank
         self._tallies = tallies
-        # Random high bits keep keys apart between tokenizers, and between runs of one.
-        self._keys = itertools.count(secrets.randbits(30) << 32)
-        endpoint, client = context.scheduler[0], context.connect(sockets)
-
-        def lost() -> None:
-            if endpoint.is_tcp:  # Otherwise the launcher knows better why.
-                self._break(ProtocolError(client.loss))
-
-        self.send = Link(client, self._receive, lost, self._break).send
-        self.questions = Questions(self.send)
+        self._endings: list[Ending] = []
+        self._statuses: list[Status] = []  # The latest.
+        running = settings.max_running_requests * settings.topology.dp_groups
+        self._roster = Roster(running + settings.max_queued_requests)
+        self._uplink = Uplink(context, sockets, self._receive, self._break)
+        self.send = self._uplink.send
+        self.questions = Questions(self._send_if_serving)
         self.prefills = open_prefills(context, self.capacity, self.send, tallies)
-        connect = detokenizer_at(sockets, endpoint.key, context.process, agreed)
-        self.detokenizers = DetokenizerLinks(connect, self._receive, self._orphan, self._break)
+        connect = detokenizer_at(sockets, context.scheduler[0].key, context.process, agreed)
+        changes = self._reconsider, self._lose_detokenizer, self._break
+        self.detokenizers = DetokenizerLinks(connect, self._receive, *changes)
+        linked = self.detokenizers.links.keys()
+        self._dispatch = Dispatch(self._roster, self.send, linked, self.prefills, tallies)
+
+    async def keep_linked(self) -> NoReturn:
+        await self._uplink.keep(self._greeting, self._lose_epoch)
 
     @contextmanager
     def generate(
-        self,
-        jobs: Sequence[Job],
-        share: Share,
-        visit: Visit,
-        shipments: Sequence[Shipment] = (),
+        self, jobs: Sequence[Job], share: Share, visit: Visit, shipments: Sequence[Shipment] = ()
     ) -> Iterator[Generation]:
         """Whatever ends the block, a lost client included, frees the jobs that still run."""
         self._make_room(jobs, share.user)
-        generation, timers = visit.generation, []
-        if math.isfinite(share.timeout_s):
-            left_s = generation.arrived + share.timeout_s - time.monotonic()
-            late = Failed(
-                f"the request did not finish within its timeout, {share.timeout_s:g} s", 408
-            )
+        generation, dispatch, timers = visit.generation, self._dispatch, []
+        if math.isfinite(limit_s := share.timeout_s):
+            left_s = generation.arrived + limit_s - time.monotonic()
+            late = Failed(f"the request did not finish within its timeout, {limit_s:g} s", 408)
             loop = asyncio.get_running_loop()
-            timers.append(loop.call_later(left_s, self._end, generation.choices, late))
+            timers.append(loop.call_later(left_s, dispatch.end, generation.choices, late))
         try:
             for index, job in enumerate(jobs):
                 handover = shipments[index] if shipments else self.prefills.handover
-                submit = self._submit_for(job, share, handover, visit)
-                choice = Choice(index, job, submit, generation)
+                choice = Choice(index, job, self._submit(job, share, handover, visit), generation)
                 generation.choices.append(choice)
-                self._roster.add(choice)
-                self.send(choice.submit)
+                dispatch.add(choice)
+            dispatch.flush()
             yield generation
         finally:
             for timer in timers:
                 timer.cancel()
             for choice in generation.choices:
-                if (key := choice.submit.key) in self.live:
-                    self._left[key] = self._roster.remove(key)
-                    self.send(Abort(key))
+                dispatch.abandon(choice)
 
     async def abort(self, rid_prefix: str) -> None:
         """Returns once they have ended. Their clients still get what was generated."""
-        keys = {key for key, choice in self.live.items() if choice.job.rid.startswith(rid_prefix)}
+        named, live = self._dispatch.abort_named(rid_prefix), self._roster.live
         self.send(AbortNamed(rid_prefix))
-        await self.status()
-        await self.wait_for(lambda: keys.isdisjoint(self.live), self._settings.health_check_timeout)
+        if self._dispatch.serving:
+            await self.status()
+        patience_s = self._settings.health_check_timeout
+        await wait_for(lambda: not any(c.submit.key in live for c in named), patience_s)
 
-    async def wait_for(self, condition: Callable[[], bool], timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
-        while not condition() and time.monotonic() < deadline:
-            await asyncio.sleep(0.005)
+    def fail_all(self, reason: str, status: int) -> None:
+        self._dispatch.end_all(Failed(reason, status))
 
-    def fail_all(self, reason: str) -> None:
-        for choice in [*self.live.values(), *self._left.values()]:
-            self._fail(choice, Failed(reason, 500))
+    def give_up_if_due(self) -> None:
+        if self.outage.seconds > (limit_s := self._settings.recovery_timeout):
+            late = f"nothing has changed for {limit_s:g} s (--recovery-timeout)"
+            self.fail_all(f"{self.outage.reason}, and {late}", 503)
 
-    async def status(self) -> Status:
-        """This tokenizer's counts go first, so it has them all."""
-        for tally in self._tallies.take():
-            self.send(tally)
-        status: Status = (await self.questions.ask(Query, self._settings.health_check_timeout))[0]
-        return status
+    async def status(self, probe: bool = False) -> Status:
+        """This tokenizer's counts go first, so it has them all. It waits out a short outage."""
+        patience_s = self._settings.health_check_timeout
+        if not self._dispatch.serving:
+            self.outage.check(patience_s)
+            patience_s -= self.outage.seconds
+        self._leave_counts()
+        self._statuses = await self.questions.ask(lambda ticket: Query(ticket, probe), patience_s)
+        return self._statuses[0]
 
     async def expert_report(self) -> ExpertReport:
         patience_s = self._settings.health_check_timeout
         report: ExpertReport = (await self.questions.ask(QueryExperts, patience_s))[0]
         return report
 
-    def check_linked(self) -> None:
-        if not self.detokenizers.links:
-            raise ApiError(503, "no detokenizer is running, or none can be reached")
-
     def _make_room(self, jobs: Sequence[Job], user: str) -> None:
         displaced = self._roster.displaced_by(jobs, user)
-        if len(self._left) > self._roster.limit:
+        if len(self._dispatch.left) > self._roster.limit:
             raise queue_full()
-        self.check_linked()
-        self._end(displaced, Failed(f"{OVER_SHARE}; try again", 429))
+        self.outage.check(self._settings.health_check_timeout)
+        self._dispatch.end(displaced, Failed(f"{OVER_SHARE}; try again", 429))
 
-    def _submit_for(self, job: Job, share: Share, handover: Handover, visit: Visit) -> Submit:
+    def _submit(self, job: Job, share: Share, handover: Handover, visit: Visit) -> Submit:
         return Submit(
-            key=next(self._keys),
+            key=next(self._dispatch.keys),
             rid=job.rid,
             origin=self._rank,
-            detokenizer=min(self.detokenizers.links, key=self._roster.loads.__getitem__),
+            detokenizer=0,  # Each attempt gets its own.
             prompt=job.prompt.tokens,
             score_from=job.prompt.score_from,
             sampling=job.sampling,
             steering=job.steering,
-            user=share.user,
-            priority=share.priority,
             rules=job.rules,
             delivered=Delivered.nothing(),
+            suspect=False,
             dp_groups=share.dp_groups,
             cache_salt=share.cache_salt,
+            user=share.user,
+            priority=share.priority,
             handover=handover,
             trace=visit.trace.context,
         )
@@ -161,16 +159,17 @@ class Engine:
             case Text(deltas):
                 now = time.monotonic()
                 for delta in deltas:
-                    self._deliver(delta, now)
+                    self._dispatch.deliver(delta, now)
             case (
                 Status(ticket=ticket)
                 | Recent(ticket=ticket)
                 | Profiled(ticket=ticket)
+                | Dumped(ticket=ticket)
                 | ExpertReport(load=ExpertLoad(ticket=ticket))
             ):
                 self.questions.answer(ticket, message)
             case Reserved(shipment):
-                if choice := self.live.get(shipment.key):  # If not, its `Abort` is on the way.
+                if choice := self._roster.live.get(shipment.key):  # Or its `Abort` is on the way.
                     self.prefills.reserved(choice.submit, shipment)
             case Transferred():
                 self.prefills.transferred(message)
@@ -178,35 +177,60 @@ class Engine:
                 self.dropped.append(message)
             case Detokenizers(addresses):
                 self.detokenizers.follow(dict(addresses))
+            case Ending():
+                self._endings.append(message)
             case Ready(capacity):
-                self.capacity.set_result(capacity)
+                self._open_epoch(capacity)
             case _:
                 raise ProtocolError(f"the tokenizer was sent {type(message).__name__}")
 
-    def _deliver(self, delta: Delta, now: float) -> None:
-        if choice := self.live.get(delta.key):
-            self._tallies.delivered(choice, len(delta.token_ids), now)
-            choice.add(delta, now)
-            if not choice.running:
-                self._roster.remove(delta.key).settle(delta.stages)
-        elif delta.key in self._left and not isinstance(delta.state, Running):
-            self._left.pop(delta.key).settle(delta.stages)
+    def _greeting(self) -> list[Message]:
+        return [Remembered(status.run, status.counts) for status in self._statuses]
 
-    def _orphan(self, detokenizer: int) -> None:
-        held = [*self.live.values(), *self._left.values()]
-        orphans = [choice for choice in held if choice.submit.detokenizer == detokenizer]
-        self._end(orphans, Failed("the request's detokenizer has gone", 500))
+    def _open_epoch(self, capacity: Capacity) -> None:
+        if not self.capacity.done():
+            self.capacity.set_result(capacity)
+        self._dispatch.serving = True
+        if any(status.paused for status in self._statuses):
+            self.send(Pause(True))
+        self._leave_counts()
+        self.questions.repeat()
+        self._reconsider()
 
-    def _end(self, choices: Sequence[Choice], failed: Failed) -> None:
-        for choice in choices:
-            if (key := choice.submit.key) in self.live or key in self._left:
-                self._fail(choice, failed)
-                self.send(Abort(key))
+    def _lose_epoch(self) -> None:
+        endings, self._endings = self._endings, []
+        reason = endings[0].reason if endings else "the link to the scheduler was lost"
+        self.outage.begin(f"the engine is restarting: {reason}")
+        if self._roster.live:
+            log.warning("Requests wait for a restart", reason=reason, count=len(self._roster.live))
+        self._dispatch.lose_epoch(endings)
+        self.detokenizers.follow({})
 
-    def _fail(self, choice: Choice, failed: Failed) -> None:
-        delta = Delta(choice.submit.key, "", (), (), (), (), (), choice.usage, failed, ())
-        self._deliver(delta, time.monotonic())
+    def _lose_detokenizer(self, rank: int) -> None:
+        self._dispatch.lose_detokenizer(rank)
+        self._reconsider()
+
+    def _reconsider(self) -> None:
+        if self._dispatch.is_open:
+            self.outage.end()
+            self._dispatch.flush()
+        elif self._dispatch.serving:
+            self.outage.begin("no detokenizer is running, or none can be reached")
+
+    def _leave_counts(self) -> None:
+        for tally in self._tallies.take() if self._dispatch.serving else ():
+            self.send(tally)
+
+    def _send_if_serving(self, message: Message) -> None:
+        if self._dispatch.serving:
+            self.send(message)
 
     def _break(self, error: Exception) -> None:
         if not self.broken.done():
             self.broken.set_exception(error)
+
+
+async def wait_for(condition: Callable[[], bool], timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.005)

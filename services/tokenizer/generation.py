@@ -10,10 +10,14 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
 from msgspec import Raw, json
+from msgspec.structs import replace
 
+from outrider.protocol.base import int32
 from outrider.protocol.markup import Call, Content, Markup, Part
 from outrider.protocol.outputs import Delta, Failed, Logprob, Running, Stage, State, Usage
-from outrider.protocol.requests import Submit
+from outrider.protocol.recovery import STRIKES_TO_RUN_ALONE
+from outrider.protocol.requests import Delivered, Submit
+from outrider.protocol.shipments import Local
 from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.jobs import Job
 
@@ -46,6 +50,9 @@ class Choice:
         self.prompt_logprobs: list[Logprob] = []
         self.generation = generation
         self.calls = 0
+        self.strikes = 0  # Faults that it was present at, since it last decoded.
+        self.aborted = False
+        self._earlier: list[Usage] = []  # As of its last attempt.
         self._id = submit.key
         self._parsed = job.rules.markup != Markup.none()
         self._parts: list[Part] = []
@@ -74,7 +81,26 @@ class Choice:
         self._draft_marks += delta.draft_marks
         self.prompt_logprobs += delta.prompt_logprobs
         self.usage, self.state = delta.usage, delta.state
+        for earlier in self._earlier:
+            self.usage = _continued(earlier, delta.usage)
+        if delta.usage.decode_steps:
+            self.strikes = 0
         self.generation.touch(self)
+
+    def end(self, state: State) -> None:
+        self._texts.append("")
+        self.state = state
+        self.generation.touch(self)
+
+    def resume(self, key: int) -> None:
+        """Its next attempt goes on from what has been delivered."""
+        submit = replace(self.submit, key=key, suspect=self.strikes >= STRIKES_TO_RUN_ALONE)
+        if self._token_ids:  # The prompt's logprobs came with the first.
+            self._earlier = [self.usage]
+            delivered = Delivered(int32(self._token_ids), sum(map(len, self._texts)))
+            submit = replace(submit, delivered=delivered, handover=Local())
+            submit = replace(submit, score_from=len(submit.prompt))
+        self.submit = submit
 
     def settle(self, stages: Sequence[Stage]) -> None:
         """Nothing more will come for it."""
@@ -97,6 +123,16 @@ class Choice:
         per_token = self._token_ids[tokens:], self._logprobs[tokens:], self._draft_marks[tokens:]
         parsed: list[Part] = self._parts[parts:] if self._parsed or not text else [Content(text)]
         return Piece(text, *per_token, parsed, calls, first=not texts)
+
+
+def _continued(earlier: Usage, now: Usage) -> Usage:
+    summed = "preemptions", "decode_steps", "drafted", "accepted"
+    return replace(
+        now,
+        cached_tokens=earlier.cached_tokens,
+        transferred_tokens=earlier.transferred_tokens,
+        **{name: getattr(earlier, name) + getattr(now, name) for name in summed},
+    )
 
 
 class Generation:

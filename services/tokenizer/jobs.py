@@ -104,14 +104,14 @@ class JobMaker:
     def __init__(
         self,
         settings: Settings,
-        rank: int,
+        stream: int,
         prompts: Prompts,
         eos_ids: Sequence[int],
         max_tokens: int,
     ) -> None:
         self._defaults = settings.sampling_defaults
         self._vocab_size = settings.model.vocab_size
-        self._seeds = Random(settings.random_seed + (rank << 64))  # Tokenizers must not agree.
+        self._seeds = Random(settings.random_seed + (stream << 64))
         self._prompts = prompts
         self._eos_ids = eos_ids
         self._max_tokens = max_tokens

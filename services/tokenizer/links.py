@@ -8,7 +8,7 @@ from typing import Any
 
 import structlog
 
-from outrider.protocol.client import Client, Unanswered
+from outrider.protocol.client import Client, Taken, Unanswered
 from outrider.protocol.codec import Message, ProtocolError
 from outrider.protocol.control import Process
 from outrider.protocol.settings import Endpoint
@@ -37,7 +37,8 @@ class Link:
 
     def send(self, message: Message) -> None:
         self._client.send(message)
-        self._drain()  # Sending can swallow ZeroMQ's edge-triggered wake-up.
+        if self._client.has_message():  # Sending can swallow ZeroMQ's edge-triggered wake-up.
+            self._loop.call_soon(self._drain)
 
     def close(self) -> None:
         for socket in (self._client.socket, self._client.events):
@@ -64,20 +65,27 @@ class Questions:
         self._send = send
         self._tickets = itertools.count(secrets.randbits(22) << 40)
         self._open: dict[int, asyncio.Queue[Message]] = {}
+        self._asked: dict[int, Message] = {}
 
     async def ask(
         self, question: Callable[[int], Message], timeout_s: float, answers: int = 1
     ) -> list[Any]:
         ticket = next(self._tickets)
         arrived = self._open[ticket] = asyncio.Queue()
+        self._asked[ticket] = question(ticket)
         try:
-            self._send(question(ticket))
+            self._send(self._asked[ticket])
             async with asyncio.timeout(timeout_s):
                 return [await arrived.get() for _ in range(answers)]
         except TimeoutError:
             raise ApiError(503, f"the engine has been silent for {timeout_s:.0f} s") from None
         finally:
-            del self._open[ticket]
+            del self._open[ticket], self._asked[ticket]
+
+    def repeat(self) -> None:
+        """A new epoch knows nothing of them."""
+        for question in list(self._asked.values()):
+            self._send(question)
 
     def answer(self, ticket: int, message: Message) -> None:
         if ticket in self._open:
@@ -91,26 +99,28 @@ class DetokenizerLinks:
         self,
         connect: Callable[[str], Client],
         receive: Callable[[Message], None],
+        linked: Callable[[], None],
         lost: Callable[[int], None],
         broken: Callable[[Exception], None],
     ) -> None:
         self.links: dict[int, Link] = {}  # By rank, as are the tasks.
         self.first = asyncio.Event()
-        self._connect = connect
+        self._connect, self._linked = connect, linked
         self._receive, self._lost, self._broken = receive, lost, broken
         self._keepers: dict[int, asyncio.Task[None]] = {}
 
     def follow(self, addresses: Mapping[int, str]) -> None:
         for rank in self._keepers.keys() - addresses.keys():
             self._keepers.pop(rank).cancel()
+            self._unlink(rank)
         for rank in addresses.keys() - self._keepers.keys():
             self._keepers[rank] = asyncio.create_task(self._keep(rank, addresses[rank]))
 
     async def _keep(self, rank: int, address: str) -> None:
         for attempt in itertools.count(1):
             try:
-                await self._use(rank, await asyncio.to_thread(self._connect, address))
-            except Unanswered:
+                await self._use(rank, await self._reach(address))
+            except (Unanswered, Taken):
                 if attempt % 15 == 3:
                     log.warning("A detokenizer does not answer", detokenizer=rank, address=address)
             except ProtocolError as error:
@@ -119,17 +129,36 @@ class DetokenizerLinks:
             except Exception as error:
                 self._broken(error)
                 return
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.05)
+
+    async def _reach(self, address: str) -> Client:
+        attempt = asyncio.ensure_future(asyncio.to_thread(self._connect, address))
+        try:
+            return await asyncio.shield(attempt)
+        except asyncio.CancelledError:  # A link that nobody keeps would hold this tokenizer's rank.
+            attempt.add_done_callback(_close_late)
+            raise
 
     async def _use(self, rank: int, client: Client) -> None:
         lost = asyncio.Event()
-        self.links[rank] = Link(client, self._receive, lost.set, self._broken)
+        self.links[rank] = link = Link(client, self._receive, lost.set, self._broken)
         self.first.set()
         try:
+            self._linked()
             await lost.wait()
         finally:
+            if self.links.get(rank) is link:
+                self._unlink(rank)
+
+    def _unlink(self, rank: int) -> None:
+        if rank in self.links:
             self.links.pop(rank).close()
             self._lost(rank)
+
+
+def _close_late(attempt: asyncio.Future[Client]) -> None:
+    if not attempt.exception():
+        attempt.result().close()
 
 
 def detokenizer_at(

@@ -14,7 +14,6 @@ class Roster:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.live: dict[int, Choice] = {}  # By key.
-        self.loads: Counter[int] = Counter()  # By detokenizer.
         self._rids: Counter[str] = Counter()
         self._users: dict[str, dict[int, Choice]] = {}
 
@@ -22,11 +21,9 @@ class Roster:
         submit = choice.submit
         self.live[submit.key] = self._users.setdefault(submit.user, {})[submit.key] = choice
         self._rids[submit.rid] += 1
-        self.loads[submit.detokenizer] += 1
 
     def remove(self, key: int) -> Choice:
         submit = (choice := self.live.pop(key)).submit
-        self.loads[submit.detokenizer] -= 1
         self._rids[submit.rid] -= 1
         if not self._rids[submit.rid]:
             del self._rids[submit.rid]

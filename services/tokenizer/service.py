@@ -2,13 +2,17 @@
 
 import asyncio
 import logging
+import math
+import resource
 import signal
 import socket
+import threading
 import time
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
+import structlog
 import uvloop
 from aiohttp import web
 
@@ -23,7 +27,7 @@ from outrider.protocol.settings import PrefillMode
 from outrider.protocol.status import BEAT_S
 from outrider.tokenizer import access, errors
 from outrider.tokenizer.bodies import MAX_BODY_BYTES
-from outrider.tokenizer.engine import Engine
+from outrider.tokenizer.engine import Engine, wait_for
 from outrider.tokenizer.forms import Forms
 from outrider.tokenizer.frontend import FRONTEND, Frontend
 from outrider.tokenizer.handover import terms
@@ -38,8 +42,13 @@ from outrider.tokenizer.sharing import Shares
 
 PARTING_S = 0.3
 
+log = structlog.get_logger()
+
 
 def run(context: ServiceContext) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # The usual 1,024 descriptors are too few for clients.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     uvloop.run(_serve(context))
 
 
@@ -47,7 +56,7 @@ async def _serve(context: ServiceContext) -> None:
     settings = context.settings
     logging.getLogger("aiohttp.server").addFilter(errors.without_request_bytes)
     vocabulary = Vocabulary(Path(settings.tokenizer_folder))
-    observer = Observer(settings, vocabulary)
+    observer = Observer(settings, vocabulary, context.draining)
     engine = Engine(context, settings.agreed() | vocabulary.agreed, observer.tallies)
     app = _application(context, observer)
     loading = app[FRONTEND] = asyncio.create_task(_load_frontend(context, vocabulary, engine))
@@ -61,11 +70,11 @@ async def _serve(context: ServiceContext) -> None:
             backlog=4096,
             ssl_context=context.launch.tls.context(),
         ).start()
-    stop = asyncio.get_running_loop().create_future()
+    stop = asyncio.create_task(_drain(context, observer))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.cancel)
-    working = asyncio.create_task(_work(context, loading))
-    ended, _ = await asyncio.wait([stop, engine.broken, working], return_when="FIRST_COMPLETED")
-    engine.fail_all("the server is stopping")
+    tasks = [asyncio.create_task(job) for job in (_work(context, loading), engine.keep_linked())]
+    ended, _ = await asyncio.wait([stop, engine.broken, *tasks], return_when="FIRST_COMPLETED")
+    engine.fail_all(errors.STOPPING, 500)
     await runner.cleanup()
     with suppress(errors.ApiError, TimeoutError):
         if loading.done() and not engine.broken.done():
@@ -103,6 +112,20 @@ def _application(context: ServiceContext, observer: Observer) -> web.Application
     return app
 
 
+async def _drain(context: ServiceContext, observer: Observer) -> None:
+    """The launcher keeps the deadline."""
+    loop, told = asyncio.get_running_loop(), asyncio.Event()
+
+    def listen() -> None:
+        context.draining.wait()
+        loop.call_soon_threadsafe(told.set)
+
+    threading.Thread(target=listen, daemon=True).start()
+    await told.wait()
+    log.info("Finishing requests before stopping", requests=observer.open_visits)
+    await wait_for(lambda: not observer.open_visits, math.inf)
+
+
 async def _work(context: ServiceContext, loading: asyncio.Future[Frontend]) -> None:
     """It ends only by a fault."""
     front = await loading
@@ -116,6 +139,7 @@ async def _beat(engine: Engine, pulse: Pulse) -> None:
     while True:
         for beat in pulse.due():
             engine.send(beat)
+        engine.give_up_if_due()
         await asyncio.sleep(BEAT_S)
 
 
@@ -139,7 +163,8 @@ async def _load_frontend(
     max_tokens = min(settings.context_length, pool_tokens)
     prompts = Prompts(vocabulary, settings.model.vocab_size, max_tokens)
     forms = Forms(prompts, chats, Grammars(vocabulary))
-    maker = JobMaker(settings, rank, prompts, end_tokens(settings, vocabulary), max_tokens)
+    stream = rank + (context.restarts << 32)  # Tokenizers must not draw the same seeds.
+    maker = JobMaker(settings, stream, prompts, end_tokens(settings, vocabulary), max_tokens)
     shares = Shares(settings.topology.dp_groups, settings.schedule_low_priority_values_first)
     parts = engine, vocabulary, prompts, forms, maker, shares, History()
     return Frontend(settings, rank, capacity, max_tokens, int(time.time()), *parts)

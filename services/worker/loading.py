@@ -21,8 +21,8 @@ from outrider.worker.state import new_state
 from outrider.worker.steering.steerer import Steerer
 from outrider.worker.transfers import transfers_for
 
-# What cuBLAS, hipBLAS and the drivers say when they, rather than torch, run out.
-_SHORTAGES = ("out of memory", "STATUS_ALLOC_FAILED")
+# What cuBLAS, hipBLAS, the drivers and the system say when they run out.
+_SHORTAGES = ("out of memory", "STATUS_ALLOC_FAILED", "allocate memory")
 
 log = structlog.get_logger()
 
@@ -95,14 +95,17 @@ def _prepare_gpu(runner: Runner, settings: Settings) -> None:
             torch.cuda.synchronize()  # A kernel's fault shows now, and not in the first request.
 
 
+def is_shortage(error: Exception) -> bool:
+    named = any(words in str(error) for words in _SHORTAGES)
+    return named or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
 @contextmanager
 def _needing_memory(settings: Settings, purpose: str, flags: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and not any(
-            words in str(error) for words in _SHORTAGES
-        ):
+        if not is_shortage(error):
             raise
         raise UserError(
             f"out of memory for {purpose}: lower --mem-fraction-static "

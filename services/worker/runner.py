@@ -113,6 +113,13 @@ class Runner:
         marks = Marks(start, sampled, transfers.mark())
         return Launched(header, self._ranks.dp_group, rows, scored, sampler.faults, arrays, marks)
 
+    def reset(self) -> None:
+        """Once the device is at rest, it forgets every request. An admission rewrites the rest."""
+        self._transfers.mark().synchronize()
+        self._slots.scored_ids.clear()
+        self._steerer.reset()
+        torch.cuda.empty_cache()
+
     def trim(self, trim: Trim) -> None:
         self._kernels.trim([_slot_ranges(pages, self._state.page_size) for pages in trim.pages])
 

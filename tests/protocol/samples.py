@@ -12,6 +12,7 @@ from outrider.protocol import (
     markup,
     outputs,
     profiles,
+    recovery,
     requests,
     shipments,
     status,
@@ -43,11 +44,11 @@ WIDE = np.array([1, 2**40], np.int64)
 DESTINATION = shipments.Destination("10.0.0.3", 4002, True)
 SHIPMENT = shipments.Shipment(9, (DESTINATION,), (0, 1), 2)
 SUBMIT = requests.Submit(
-    *(9, "r", 1, 2, int32([1, 2, 3]), 1, SAMPLING, STEERING, RULES, DELIVERED, (0, 1)),
+    *(9, "r", 1, 2, int32([1, 2, 3]), 1, SAMPLING, STEERING, RULES, DELIVERED, True, (0, 1)),
     *("salt", "user", -1, SHIPMENT, TRACE),
 )
 PLAN = steps.Plan(
-    steps.Header(7, 8, 1, 1, 4, False, (steps.Pass((6, 0)), steps.Pass((3, 0))), TRACE),
+    steps.Header(7, 8, 1, 1, 4, False, False, (steps.Pass((6, 0)), steps.Pass((3, 0))), TRACE),
     int32([4]),
     (steps.Admit(1, 2, int32([1, 2, 3]), 3, 2, 1, 1, (SHIPMENT,), SAMPLING, STEERING, TRACE),),
     (steps.Pages(int32([1]), int32([0]), int32([17])),),
@@ -89,9 +90,17 @@ MESSAGES = [
     control.Detokenizers(((2, "tcp://10.0.0.2:4001"),)),
     BEAT,
     status.Tally(TALLIED, (b"{}",)),
-    status.Query(1),
+    status.Query(1, True),
     status.Status(
-        1, 7, False, (status.ProcessStatus(PROCESS, 0.25, BEAT),), 0.5, (GROUP_STATUS,), 3, TALLIED
+        1,
+        6,
+        7,
+        False,
+        (status.ProcessStatus(PROCESS, 0.25, BEAT),),
+        0.5,
+        (GROUP_STATUS,),
+        3,
+        TALLIED,
     ),
     status.QueryRecent(1),
     status.Recent(1, (b"{}",)),
@@ -123,6 +132,13 @@ MESSAGES = [
     SUBMIT,
     requests.Abort(9),
     requests.Stop(9),
+    recovery.Faulted("why", True),
+    recovery.Parting(),
+    recovery.Ending("why", recovery.Blame((9, 10), (9,))),
+    recovery.Resumed(control.Capacity(GROUPS, "avx2", False)),
+    recovery.Remembered(6, TALLIED),
+    recovery.Dump(1),
+    recovery.Dumped(1, "/dumps/one", ""),
     requests.Flush(),
     requests.Pause(True),
     steering.Prepare(1, "start: /a+/"),

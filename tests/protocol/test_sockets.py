@@ -50,11 +50,11 @@ def link():
 
 def test_messages_travel_both_ways_after_the_handshake(link):
     client = link.connect()
-    client.send(Query(1))
+    client.send(Query(1, False))
     link.serve_until(lambda: len(link.received) == 2)
     (_, hello), (peer, query) = link.received
     assert isinstance(hello, Hello)
-    assert (peer, query) == (this_process(Role.WORKER, 0), Query(1))
+    assert (peer, query) == (this_process(Role.WORKER, 0), Query(1, False))
     link.server.send(Role.WORKER, 0, Flush())
     assert client.receive() == Flush()
 
@@ -82,9 +82,9 @@ def test_junk_and_strangers_are_dropped_and_the_link_goes_on(link):
     with link.raw() as stranger:
         stranger.send(encode(Flush()))
         client.socket.send(b"\xc1junk")
-        client.send(Query(2))
+        client.send(Query(2, False))
         link.serve_until(lambda: link.server.dropped == 2 and len(link.received) == 2)
-    assert link.received[1][1] == Query(2)
+    assert link.received[1][1] == Query(2, False)
 
 
 def test_a_rank_is_connected_only_once_and_its_departure_is_seen(link):

@@ -14,6 +14,7 @@ from outrider.scheduler.windows import Window
 EXERCISED = ["preemptions", "prefix hits", "Aborted", "Failed", "grammars"]
 EXERCISED += ["mixed steps", "overlapped steps", "padded steps", "trims", "hits past a window"]
 EXERCISED += ["none accepted", "some accepted", "all accepted", "changed lengths", "rewound hits"]
+EXERCISED += ["crashes", "resumed answers", "probes"]
 EXERCISED += ["idle groups", "groups that only prefill"]
 EXERCISED += ["transfers", "abandoned transfers", "late parcels", "shipments"]
 EXERCISED += ["transfers past a window", "transfers after a hit"]
@@ -22,6 +23,7 @@ EXERCISED += ["transfers past a window", "transfers after a hit"]
 def test_every_answer_is_right_under_random_schedules():
     seen = sum(map(simulate, range(250)), Counter())
     assert all(seen[event] >= 100 for event in EXERCISED), seen
+    assert seen["convictions"] > 20
 
 
 @pytest.mark.slow

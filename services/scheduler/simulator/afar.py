@@ -7,7 +7,7 @@ from random import Random
 from outrider.protocol.handover import Awaiting, Expect, Landed, Recall, Reserved, Shipped
 from outrider.protocol.shipments import Destination, Shipment
 from outrider.protocol.steering import Discard, Prepare, Prepared
-from outrider.scheduler.core import Core
+from outrider.scheduler.recording.recorder import Recorder
 from outrider.scheduler.simulator.clients import Client
 from outrider.scheduler.simulator.worker import BAD_GRAMMAR, FakeWorker, scores
 
@@ -18,14 +18,14 @@ class Afar:
     def __init__(
         self,
         random: Random,
-        core: Core,
+        recorder: Recorder,
         workers: Sequence[FakeWorker],
         clients: Sequence[Client],
         seen: Counter[str],
     ) -> None:
         self.errands: list[Errand] = []
         self._random = random
-        self._core = core
+        self._recorder, self._core = recorder, recorder.core
         self._workers = workers
         self._clients = clients
         self._seen = seen
@@ -79,7 +79,7 @@ class Afar:
             if wanted and not unanswered and not problem:
                 grammars[order.grammar] = True
                 self._seen["grammars"] += 1
-            self._core.prepared(Prepared(order.ticket, group, problem))
+            self._recorder.apply(Prepared(order.ticket, group, problem))
 
     def _order(self, shipment: Shipment) -> None:
         client, key = self._clients[shipment.key], shipment.key
@@ -93,7 +93,7 @@ class Afar:
     def _say(self, *events: Awaiting | Shipped | Recall) -> Errand:
         for event in events:
             yield from [None] * self._random.choice([0, 0, 6])
-            self._core.hand_over(event)
+            self._recorder.apply(event)
 
     def _parcels(self, shipment: Shipment, kv: Sequence[int], lost: bool) -> Errand:
         key, taker, done = shipment.key, self._takers[shipment.key], 0
@@ -108,4 +108,4 @@ class Afar:
             del taker.expected[key]
             for _ in range(self._core.limits.group_ranks):
                 yield
-                self._core.hand_over(Landed(key, 1))
+                self._recorder.apply(Landed(key, 1))

@@ -6,12 +6,14 @@ from random import Random
 from msgspec.structs import replace
 
 from outrider.protocol.base import int32
+from outrider.protocol.recovery import STRIKES_TO_RUN_ALONE
 from outrider.protocol.requests import Delivered, OutputRules, Sampling, Submit
 from outrider.protocol.shipments import Destination, Fetch, Handover, Local, Shipment
 from outrider.protocol.steering import Steering
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.simulator.worker import (
     BAD_GRAMMAR,
+    KILLER_SEED,
     POISON_SEED,
     is_poisoned,
     kv_entry,
@@ -31,11 +33,34 @@ class Client:
     received_scores: list[float] = field(default_factory=list)
     cut_short: bool = False  # It was aborted or stopped, so any prefix of its answer is right.
     closed: bool = False
+    strikes: int = 0
+
+    @property
+    def kills(self) -> bool:
+        return self.submit.sampling.seed == KILLER_SEED
+
+    def resubmit(self, random: Random) -> list[Submit]:
+        """As a tokenizer does in a new epoch. The last few tokens may never have reached it."""
+        submit, received = self.submit, self.received
+        ended = self.cut_short or self.closed or (received == self.expected and not self.fails)
+        if not ended and isinstance(submit.handover, Shipment):
+            self.cut_short = True
+        if ended or self.cut_short:
+            return []
+        kept = max(len(submit.delivered.token_ids), len(received) - random.choice([0, 0, 3]))
+        if kept > len(submit.delivered.token_ids):
+            submit = replace(submit, score_from=len(submit.prompt), handover=Local())
+        elif submit.score_from < len(submit.prompt):
+            self.received_scores.clear()
+        del received[kept:]
+        suspect = self.strikes >= STRIKES_TO_RUN_ALONE
+        self.submit = replace(submit, delivered=Delivered(int32(received), 0), suspect=suspect)
+        return [self.submit]
 
     @property
     def ran_through(self) -> bool:
         """Its prompt, at least."""
-        return not self.cut_short and self.submit.steering.grammar != BAD_GRAMMAR
+        return not (self.cut_short or self.kills) and self.submit.steering.grammar != BAD_GRAMMAR
 
     def check(self) -> None:
         for got, expected, whole in (
@@ -60,6 +85,7 @@ def random_client(
     most = min(random.choice([0, 1, 2, 10, 60, 100]), limits.max_tokens - len(prompt))
     stops = tuple(random.sample(range(limits.vocab_size), random.choice([0, 0, 1])))
     seed = POISON_SEED if random.random() < 0.06 else random.randint(0, 2)
+    seed = KILLER_SEED if random.random() < 0.01 else seed
     score_from = random.choice([len(prompt), len(prompt), 1, random.randint(1, len(prompt))])
 
     kv: list[int] = []
@@ -92,6 +118,7 @@ def random_client(
         user=random.choice(["", "", "a", "b"]),
         priority=random.choice([0, 0, 0, 1]),
         delivered=Delivered(int32(delivered), 0),
+        suspect=random.random() < 0.03,
         dp_groups=groups if random.random() < 0.7 else (random.choice(groups),),
         cache_salt=random.choice(["", "", "", "salted"]),
         handover=Local() if delivered else handover,
@@ -99,6 +126,8 @@ def random_client(
     )
     if grammar == BAD_GRAMMAR:
         return Client(submit, kv[: len(prompt)], list(delivered), [], True, delivered)
+    if seed == KILLER_SEED:
+        return Client(submit, kv[: len(prompt)], list(delivered), scores, True, delivered)
     places = range(len(delivered), len(output))
     sound = next((i for i in places if is_poisoned(seed, len(prompt) + i)), len(output))
     return Client(submit, kv[: len(prompt)], output[:sound], scores, sound < len(output), delivered)

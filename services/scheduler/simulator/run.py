@@ -1,74 +1,49 @@
 """One simulation. Every choice comes from the seed, so a failure repeats."""
 
-from collections import Counter, deque
-from dataclasses import replace
+from collections import Counter, defaultdict, deque
 from random import Random
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace as replace_fields
 
 from outrider.protocol.codec import Message, decode, encode
-from outrider.protocol.control import WindowCache, window_pages
-from outrider.protocol.drafters import Speculation
 from outrider.protocol.handover import Expect
 from outrider.protocol.outputs import Admitted, Closed, PromptScored, Tokens
+from outrider.protocol.requests import Abort, Flush, Stop, Submit
 from outrider.protocol.shipments import Shipment
 from outrider.protocol.steps import Plan, Result
 from outrider.scheduler.core import Core
+from outrider.scheduler.events import Arrival, Probe
 from outrider.scheduler.grammars import IDLE_KEPT
 from outrider.scheduler.groups import Group
 from outrider.scheduler.limits import Limits
+from outrider.scheduler.recording.recorder import STRETCH_BYTES, Recorder
+from outrider.scheduler.shrinking import after_fault
 from outrider.scheduler.simulator.afar import Afar
 from outrider.scheduler.simulator.clients import Client, random_client
+from outrider.scheduler.simulator.servers import random_limits
 from outrider.scheduler.simulator.worker import FakeWorker, Page
 
 REQUESTS = 30
 MAX_TICKS = 50_000
+MOST_STRIKES = 20  # Crashes that others cause count too.
 
 M = TypeVar("M", bound=Message)
+
+
+class _Flight(NamedTuple):
+    result: Result
+    touched: set[Page]
+    fatal: bool
 
 
 def simulate(seed: int) -> Counter[str]:
     """Raises on a broken invariant or a wrong answer; otherwise counts what was exercised."""
     try:
-        return _Simulation(Random(seed)).run()
+        return Simulation(Random(seed)).run()
     except Exception as error:
         error.add_note(f"simulator seed {seed}")
         raise
-
-
-def _random_limits(random: Random) -> Limits:
-    page_size = random.choice([1, 1, 2, 3, 16, 64])
-    limits = Limits(
-        pages=max(1, random.choice([24, 70, 130, 130, 250, 2000]) // page_size),
-        page_size=page_size,
-        context_length=random.choice([40, 128, 128]),
-        vocab_size=random.choice([8, 50]),
-        max_running=random.choice([1, 3, 8, 32]),
-        chunk_tokens=random.choice([1, 7, 32, 512]),
-        depth=random.choice([1, 2, 2]),
-        prefix_cache=random.random() < 0.8,
-        recorded_sizes=random.choice([(), (1, 2, 4), (8,)]),
-        trim_tokens=random.choice([1, 20]),
-        speculation=_random_speculation(random),
-        groups=random.choice([1, 1, 2, 3]),
-        replicas=random.choice([1, 1, 1, 2]),
-        group_ranks=random.choice([1, 2]),
-    )
-    windows = []
-    for window in random.sample([1, 2, 5, 17, 70], random.choice([0, 0, 1, 1, 2])):
-        rows = limits.max_running * random.choice([1, 1, 4])
-        pages = window_pages(
-            window + limits.speculation.window_margin, page_size, rows, limits.chunk_tokens
-        )
-        windows.append(WindowCache(pages, 1, window))
-    return replace(limits, windows=tuple(windows))
-
-
-def _random_speculation(random: Random) -> Speculation:
-    most = random.choice([0, 0, 1, 3, 7])
-    rewind = random.choice([0, 1, most]) if most else 0
-    return Speculation((1,) * most, rewind, adaptive=most > 0 and random.random() < 0.5)
 
 
 def _awaits(group: Group) -> bool:
@@ -84,41 +59,53 @@ def _over_the_wire(message: M) -> M:
     return copy
 
 
-class _Simulation:
-    def __init__(self, random: Random) -> None:
+class Simulation:
+    def __init__(self, random: Random, stretch_bytes: int = STRETCH_BYTES) -> None:
         self._random = random
-        limits = _random_limits(random)
-        self._core = Core(limits, epoch=1)
-        groups = range(len(self._core.groups))
-        self._workers = [FakeWorker(limits, random.getrandbits(32), group) for group in groups]
+        self._stretch_bytes = stretch_bytes
+        self._limits = random_limits(random)
         self._clients: list[Client] = []
-        self._in_flight: list[deque[tuple[Result, set[Page]]]] = [deque() for _ in groups]
         self._seen: Counter[str] = Counter()
+        self._shipped: defaultdict[int, set[tuple[int, int]]] = defaultdict(set)
         self._hands_over = random.random() < 0.5
-        self._afar = Afar(random, self._core, self._workers, self._clients, self._seen)
+        self._open_epoch(1, self._limits)
+
+    def _open_epoch(self, epoch: int, limits: Limits) -> None:
+        random, self._core = self._random, Core(limits, epoch)
+        self.recorder, groups = Recorder(self._core, self._stretch_bytes), self._core.groups
+        self._workers = [FakeWorker(limits, random.getrandbits(32), g.number) for g in groups]
+        for worker in self._workers:
+            worker.shipped = self._shipped
+        self._in_flight: list[deque[_Flight]] = [deque() for _ in groups]
+        self._afar = Afar(random, self.recorder, self._workers, self._clients, self._seen)
 
     def run(self) -> Counter[str]:
-        core, random = self._core, self._random
+        random = self._random
         events = [
             self._arrive,
             self._retire,
             self._abort,
             self._stop,
             self._flush,
-            self._afar.advance,
+            lambda: self._afar.advance(),
+            self._probe,
+            self._crash,
         ]
         weights = [
             random.choice([0.1, 1, 20]),
-            len(core.groups),
+            len(self._core.groups),
             random.choice([0, 0.03]),
             0.01,
             0.005,
             random.choice([0.5, 5]),
+            0.01,
+            random.choice([0, 0, 0.005]),
         ]
         for _ in range(MAX_TICKS):
             for event in random.choices(events, weights, k=random.randint(1, 3)):
                 event()
-            while plans := core.plan():
+            core, recorder = self._core, self.recorder
+            while plans := recorder.plan():
                 self._afar.deliver(self._check_unused)
                 for group, plan in plans.items():
                     self._start(group, _over_the_wire(plan))
@@ -126,10 +113,11 @@ class _Simulation:
             self._afar.deliver(self._check_unused)
             for tokens in core.outbox.take(0):
                 self._deliver(_over_the_wire(tokens))
-            for group, trim in core.trim().items():
+            for group, trim in recorder.trim().items():
                 self._workers[group].trim(_over_the_wire(trim))
                 self._seen["trims"] += bool(len(trim.pages[0]))
             core.audit()
+            recorder.settle()
             for replica in core.replicas:
                 busy = any(group.waiting or group.rows for group in replica.groups)
                 awaits = any(map(_awaits, replica.groups)) and self._afar.errands
@@ -145,8 +133,7 @@ class _Simulation:
             client.check()
             if isinstance(shipment := client.submit.handover, Shipment) and client.ran_through:
                 due = {(g, p) for g, some in shipment.ranges(0, shipment.end) for p in some}
-                sent = set().union(*(worker.shipped[shipment.key] for worker in self._workers))
-                assert sent == due, "a shipment is not whole"
+                assert self._shipped[shipment.key] == due, "a shipment is not whole"
                 self._seen["shipments"] += 1
         assert not any(worker.expected for worker in self._workers), "a worker waits for ever"
         assert all(len(w.grammars) <= IDLE_KEPT for w in self._workers), "a grammar has leaked"
@@ -173,7 +160,7 @@ class _Simulation:
 
     def _check_unused(self, dp_group: int, expect: Expect) -> None:
         pages = {(group, page) for group, own in enumerate(expect.pages) for page in own.tolist()}
-        in_use = any(pages & touched for _, touched in self._in_flight[dp_group])
+        in_use = any(pages & touched for _, touched, _ in self._in_flight[dp_group])
         assert not in_use, "a transfer writes to a page that a plan in flight touches"
         self._seen["transfers past a window"] += any(s > expect.starts[0] for s in expect.starts)
         self._seen["transfers after a hit"] += expect.starts[0] > 0
@@ -184,14 +171,16 @@ class _Simulation:
         for group, new in enumerate(plan.pages):
             for slot, index, page in zip(new.slots, new.indices, new.pages, strict=True):
                 if index >= shared.get(slot, 0):
-                    in_use = any((group, page) in touched for _, touched in in_flight)
+                    in_use = any((group, page) in touched for _, touched, _ in in_flight)
                     assert not in_use, "a page is reused while a plan in flight touches it"
         self._seen["mixed steps"] += bool(plan.chunks and len(plan.decodes))
         self._seen["overlapped steps"] += bool(in_flight)
         self._seen["padded steps"] += plan.header.padded_rows > len(plan.chunks) + len(plan.decodes)
         self._seen["changed lengths"] += 0 < plan.header.verify_k != plan.header.draft_k
         self._seen["rewound hits"] += sum(admit.computed < admit.cached for admit in plan.admit)
-        in_flight.append(self._workers[dp_group].run(plan))
+        self._seen["probes"] += plan.header.probe
+        worker = self._workers[dp_group]
+        in_flight.append(_Flight(*worker.run(plan), worker.dies_of(plan)))
 
     def _deliver(self, tokens: Tokens) -> None:
         for key in [*(notice.key for notice in tokens.notices), *tokens.keys.tolist()]:
@@ -226,19 +215,56 @@ class _Simulation:
                 self._random, key, self._core.limits, self._clients, self._hands_over
             )
             self._clients.append(client)
-            self._core.submit(_over_the_wire(client.submit))
+            self._submit(client.submit)
 
     def _retire(self) -> None:
         if busy := [results for results in self._in_flight if results]:
-            self._core.retire(_over_the_wire(self._random.choice(busy).popleft()[0]))
+            result, _, fatal = self._random.choice(busy).popleft()
+            if fatal:
+                self._recover(result.dp_group // self._limits.groups, by_a_request=True)
+            else:
+                self.recorder.retire(_over_the_wire(result))
+
+    def _submit(self, submit: Submit) -> None:
+        self.recorder.apply(Arrival.of(_over_the_wire(submit), self._core.limits))
+
+    def _probe(self) -> None:
+        self.recorder.apply(Probe(self._random.randrange(self._limits.replicas)))
+
+    def _crash(self) -> None:
+        self._recover(self._random.randrange(self._limits.replicas), by_a_request=False)
+
+    def _recover(self, number: int, by_a_request: bool) -> None:
+        core, random = self._core, self._random
+        for tokens in core.outbox.take(0):
+            self._deliver(tokens)
+        blame, limits = core.replicas[number].blame(), core.limits
+        for client in (self._clients[key] for key in blame.present):
+            client.strikes += 1
+            assert not (client.kills and client.strikes > MOST_STRIKES), "a killer is never found"
+        for client in (self._clients[key] for key in blame.convicted):
+            assert client.kills or not by_a_request, "an innocent request is convicted"
+            client.closed, client.cut_short = True, not client.kills
+            self._seen["convictions"] += 1
+        for step in list(core.replicas[number].flights)[: random.choice([0, 1])]:
+            limits = after_fault(limits, step, out_of_memory=random.random() < 0.5)
+        late = [flight.result for flights in self._in_flight for flight in flights]
+        self._open_epoch(core.epoch + 1, limits)
+        self._seen["crashes"] += 1
+        for client in self._clients:
+            for submit in client.resubmit(random):
+                self._submit(submit)
+                self._seen["resumed answers"] += len(submit.delivered.token_ids) > 0
+        for result in late:
+            assert not self.recorder.retire(result), "a result outlives its epoch"
 
     def _abort(self) -> None:
         for client in self._victims():
-            self._core.abort(client.submit.key)
+            self.recorder.apply(Abort(client.submit.key))
 
     def _stop(self) -> None:
         for client in self._victims():
-            self._core.stop(client.submit.key)
+            self.recorder.apply(Stop(client.submit.key))
 
     def _victims(self) -> list[Client]:
         """One client at any stage, finished included; none before the first has arrived."""
@@ -248,4 +274,4 @@ class _Simulation:
         return chosen
 
     def _flush(self) -> None:
-        self._core.flush()
+        self.recorder.apply(Flush())

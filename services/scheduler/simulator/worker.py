@@ -14,6 +14,7 @@ from outrider.protocol.steps import Admit, Plan, PromptScores, Result, RowError,
 from outrider.scheduler.limits import Limits
 
 POISON_SEED = 13
+KILLER_SEED = 17  # Sampling for it ends the worker.
 BAD_GRAMMAR = "("
 
 Page = tuple[int, int]  # Its cache group, and its number there.
@@ -131,6 +132,11 @@ class FakeWorker:
             ),
         )
         return result, self._touched
+
+    def dies_of(self, plan: Plan) -> bool:
+        """Once it has been run."""
+        rows = (self._rows[chunk.slot] for chunk in plan.chunks if chunk.samples)
+        return any(row.admit.sampling.seed == KILLER_SEED for row in rows)
 
     def trim(self, trim: Trim) -> None:
         lost = {(group, page) for group, pages in enumerate(trim.pages) for page in pages.tolist()}

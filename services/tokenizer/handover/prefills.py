@@ -46,6 +46,9 @@ class Prefills(Protocol):
 
     def transferred(self, outcome: Transferred) -> None: ...
 
+    def forget(self, key: int) -> None:
+        """The scheduler will say no more of it."""
+
     async def watch(self) -> None:
         """For as long as the server runs."""
 
@@ -59,6 +62,9 @@ class OwnPrefills:
 
     def transferred(self, outcome: Transferred) -> None:
         raise ProtocolError("this is not a decode instance")
+
+    def forget(self, key: int) -> None:
+        pass
 
     async def watch(self) -> None:
         pass
@@ -103,6 +109,9 @@ class RemotePrefills:
             if outcome.tokens:
                 fetch.asked[-1].delivered()
                 self._tallies.transferred(outcome, time.monotonic() - fetch.started)
+
+    def forget(self, key: int) -> None:
+        self.transferred(Transferred(key, 0, 0))
 
     async def watch(self) -> None:
         caller = await self._caller

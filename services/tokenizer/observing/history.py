@@ -35,7 +35,8 @@ class History:
 
     def add(self, status: Status) -> None:
         now = time.monotonic()
-        self.points += [_point(earlier, status, now - then) for then, earlier in self._last]
+        comparable = [(then, old) for then, old in self._last if old.epoch == status.epoch]
+        self.points += [_point(old, status, now - then) for then, old in comparable]
         self._last = [(now, status)]
 
 

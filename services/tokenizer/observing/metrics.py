@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from outrider.protocol.control import Role
 from outrider.protocol.experts import ExpertLoad
+from outrider.protocol.recovery import Cause
 from outrider.protocol.settings import DecodeMode, Settings
-from outrider.protocol.status import Counts, GroupStatus, ProcessStatus, Status
+from outrider.protocol.status import EPOCHS, RESTARTS, Counts, GroupStatus, ProcessStatus, Status
 from outrider.tokenizer.observing.tallies import (
     COUNTERS,
     HISTOGRAMS,
@@ -137,7 +140,13 @@ class Metrics(Collector):
         for name, (help, value) in measures.items():
             yield self._family(name, help, ((labels, value(each)) for labels, each in named))
         dropped = [(dict[str, str](), status.dropped_messages)]
-        yield self._family("dropped_messages_total", "Junk on the scheduler's socket.", dropped)
+        yield self._family("dropped_messages_total", "Junk on the services' sockets.", dropped)
+        for name, label, values, help in (
+            (RESTARTS, "role", tuple(Role), "Services that have taken a lost one's place."),
+            (EPOCHS, "cause", get_args(Cause), "Epochs that a worker has ended."),
+        ):
+            counts = (({label: v}, sum(status.counts.get(f"{name} {v}", ()))) for v in values)
+            yield self._family(f"{name}_total", help, counts)
 
     def _experts(self, load: ExpertLoad) -> Iterator[Metric]:
         layers = self.settings.placement.layers

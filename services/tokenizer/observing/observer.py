@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from threading import Event
 
 import structlog
 from aiohttp import web
@@ -11,7 +12,7 @@ from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.logs import request_ids
 from outrider.protocol.outputs import Failed
 from outrider.protocol.settings import OtlpExport, Settings
-from outrider.tokenizer.errors import INTERNAL, ApiError
+from outrider.tokenizer.errors import INTERNAL, STOPPING, ApiError
 from outrider.tokenizer.observing.tallies import Tallies
 from outrider.tokenizer.observing.tracers import Attributes, IdsOnly, Tracer
 from outrider.tokenizer.observing.visits import CLIENT_LEFT, Ended, Visit
@@ -23,7 +24,9 @@ log = structlog.get_logger()
 
 
 class Observer:
-    def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
+    def __init__(self, settings: Settings, vocabulary: Vocabulary, draining: Event) -> None:
+        self.open_visits = 0
+        self._draining = draining
         self.tallies = Tallies()
         self.tracer = _tracer(settings)
         self._settings = settings
@@ -33,7 +36,10 @@ class Observer:
         async def observe(request: web.Request) -> web.StreamResponse:
             visit = request[VISIT] = Visit(request.path, request.headers, self.tracer)
             status, error = 200, ""
+            self.open_visits += 1
             try:
+                if self._draining.is_set():
+                    raise ApiError(503, STOPPING)
                 return await handler(request)
             except ApiError as raised:
                 status, error = raised.status, str(raised) * (raised.status >= 500)
@@ -46,6 +52,7 @@ class Observer:
                 status, error = 500, INTERNAL
                 raise ApiError(500, INTERNAL) from None
             finally:
+                self.open_visits -= 1
                 self._end(visit, status, error)
 
         return observe

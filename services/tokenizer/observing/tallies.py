@@ -76,8 +76,6 @@ class Tallies:
 
     def delivered(self, choice: Choice, tokens: int, now: float) -> None:
         """Before the choice takes them in."""
-        if not tokens:
-            return
         self._totals["generation_tokens"] += tokens
         if choice.usage.completion_tokens:
             self._observe(INTER_TOKEN, (now - choice.last_token) / tokens, tokens)

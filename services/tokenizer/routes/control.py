@@ -9,16 +9,18 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from outrider.protocol.control import Role
 from outrider.protocol.drafters import HeadSpec
+from outrider.protocol.recovery import Dump
 from outrider.protocol.requests import Flush, Pause
 from outrider.protocol.settings import Settings
-from outrider.protocol.status import PageCounts, Status
+from outrider.protocol.status import PageCounts
 from outrider.tokenizer.bodies import Json, read_object, typed
 from outrider.tokenizer.errors import ApiError, invalid
 from outrider.tokenizer.frontend import Frontend, frontend
 from outrider.tokenizer.replies import json_reply
 from outrider.tokenizer.routes.generate import WEIGHT_VERSION
+
+DUMPING_S = 120
 
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=3600)]
 
@@ -30,32 +32,6 @@ class AbortFields(msgspec.Struct):
 
 class PauseFields(msgspec.Struct):
     mode: Literal["abort", "in_place"] = "abort"
-
-
-async def health(request: web.Request) -> web.Response:
-    front = frontend(request)
-    check_health(front, await front.engine.status())
-    return web.Response()
-
-
-async def ready(request: web.Request) -> web.Response:
-    front = frontend(request)
-    check_health(front, status := await front.engine.status())
-    if status.paused:
-        raise ApiError(503, "generation is paused; POST /continue_generation")
-    return web.Response()
-
-
-def check_health(front: Frontend, status: Status) -> None:
-    """Another tokenizer's state is no matter to this one's clients."""
-    limit_s = front.settings.health_check_timeout
-    if status.step_age_s > limit_s:
-        raise ApiError(503, f"the worker has been on one step for {status.step_age_s:.0f} s")
-    for each in status.processes:
-        if each.silent_s > limit_s and each.process.role is not Role.TOKENIZER:
-            name = f"{each.process.role} {each.process.rank}"
-            raise ApiError(503, f"{name} has been silent for {each.silent_s:.0f} s")
-    front.engine.check_linked()
 
 
 async def models(request: web.Request) -> web.Response:
@@ -211,6 +187,13 @@ async def resume(request: web.Request) -> web.Response:
     engine.send(Pause(False))
     await engine.status()
     return json_reply({"status": "ok", "message": "Generation goes on."})
+
+
+async def dump(request: web.Request) -> web.Response:
+    (dumped,) = await frontend(request).engine.questions.ask(Dump, DUMPING_S)
+    if dumped.problem:
+        raise ApiError(500, dumped.problem)
+    return json_reply({"path": dumped.path})
 
 
 def refused(reason: str) -> Handler:

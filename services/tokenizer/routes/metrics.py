@@ -13,7 +13,7 @@ from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.handover.instances import State
 from outrider.tokenizer.observing.metrics import Metrics
-from outrider.tokenizer.routes.control import check_health
+from outrider.tokenizer.routes.health import check_health
 
 PATIENCE_S = 4
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

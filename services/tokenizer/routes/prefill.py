@@ -22,7 +22,7 @@ from outrider.tokenizer.frontend import Frontend, frontend
 from outrider.tokenizer.handover import terms
 from outrider.tokenizer.jobs import Form, Job, Length, Logprobs, Prompt, SamplingFields
 from outrider.tokenizer.observing.observer import VISIT
-from outrider.tokenizer.routes.control import check_health
+from outrider.tokenizer.routes.health import check_health
 from outrider.tokenizer.sharing import Share
 
 log = structlog.get_logger()

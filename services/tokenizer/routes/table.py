@@ -15,6 +15,7 @@ from outrider.tokenizer.routes import (
     described,
     experts,
     generate,
+    health,
     messages,
     metrics,
     profiles,
@@ -104,10 +105,9 @@ def _informing() -> list[Route]:
 def _probes(settings: Settings) -> list[Route]:
     kind = Kind.PROBE
     return [
-        Route(
-            "GET", "/health /health_generate /ping", control.health, kind, "200 while it is well"
-        ),
-        Route("GET", "/ready", control.ready, kind, "200 while it should be sent requests"),
+        Route("GET", "/health /health_generate /ping", health.health, kind, "200 while it is well"),
+        Route("GET", "/live", health.live, kind, "200 while this process answers"),
+        Route("GET", "/ready", health.ready, kind, "200 while it should be sent requests"),
         Route("GET", "/metrics", metrics.route(settings), kind, "Prometheus's text"),
     ]
 
@@ -134,6 +134,7 @@ def _operating() -> list[Route]:
         route("POST", "/abort_request", control.abort_request, "End requests", control.AbortFields),
         route("POST", "/pause_generation", control.pause, "Start no steps", control.PauseFields),
         route("POST", "/continue_generation", control.resume, "End a pause"),
+        route("POST", "/dump_flight_recorder", control.dump, "Write a flight recording"),
         route("GET", "/expert_load", experts.load, "Each expert's load"),
         route("GET", "/expert_location", experts.location, "Where each expert is"),
         route("GET POST", "/start_profile", profiles.start, "Begin a trace of each rank's steps"),

@@ -39,6 +39,11 @@ class Grammars:
         elif grammar in self._kept:
             self._kept.pop(grammar).cancel()  # Unless it has begun.
 
+    def reset(self) -> None:
+        self._unanswered.clear()
+        while self._kept:
+            self._kept.popitem()[1].cancel()
+
     def answers(self) -> list[Prepared]:
         done = [ticket for ticket, future in self._unanswered.items() if future.done()]
         return [

@@ -52,6 +52,10 @@ class Steerer:
             if steering.grammar or steering.biases or (steering.min_tokens and steering.withheld):
                 self._guides[admit.slot] = self._guide(admit)
 
+    def reset(self) -> None:
+        self._guides.clear()
+        self.grammars.reset()
+
     def sampler(self, layout: Layout) -> Sampler:
         """Before the step is queued, so that what it reads arrives before the forward pass."""
         if not self._guides:

@@ -1,0 +1,62 @@
+"""Writing recordings to --crash-dump-folder, beside the scheduler's loop."""
+
+import os
+import tempfile
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import structlog
+
+from outrider.protocol.settings import Settings
+from outrider.scheduler.recording import files
+from outrider.scheduler.recording.recorder import Recorder
+
+KEPT = 50  # The newest.
+ASKED = "it was asked for"
+PATTERN = "flight-*.msgpack"
+
+log = structlog.get_logger()
+
+
+class Written(NamedTuple):
+    path: str
+    problem: str
+
+
+class Dumps:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._folder = Path(settings.crash_dump_folder)
+        self._thread = ThreadPoolExecutor(1, "dump")
+
+    def write(self, recorder: Recorder, reason: str) -> Future[Written]:
+        return self._thread.submit(self._write, files.Excerpt.of(recorder), reason)
+
+    def _write(self, excerpt: files.Excerpt, reason: str) -> Written:
+        """Whole or not at all, and for its owner alone, as temporary files are."""
+        stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()) + f"-{time.time_ns() % 10**9:09}"
+        path = self._folder / PATTERN.replace("*", stamp)
+        settings = msgspec.json.decode(msgspec.json.encode(self._settings))
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".", delete=False) as draft:
+                try:
+                    files.write(draft, excerpt, reason, settings, self._settings.crash_dump_prompts)
+                    draft.flush()
+                    os.replace(draft.name, path)
+                finally:
+                    Path(draft.name).unlink(missing_ok=True)
+        except Exception as error:  # A recorder must not add to the faults that it records.
+            log.error("The flight recording was not written", reason=repr(error))
+            return Written("", f"cannot write to {self._folder} (--crash-dump-folder): {error}")
+        log.warning(
+            "Wrote a flight recording, for `outrider replay`", path=str(path), reason=reason
+        )
+        for old in sorted(self._folder.glob(PATTERN))[:-KEPT]:
+            with suppress(OSError):
+                old.unlink()
+        return Written(str(path), "")

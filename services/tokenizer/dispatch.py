@@ -1,0 +1,156 @@
+"""Getting each choice through the engine, whatever fails on the way.
+
+A choice is held until there is an epoch and a detokenizer, and then sent. If either ends, it is
+held again under a new key, so that nothing of its last attempt can be taken for the next.
+"""
+
+import itertools
+import secrets
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Iterable
+
+from msgspec.structs import replace
+
+from outrider.protocol.codec import Message
+from outrider.protocol.outputs import Aborted, Delta, Failed, Running, State
+from outrider.protocol.recovery import Ending
+from outrider.protocol.requests import Abort
+from outrider.protocol.shipments import Shipment
+from outrider.tokenizer.generation import Choice
+from outrider.tokenizer.handover.prefills import Prefills
+from outrider.tokenizer.observing.tallies import Tallies
+from outrider.tokenizer.roster import Roster
+
+BLIND_FAULTS = 3  # Deaths of the scheduler with no token between them.
+
+
+class Dispatch:
+    def __init__(
+        self,
+        roster: Roster,
+        send: Callable[[Message], None],
+        detokenizers: Collection[int],
+        prefills: Prefills,
+        tallies: Tallies,
+    ) -> None:
+        """`detokenizers` is a live view of those that are linked."""
+        # Random high bits keep keys apart between tokenizers, and between runs of one.
+        self.keys = itertools.count(secrets.randbits(30) << 32)
+        self.serving = False  # Whether an epoch is open.
+        self.left: dict[int, Choice] = {}  # Their clients have gone; their stages are yet to come.
+        self._roster, self._live = roster, roster.live
+        self._send = send
+        self._detokenizers = detokenizers
+        self._prefills = prefills
+        self._tallies = tallies
+        self._held: OrderedDict[int, Choice] = OrderedDict()
+        self._loads: Counter[int] = Counter()  # By detokenizer.
+        self._blind_faults = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self.serving and bool(self._detokenizers)
+
+    def add(self, choice: Choice) -> None:
+        self._roster.add(choice)
+        self._held[choice.submit.key] = choice
+
+    def flush(self) -> None:
+        while self._held and self.is_open:
+            _, choice = self._held.popitem(last=False)
+            rank = min(self._detokenizers, key=self._loads.__getitem__)
+            self._loads[rank] += 1
+            choice.submit = replace(choice.submit, detokenizer=rank)
+            self._send(choice.submit)
+
+    def deliver(self, delta: Delta, now: float) -> None:
+        if choice := self._live.get(delta.key):
+            if delta.token_ids:
+                self._blind_faults = 0
+                self._tallies.delivered(choice, len(delta.token_ids), now)
+            choice.add(delta, now)
+            if not choice.running:
+                self._remove(delta.key).settle(delta.stages)
+        elif delta.key in self.left and not isinstance(delta.state, Running):
+            self.left.pop(delta.key).settle(delta.stages)
+
+    def abandon(self, choice: Choice) -> None:
+        """Its client has gone."""
+        if (key := choice.submit.key) in self._held:
+            self._remove(key).settle(())
+        elif key in self._live:
+            self.left[key] = self._remove(key)
+            self._send(Abort(key))
+
+    def abort_named(self, rid_prefix: str) -> list[Choice]:
+        """The scheduler ends those that it has. This keeps them from being submitted again."""
+        named = [choice for choice in self._live.values() if choice.job.rid.startswith(rid_prefix)]
+        for choice in named:
+            choice.aborted = True
+        self.end([choice for choice in named if choice.submit.key in self._held], Aborted())
+        return named
+
+    def end(self, choices: Iterable[Choice], state: State) -> None:
+        """Here and now, without waiting for the engine."""
+        for choice in list(choices):
+            if (key := choice.submit.key) in self._live:
+                sent = key not in self._held
+                choice.end(state)
+                self._remove(key).settle(())
+                if sent:
+                    self._send(Abort(key))
+
+    def end_all(self, failed: Failed) -> None:
+        self.end(self._live.values(), failed)
+        self._settle_left(list(self.left))
+
+    def lose_detokenizer(self, rank: int) -> None:
+        orphans = [choice for choice in self._sent() if choice.submit.detokenizer == rank]
+        for choice in orphans:
+            self._send(Abort(choice.submit.key))
+        self._take_back(orphans)
+        self._settle_left([k for k, c in self.left.items() if c.submit.detokenizer == rank])
+        self.flush()
+
+    def lose_epoch(self, endings: list[Ending]) -> None:
+        """`endings` is empty if the scheduler died, which leaves no one request to blame."""
+        served, self.serving = self.serving, False
+        for ending in endings:
+            for choice in self._among(ending.blame.present):
+                choice.strikes += 1
+            reason = f"the request fails even when it runs alone: {ending.reason}"
+            self.end(self._among(ending.blame.convicted), Failed(reason, 500))
+        self._blind_faults += served and not endings and bool(self._sent())
+        if self._blind_faults >= BLIND_FAULTS:
+            self._blind_faults = 0
+            self.end(self._sent(), Failed("the scheduler died again and again", 500))
+        self._take_back(self._sent())
+        self._settle_left(list(self.left))
+
+    def _among(self, keys: Iterable[int]) -> list[Choice]:
+        return [self._live[key] for key in keys if key in self._live]
+
+    def _sent(self) -> list[Choice]:
+        return [choice for key, choice in self._live.items() if key not in self._held]
+
+    def _take_back(self, choices: list[Choice]) -> None:
+        for choice in choices:
+            self._prefills.forget(key := choice.submit.key)
+            if choice.aborted:
+                self.end([choice], Aborted())
+            elif isinstance(choice.submit.handover, Shipment):  # Its decode instance has a way out.
+                self.end([choice], Failed("the prefill instance is restarting", 503))
+            else:
+                self._remove(key).resume(next(self.keys))
+                self.add(choice)
+
+    def _settle_left(self, keys: list[int]) -> None:
+        for key in keys:
+            self._prefills.forget(key)
+            self.left.pop(key).settle(())
+
+    def _remove(self, key: int) -> Choice:
+        choice = self._roster.remove(key)
+        if not self._held.pop(key, None):
+            self._loads[choice.submit.detokenizer] -= 1
+        return choice

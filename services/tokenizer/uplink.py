@@ -1,0 +1,61 @@
+"""The tokenizer's link to the scheduler, made again whenever an epoch ends."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NoReturn
+
+from outrider.launch.connecting import connect
+from outrider.launch.contract import ServiceContext
+from outrider.protocol.client import Client
+from outrider.protocol.codec import Message
+from outrider.protocol.sockets import Context
+from outrider.tokenizer.links import Link
+
+
+class Uplink:
+    def __init__(
+        self,
+        context: ServiceContext,
+        sockets: Context,
+        receive: Callable[[Message], None],
+        broken: Callable[[Exception], None],
+    ) -> None:
+        self.links: list[Link] = []  # One, or none between epochs.
+        self._context = context
+        self._sockets = sockets
+        self._receive, self._broken = receive, broken
+
+    def send(self, message: Message) -> None:
+        """Between epochs it is dropped: the next starts from what the tokenizer knows."""
+        for link in self.links:
+            link.send(message)
+
+    async def keep(
+        self, greeting: Callable[[], list[Message]], lost: Callable[[], None]
+    ) -> NoReturn:
+        again = False
+        while True:
+            client, loss = await asyncio.wrap_future(self._connect(again)), asyncio.Event()
+            for message in greeting():
+                client.send(message)
+            self.links = [link := Link(client, self._receive, loss.set, self._broken)]
+            await loss.wait()
+            self.links, again = [], True
+            link.close()
+            lost()
+
+    def _connect(self, again: bool) -> Future[Client]:
+        """In a thread that does not keep the process from ending."""
+        outcome: Future[Client] = Future()
+        outcome.set_running_or_notify_cancel()
+
+        def attempt() -> None:
+            try:
+                outcome.set_result(connect(self._context, self._sockets, again))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=attempt, daemon=True).start()
+        return outcome
