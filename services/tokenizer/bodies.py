@@ -16,8 +16,11 @@ from outrider.tokenizer.errors import ApiError, invalid
 MAX_BODY_BYTES = 16 << 20  # After decompression.
 MAX_DEPTH = 64
 MAX_CONTAINERS = 1 << 18  # Arrays and objects. Each takes twenty times its bytes once decoded.
+MAX_STRINGS = 1 << 19  # With keys.
+MAX_VALUES = 1 << 21
+MAX_FIELDS = 1024  # At the top, where each is read several times.
 _SCANNED_BYTES = 1 << 20
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 _ADVICE = dict.fromkeys(
     ("bootstrap_room", "kv_transfer_params"),
@@ -46,6 +49,8 @@ async def read_object(request: web.Request) -> Json:
         raise ApiError(400, f"the body {error}") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
+    if len(fields) > MAX_FIELDS:
+        raise ApiError(400, f"the body has more than {MAX_FIELDS} fields")
     return without_nulls(fields)
 
 
@@ -58,7 +63,7 @@ async def read_declared(request: web.Request) -> Json:
 
 def decoded(data: bytes) -> Any:
     """Raises ValueError with the rest of a sentence about the text."""
-    if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+    if len(data) > MAX_STRINGS or data.count(b"[") + data.count(b"{") > MAX_DEPTH:
         _check_structure(data)
     try:
         return msgspec.json.decode(data)
@@ -69,12 +74,18 @@ def decoded(data: bytes) -> Any:
 def _check_structure(data: bytes) -> None:
     """Before anything is built from it."""
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    quoted, depth, containers = False, 0, 0
+    if marks.count(b'"') > 2 * MAX_STRINGS:
+        raise ValueError(f"has more than {MAX_STRINGS} strings and keys")
+    quoted, depth, containers, values = False, 0, 0, 1
     for start in range(0, len(marks), _SCANNED_BYTES):
         some = np.frombuffer(marks[start : start + _SCANNED_BYTES], np.uint8)
         quotes = some == ord('"')
         inside = np.logical_xor.accumulate(quotes) ^ quoted
-        opens = some[~(inside | quotes)] & 2 > 0  # Of the brackets, only [ and { have that bit.
+        outside = some[~(inside | quotes)]
+        commas = outside == ord(",")
+        if (values := values + int(commas.sum())) > MAX_VALUES:
+            raise ValueError(f"has more than {MAX_VALUES} values")
+        opens = outside[~commas] & 2 > 0  # Of the brackets, only [ and { have that bit.
         depths = depth + np.cumsum(np.where(opens, np.int8(1), np.int8(-1)), dtype=np.int32)
         quoted, depth = bool(inside[-1]), int(depths[-1]) if len(depths) else depth
         if depths.max(initial=0) > MAX_DEPTH:

@@ -63,6 +63,7 @@ class Forms:
     async def _render(self, conversation: Conversation) -> Rendered:
         chat = conversation.chat
         small = len(chat.messages) <= INLINE_MESSAGES and not chat.functions
+        small = small and not any("tool_calls" in message for message in chat.messages)
         with _refusing({"messages": conversation.field}):
             return await self._prompts.run(small, lambda: self.chats.render(chat))
 

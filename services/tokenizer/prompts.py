@@ -15,6 +15,12 @@ from outrider.tokenizer.errors import ApiError, invalid
 
 # Smaller inputs take less time than the hand-over to a thread, and never queue behind large ones.
 INLINE_CHARS = 2048
+MIN_COUNTED = 1 << 17  # Tokens that may be counted, however short the context.
+# Tokenizing takes hundreds of bytes for each of the text's, so a text that is likely too long is
+# first counted in slices.
+_USUAL_BYTES = 4  # Of a token.
+_SLICE_CHARS = 1 << 15
+_CUT_TOKENS = 128  # More than a cut adds.
 
 T = TypeVar("T")
 _IDS = {"type": "array", "items": {"type": "integer", "minimum": 0}}
@@ -50,7 +56,7 @@ class Prompts:
         if not isinstance(value, list):
             raise invalid(field, "expected text or a list of token ids")
         self._check_length(len(value), field)
-        return self.check_ids(typed(value, list[int], field), field)
+        return await self.run(True, lambda: self.check_ids(typed(value, list[int], field), field))
 
     async def starts(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each token of the text starts. One that the tokenizer adds takes no room."""
@@ -75,24 +81,43 @@ class Prompts:
     async def from_text(self, text: str, field: str, add_special_tokens: bool) -> Int32:
         if not text:
             raise invalid(field, "must not be empty")
-        (ids,) = await self.encode([text], field, add_special_tokens)
+        (ids,) = await self._encode([text], field, add_special_tokens, self._max_tokens)
         self._check_length(len(ids), field)
         return self.check_ids(ids, field)
 
     async def encode(
         self, texts: list[str], field: str, add_special_tokens: bool
     ) -> list[list[int]]:
-        """They may be longer than the context, but not by so much that no token could help."""
+        """For counting, so they may be longer than the context."""
+        most = max(2 * self._max_tokens, MIN_COUNTED)
+        return await self._encode(texts, field, add_special_tokens, most)
+
+    async def _encode(
+        self, texts: list[str], field: str, add_special_tokens: bool, most: int
+    ) -> list[list[int]]:
         characters = sum(map(len, texts))
         if characters > self._max_chars:
             raise too_long(field, self._max_tokens, f"the prompt has {characters} characters")
 
         def encode() -> list[list[int]]:
+            if characters > _SLICE_CHARS and self._surely_over(texts, most):
+                raise too_long(field, self._max_tokens, f"the prompt has over {most} tokens")
             # Unlike `encode`, the batch call releases the GIL.
             encoded = self._tokenizer.encode_batch_fast(texts, False, add_special_tokens)
             return [each.ids for each in encoded]
 
         return await self.run(characters <= INLINE_CHARS, encode)
+
+    def _surely_over(self, texts: list[str], most: int) -> bool:
+        if sum(len(text.encode()) for text in texts) <= most * _USUAL_BYTES:
+            return False
+        for text in texts:
+            for start in range(0, len(text), _SLICE_CHARS):
+                piece = text[start : start + _SLICE_CHARS]
+                (encoded,) = self._tokenizer.encode_batch_fast([piece], False, False)
+                if (most := most - len(encoded) + _CUT_TOKENS * bool(start)) < 0:
+                    return True
+        return False
 
     def _check_length(self, tokens: int, field: str) -> None:
         if not tokens:

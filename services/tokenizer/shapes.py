@@ -26,7 +26,7 @@ class _Plain(Struct):
 
 
 class _AnyObject(Struct):
-    pass
+    schema: Json | None = None  # As llama.cpp's clients send it.
 
 
 class _Schema(Struct):
@@ -124,11 +124,11 @@ def _shape(path: str, value: Any) -> Shape:
 def _format(path: str, value: Json) -> Shape:
     check_size(path, value)
     match typed_as_named(value, FORMATS, path):
-        case _AnyObject():
+        case _AnyObject(None):
             return shapes.JsonObject()
         case _Wrapped(wrapped, None):
             return shapes.JsonSchema(typed(wrapped, _Schema, f"{path}.json_schema").schema)
-        case _Wrapped(schema=dict(schema)):
+        case _Wrapped(schema=dict(schema)) | _AnyObject(dict(schema)):
             return shapes.JsonSchema(schema)
         case _Tagged():
             return shapes.StructuralTag(value)

@@ -228,3 +228,44 @@ def test_a_real_model_calls_a_required_tool_and_fills_a_schema(smol):
         model="m", input="Count to 42.", text=text, temperature=0
     )
     jsonschema.validate(json.loads(response.output_text), SCHEMA)
+
+
+def test_codexs_kinds_of_tools(agent):
+    patch = {"type": "custom", "name": "patch"}
+    patch["format"] = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
+    space = {"type": "namespace", "name": "mcp", "description": "Sums.", "tools": RESPONSES_TOOLS}
+    search = {"type": "web_search", "external_web_access": False}
+    said = (CALL % 12).replace("count", "mcp.count")
+    said += '<tool_call>{"name": "patch", "arguments": {"input": "a\\nb"}}</tool_call>'
+    fields = {"model": "m", "input": "Hi", "tools": [patch, space, search], **saying(said)}
+    with agent.client.responses.stream(**fields) as stream:
+        events, streamed = list(stream), stream.get_final_response()
+    for response in streamed, agent.client.responses.create(**fields):
+        call, custom = response.output
+        assert (call.namespace, call.name, call.arguments) == ("mcp", "count", '{"n": 12}')
+        assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", "a\nb")
+        assert [tool.type for tool in response.tools] == ["custom", "namespace"]
+    deltas = [e.delta for e in events if e.type == "response.custom_tool_call_input.delta"]
+    assert deltas == ["a\nb"]
+
+    def counted(*items):
+        changed = {"input": [*HI, *items], "max_output_tokens": 1}
+        return agent.client.responses.create(**fields | changed).usage.input_tokens
+
+    result = {"type": "custom_tool_call_output", "call_id": "c", "output": "x"}
+    plain = {"type": "function_call", "call_id": "c"}
+    assert counted(call.model_dump(), custom.model_dump(), result) == counted(
+        plain | {"name": "mcp.count", "arguments": call.arguments},
+        plain | {"name": "patch", "arguments": '{"input": "a\\nb"}'},
+        result | {"type": "function_call_output"},
+    )
+    with pytest.raises(openai.BadRequestError, match="'web_search' is not supported"):
+        agent.client.responses.create(**fields | {"tools": [{"type": "web_search"}]})
+
+
+def test_claude_codes_billing_line_is_not_in_the_prompt(agent):
+    def counted(*texts):
+        system = [{"type": "text", "text": text} for text in texts]
+        return agent.anthropic.messages.count_tokens(model="m", system=system, messages=HI)
+
+    assert counted("x-anthropic-billing-header: cch=1a2b3;", "Be brief.") == counted("Be brief.")

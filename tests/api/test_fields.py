@@ -6,7 +6,7 @@ import re
 import jsonschema
 import pytest
 
-from outrider.tokenizer.bodies import MAX_CONTAINERS, MAX_DEPTH, decoded
+from outrider.tokenizer.bodies import MAX_CONTAINERS, MAX_DEPTH, MAX_STRINGS, MAX_VALUES, decoded
 from tests.support.server import generate_body
 
 TEXT = "/v1/completions"
@@ -26,6 +26,7 @@ def complete(server, **fields):
     [
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, OBJECT),
         ({"json_schema": json.dumps(SCHEMA), "ignore_eos": True}, OBJECT),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, OBJECT),
         ({"guided_json": SCHEMA}, OBJECT),
         ({"structured_outputs": {"json": SCHEMA, "regex": None}}, OBJECT),
         ({"guided_regex": "[a-c]{3}"}, "[a-c]{3}"),
@@ -113,3 +114,17 @@ def test_the_limits_on_structure_are_exact_and_ignore_strings():
     assert len(decoded(json.dumps([{}] * (MAX_CONTAINERS - 1)).encode())) == MAX_CONTAINERS - 1
     with pytest.raises(ValueError, match="arrays and objects"):
         decoded(json.dumps([{}] * MAX_CONTAINERS).encode())
+
+
+@pytest.mark.parametrize(
+    ("value", "most", "words"), [(0, MAX_VALUES, "values"), (",", MAX_STRINGS, "strings and keys")]
+)
+def test_the_limits_on_counts_are_exact(value, most, words):
+    assert len(decoded(json.dumps([value] * most).encode())) == most
+    with pytest.raises(ValueError, match=f"more than {most} {words}"):
+        decoded(json.dumps([value] * (most + 1)).encode())
+
+
+def test_best_of_may_equal_n(server):
+    assert len(server.json(TEXT, {"prompt": "Hi", "n": 2, "best_of": 2})["choices"]) == 2
+    assert server.call(TEXT, {"prompt": "Hi", "n": 2, "best_of": 3}).status == 400

@@ -125,8 +125,9 @@ async def create(request: web.Request) -> web.StreamResponse:
 
 async def conversation(body: Json) -> Conversation:
     fields = typed(body, ConversationFields)
+    calls = conversing.EarlierCalls("messages")
     messages = [
-        _plain(m, path) async for path, m in conversing.numbered(fields.messages, "messages")
+        _plain(m, path, calls) async for path, m in conversing.numbered(fields.messages, "messages")
     ]
     functions = [_function(t, path) async for path, t in conversing.numbered(fields.tools, "tools")]
     choice = fields.tool_choice
@@ -148,7 +149,7 @@ def _function(given: Json, path: str) -> Function:
     return typed(tool.function, FunctionFields, f"{path}.function").function()
 
 
-def _plain(given: Json, path: str) -> Json:
+def _plain(given: Json, path: str, calls: conversing.EarlierCalls) -> Json:
     """The message as templates expect it: content is one string, and never None."""
     given = without_nulls(given)
     message = typed(given, _Message, path)
@@ -159,8 +160,8 @@ def _plain(given: Json, path: str) -> Json:
         content = "\n".join(_text(part, f"{path}.content[{i}]") for i, part in enumerate(content))
     plain = given | {"role": role, "content": content}
     if plain.pop("tool_calls", ()):
-        calls = enumerate(message.tool_calls)
-        plain["tool_calls"] = [_call(call, f"{path}.tool_calls[{i}]") for i, call in calls]
+        made = enumerate(message.tool_calls)
+        plain["tool_calls"] = [_call(call, f"{path}.tool_calls[{i}]", calls) for i, call in made]
     if reasoning := message.reasoning_content or message.reasoning:
         plain["reasoning_content"] = reasoning
     return plain
@@ -171,10 +172,10 @@ def _text(given: Json, path: str) -> str:
     return part.text if isinstance(part, _Text) else part.refusal
 
 
-def _call(given: Json, path: str) -> Json:
+def _call(given: Json, path: str, calls: conversing.EarlierCalls) -> Json:
     call = typed(given, _EarlierCall, path)
     called = typed(call.function, _Called, f"{path}.function")
-    return conversing.earlier_call(call.id, called.name, called.arguments)
+    return calls.read(call.id, called.name, called.arguments)
 
 
 class _ChatDialect:

@@ -11,7 +11,7 @@ from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.protocol.base import Count
 from outrider.protocol.markup import Markup
 from outrider.protocol.outputs import Logprob
-from outrider.tokenizer.bodies import Json, typed
+from outrider.tokenizer.bodies import Json, refuse_unsupported, typed
 from outrider.tokenizer.frontend import Frontend, frontend
 from outrider.tokenizer.generation import Choice, Piece
 from outrider.tokenizer.jobs import Job, Length, Prompt, TopCount, check_choices
@@ -21,7 +21,6 @@ from outrider.tokenizer.shapes import read_shape
 
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
-    "best_of": (1,),
 }
 
 
@@ -36,6 +35,7 @@ class CompletionFields(openai.OpenAIFields, kw_only=True):
 async def create(request: web.Request) -> web.StreamResponse:
     front = frontend(request)
     fields = typed(body := await openai.read_body(request, UNSUPPORTED), CompletionFields)
+    refuse_unsupported(body, {"best_of": (1, fields.n)})
     given = split_batch(fields.prompt) or [fields.prompt]
     check_choices(len(given) * fields.n, "prompt")
     rid = openai.request_id(fields, "cmpl")

@@ -1,6 +1,7 @@
 """What the three chat dialects have in common."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Sequence
 from itertools import groupby
 from typing import Annotated, Any, TypeVar
@@ -15,6 +16,8 @@ from outrider.tokenizer.errors import invalid
 MAX_MESSAGES = 8192
 MAX_PARTS = 1024  # Of one message.
 MAX_TOOLS = 1024
+MAX_ARGUMENT_MARKS = 1 << 20  # Commas and opening brackets, in all the calls' texts.
+_TURN_S = 0.002
 
 T = TypeVar("T")
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -27,10 +30,12 @@ class TemplateFields(Struct, kw_only=True):
 
 async def numbered(items: Sequence[T], field: str) -> AsyncIterator[tuple[str, T]]:
     """Each with its path. A long history must not hold up other streams."""
+    due = time.monotonic() + _TURN_S
     for index, item in enumerate(items):
         yield f"{field}[{index}]", item
-        if index % 32 == 31:
+        if time.monotonic() > due:
             await asyncio.sleep(0)
+            due = time.monotonic() + _TURN_S
 
 
 def role_of(given: str, roles: Sequence[str], path: str) -> str:
@@ -39,16 +44,32 @@ def role_of(given: str, roles: Sequence[str], path: str) -> str:
     return "system" if role == "developer" else role
 
 
-def earlier_call(call_id: str, name: str, arguments: Json | str) -> Json:
-    """Templates take arguments as an object. Text that is not one is theirs to show as it is."""
-    parsed: Any = arguments
-    if isinstance(arguments, str):
+class EarlierCalls:
+    """Of one conversation. The limits on a body do not see the JSON within its strings."""
+
+    def __init__(self, field: str) -> None:
+        self._field = field
+        self._marks = 0
+
+    def read(self, call_id: str, name: str, arguments: str | Json) -> Json:
+        given = self._parsed(arguments) if isinstance(arguments, str) else arguments
+        return earlier_call(call_id, name, given)
+
+    def _parsed(self, text: str) -> Json | str:
+        """Templates take arguments as an object. Other text is theirs to show as it is."""
+        self._marks += sum(map(text.count, ",[{"))
+        if self._marks > MAX_ARGUMENT_MARKS:
+            limit = f"{MAX_ARGUMENT_MARKS} commas and opening brackets"
+            raise invalid(self._field, f"the calls' arguments have more than {limit}")
         try:
-            parsed = decoded(arguments.encode() or b"{}")
+            parsed = decoded(text.encode() or b"{}")
         except ValueError:
-            parsed = arguments
-    function = {"name": name, "arguments": parsed if isinstance(parsed, dict) else arguments}
-    return {"id": call_id, "type": "function", "function": function}
+            return text
+        return parsed if isinstance(parsed, dict) else text
+
+
+def earlier_call(call_id: str, name: str, arguments: Json | str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def chat_of(

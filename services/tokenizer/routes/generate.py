@@ -17,6 +17,7 @@ from outrider.tokenizer.errors import invalid
 from outrider.tokenizer.frontend import Frontend, frontend
 from outrider.tokenizer.generation import Choice, Generation, Piece, render
 from outrider.tokenizer.jobs import (
+    Form,
     Job,
     Length,
     Logprobs,
@@ -106,6 +107,7 @@ async def _jobs(front: Frontend, fields: GenerateFields, field: str, given: list
     named = split_batch(fields.token_ids_logprob) or [fields.token_ids_logprob] * len(given)
     all_ids = _one_each(named, len(given), "token_ids_logprob")
     jobs: list[Job] = []
+    forms: dict[tuple[int, str], Form] = {}  # Prompts that share parameters share a grammar.
     for value, name, raw, ids in zip(given, rids, all_params, all_ids, strict=True):
         params = typed(raw, SamplingParams, "sampling_params")
         if params.sampling_seed is not None:
@@ -122,7 +124,8 @@ async def _jobs(front: Frontend, fields: GenerateFields, field: str, given: list
         prompt = Prompt(tokens, field, len(tokens) if start < 0 else min(start + 1, len(tokens)))
         length = Length("sampling_params.max_new_tokens", params.max_new_tokens, 128)
         markup = front.forms.chats.markup_after(_ending(front, tokens))
-        form = await front.forms.of_text(read_shape(raw, {}), markup)
+        if (form := forms.get(key := (id(raw), markup.reasoning))) is None:
+            form = forms[key] = await front.forms.of_text(read_shape(raw, {}), markup)
         jobs += front.maker.jobs(name, prompt, params, length, _logprobs(front, fields, ids), form)
     return jobs
 

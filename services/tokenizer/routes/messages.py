@@ -34,6 +34,8 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "mcp_servers": ([],),
     "container": (),
 }
+# Claude Code's first system block. It varies, which would defeat the prefix cache.
+_BILLING = "x-anthropic-billing-header:"
 
 
 class _Text(Struct):
@@ -155,6 +157,8 @@ async def count_tokens(request: web.Request) -> web.Response:
 async def _conversation(body: Json) -> Conversation:
     fields = typed(body, ConversationFields)
     system = _joined(fields.system, "system")
+    if system.startswith(_BILLING):
+        system = system.partition("\n")[2]
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
     async for path, message in conversing.numbered(fields.messages, "messages"):
         messages += _turns(typed(message, _Message, path), path)

@@ -16,9 +16,9 @@ from outrider.tokenizer.jobs import Length, Logprobs, Prompt, RequestId, Samplin
 from outrider.tokenizer.observing.observer import VISIT
 from outrider.tokenizer.replies import event_stream, json_reply
 from outrider.tokenizer.routes import conversing, openai
-from outrider.tokenizer.routes.chat import FunctionFields
 from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from outrider.tokenizer.routes.responses_out import ResponseWriter
+from outrider.tokenizer.routes.responses_tools import FUNCTIONS, TOOLS, Tools, qualified
 from outrider.tokenizer.shapes import Format, read_shape
 
 STATELESS = "this server stores no responses; send the whole conversation in input"
@@ -50,6 +50,14 @@ class _Call(Struct):
     call_id: str
     name: str
     arguments: str = ""
+    namespace: str = ""
+
+
+class _CustomCall(Struct):
+    call_id: str
+    name: str
+    input: str = ""
+    namespace: str = ""
 
 
 class _CallOutput(Struct):
@@ -70,23 +78,24 @@ class _TextOptions(Struct):
     format: Format = {}
 
 
-_ITEMS: dict[str, type[_Message | _Call | _CallOutput | _Thought]] = {
+_ITEMS: dict[str, type[_Message | _Call | _CustomCall | _CallOutput | _Thought]] = {
     "message": _Message,
     "function_call": _Call,
     "function_call_output": _CallOutput,
+    "custom_tool_call": _CustomCall,
+    "custom_tool_call_output": _CallOutput,
     "reasoning": _Thought,
 }
 _Items = Annotated[
     list[Annotated[Json, shaped_like(_ITEMS)]], Meta(min_length=1, max_length=MAX_MESSAGES)
 ]
-_TOOLS = {"function": FunctionFields}
 
 
 class ConversationFields(conversing.TemplateFields, kw_only=True):
     input: str | _Items
     instructions: str = ""
-    tools: Annotated[list[Annotated[Json, shaped_like(_TOOLS)]], Meta(max_length=MAX_TOOLS)] = []  # noqa: RUF012
-    tool_choice: str | Annotated[Json, shaped_like(_TOOLS)] = "auto"
+    tools: Annotated[list[Annotated[Json, shaped_like(TOOLS)]], Meta(max_length=MAX_TOOLS)] = []  # noqa: RUF012
+    tool_choice: str | Annotated[Json, shaped_like(FUNCTIONS)] = "auto"
     parallel_tool_calls: bool = True
     reasoning: Annotated[Json, shaped_like(_Effort)] = {}  # noqa: RUF012
 
@@ -109,7 +118,8 @@ async def create(request: web.Request) -> web.StreamResponse:
     if "message.output_text.logprobs" in fields.include:
         raise invalid("include", "logprobs are not supported here; /v1/chat/completions has them")
     shape = read_shape(body, {"text.format": typed(fields.text, _TextOptions, "text").format})
-    tokens, form = await front.forms.of_chat(await _conversation(talk), shape)
+    await (tools := Tools()).read(talk.tools)
+    tokens, form = await front.forms.of_chat(await _conversation(talk, tools), shape)
     rid, prompt = fields.rid or f"resp_{uuid.uuid4().hex}", Prompt(tokens, "input", len(tokens))
     length = Length("max_output_tokens", fields.max_output_tokens, front.max_tokens)
     jobs = front.maker.jobs(rid, prompt, fields, length, Logprobs(), form)
@@ -117,16 +127,14 @@ async def create(request: web.Request) -> web.StreamResponse:
         "model": front.settings.served_model_name,
         "instructions": talk.instructions or None,
         "text": {"format": {"type": "text"}} | fields.text,
-        **{
-            n: getattr(talk, n)
-            for n in ("tools", "tool_choice", "parallel_tool_calls", "reasoning")
-        },
+        "tools": tools.offered,
+        **{n: getattr(talk, n) for n in ("tool_choice", "parallel_tool_calls", "reasoning")},
         **{name: getattr(fields, name) for name in ("max_output_tokens", "metadata")},
     }
     with front.engine.generate(
         jobs, front.shares.read(request, body), request[VISIT]
     ) as generation:
-        writer = ResponseWriter(echoed, generation.choices[0])
+        writer = ResponseWriter(echoed, tools, generation.choices[0])
         if fields.stream:
             return await event_stream(request, writer.events(), named=True)
         await generation.finished()
@@ -137,7 +145,7 @@ async def stored(request: web.Request) -> web.Response:
     raise ApiError(404, STATELESS)
 
 
-async def _conversation(fields: ConversationFields) -> Conversation:
+async def _conversation(fields: ConversationFields, tools: Tools) -> Conversation:
     system = fields.instructions
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
     items = (
@@ -145,17 +153,16 @@ async def _conversation(fields: ConversationFields) -> Conversation:
         if isinstance(fields.input, str)
         else fields.input
     )
+    calls = conversing.EarlierCalls("input")
     async for path, item in conversing.numbered(items, "input"):
-        _add(messages, item, path)
-    tools = conversing.numbered(fields.tools, "tools")
-    functions = [typed_as_named(tool, _TOOLS, path).function() async for path, tool in tools]
+        _add(messages, item, path, calls)
     choice = fields.tool_choice
     chat = conversing.chat_of(
         messages,
-        functions,
+        tools.functions,
         choice
         if isinstance(choice, str)
-        else Named(typed_as_named(choice, _TOOLS, "tool_choice").name),
+        else Named(typed_as_named(choice, FUNCTIONS, "tool_choice").name),
         fields,
         parallel=fields.parallel_tool_calls,
         effort=typed(fields.reasoning, _Effort, "reasoning").effort,
@@ -163,7 +170,7 @@ async def _conversation(fields: ConversationFields) -> Conversation:
     return Conversation(chat, "input")
 
 
-def _add(messages: list[Json], given: Json, path: str) -> None:
+def _add(messages: list[Json], given: Json, path: str, calls: conversing.EarlierCalls) -> None:
     """An assistant's reasoning, text and calls are items apart, but one turn."""
 
     def turn(without: set[str]) -> Json:
@@ -185,8 +192,11 @@ def _add(messages: list[Json], given: Json, path: str) -> None:
         case _Thought(content, summary):
             text = _joined(content, f"{path}.content") or _joined(summary, f"{path}.summary")
             turn({"reasoning_content", "content", "tool_calls"})["reasoning_content"] = text
-        case _Call(call_id, name, arguments):
-            call = conversing.earlier_call(call_id, name, arguments)
+        case _Call(call_id, name, arguments, namespace):
+            call = calls.read(call_id, qualified(namespace, name), arguments)
+            turn(set()).setdefault("tool_calls", []).append(call)
+        case _CustomCall(call_id, name, text, namespace):
+            call = conversing.earlier_call(call_id, qualified(namespace, name), {"input": text})
             turn(set()).setdefault("tool_calls", []).append(call)
         case _CallOutput(call_id, output):
             text = _joined(output, f"{path}.output")

@@ -9,12 +9,14 @@ from outrider.protocol.outputs import Aborted, ReachedLength
 from outrider.tokenizer.bodies import Json
 from outrider.tokenizer.generation import Choice
 from outrider.tokenizer.routes.conversing import joined
+from outrider.tokenizer.routes.responses_tools import Tools
 
-_STREAMED = {Content: "output_text", Reasoning: "reasoning_text", Call: "function_call_arguments"}
+_STREAMED = {Content: "output_text", Reasoning: "reasoning_text"}
+_CALLS_TEXTS = {"function_call": "arguments", "custom_tool_call": "input"}
 
 
 class ResponseWriter:
-    def __init__(self, echoed: Json, choice: Choice) -> None:
+    def __init__(self, echoed: Json, tools: Tools, choice: Choice) -> None:
         """`echoed` has the request's fields that a response repeats."""
         sampling = choice.job.sampling
         self._head = echoed | {
@@ -27,6 +29,7 @@ class ResponseWriter:
             "error": None,
             "incomplete_details": None,
         }
+        self._tools = tools
         self._choice = choice
         self._index = 0  # Of the item that is being streamed.
         self._open: list[Part] = []  # Its parts so far.
@@ -81,22 +84,26 @@ class ResponseWriter:
             for content in contents:
                 yield "content_part.added", self._place(part) | {"part": content}
         self._open.append(part)
-        delta = part.arguments if isinstance(part, Call) else part.text
-        yield f"{_STREAMED[type(part)]}.delta", self._place(part) | {"delta": delta, "logprobs": []}
+        name, delta, _ = self._streamed(part)
+        yield f"{name}.delta", self._place(part) | {"delta": delta, "logprobs": []}
 
     def _close(self, status: str) -> Iterator[tuple[str, Json]]:
         for part in joined(self._open):
             item, place = self._item(part, self._index, status), self._place(part)
-            said = (
-                {"name": part.name, "arguments": part.arguments}
-                if isinstance(part, Call)
-                else {"text": part.text, "logprobs": []}
-            )
-            yield f"{_STREAMED[type(part)]}.done", place | said
+            name, _, said = self._streamed(part)
+            yield f"{name}.done", place | said
             for content in item.get("content", []):
                 yield "content_part.done", place | {"part": content}
             yield "output_item.done", {"output_index": self._index, "item": item}
             self._open, self._index = [], self._index + 1
+
+    def _streamed(self, part: Part) -> tuple[str, str, Json]:
+        """Its events' name, its text, and the fields of its last event."""
+        if not isinstance(part, Call):
+            return _STREAMED[type(part)], part.text, {"text": part.text, "logprobs": []}
+        item = self._tools.item(part)
+        key = _CALLS_TEXTS[item["type"]]
+        return f"{item['type']}_{key}", item[key], {"name": item["name"], key: item[key]}
 
     def _place(self, part: Part) -> Json:
         item_id = self._item(part, self._index, "")["id"]
@@ -113,6 +120,6 @@ class ResponseWriter:
                 said = {"type": "reasoning_text", "text": text}
                 item = {"type": "reasoning", "summary": [], "content": [said]}
                 return item | {"id": f"rs_{name}", "status": status}
-            case Call(function, arguments):
-                item = {"type": "function_call", "name": function, "arguments": arguments}
+            case Call():
+                item = self._tools.item(part)
                 return item | {"id": f"fc_{name}", "call_id": f"call_{name}", "status": status}

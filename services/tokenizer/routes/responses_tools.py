@@ -1,0 +1,98 @@
+"""POST /v1/responses: its kinds of tools, each as functions."""
+
+from dataclasses import replace
+from typing import Annotated
+
+from msgspec import Meta, Struct, json
+
+from outrider.markup.chats import Function
+from outrider.protocol.markup import Call
+from outrider.tokenizer.bodies import Json, shaped_like, typed, typed_as_named
+from outrider.tokenizer.errors import invalid
+from outrider.tokenizer.routes.chat import FunctionFields
+from outrider.tokenizer.routes.conversing import MAX_TOOLS, ToolName, numbered
+
+
+class _Format(Struct):
+    syntax: str = ""
+    definition: str = ""
+
+
+class _Custom(Struct):
+    """It takes free text, which markups can carry only as an argument."""
+
+    name: ToolName
+    description: str = ""
+    format: Annotated[Json, shaped_like(_Format)] = {}
+
+    def function(self) -> Function:
+        form, text = typed(self.format, _Format, "tools.format"), {"type": "string"}
+        if form.definition:
+            text["description"] = f"It follows this {form.syntax} grammar:\n{form.definition}"
+        parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+        return Function(self.name, self.description, parameters, False)
+
+
+FUNCTIONS: dict[str, type[FunctionFields | _Custom]] = {
+    "function": FunctionFields,
+    "custom": _Custom,
+}
+
+
+class _Namespace(Struct):
+    name: ToolName
+    tools: Annotated[list[Annotated[Json, shaped_like(FUNCTIONS)]], Meta(max_length=MAX_TOOLS)]
+    description: str = ""
+
+
+TOOLS: dict[str, type[FunctionFields | _Custom | _Namespace]] = {
+    **FUNCTIONS,
+    "namespace": _Namespace,
+}
+
+
+class Tools:
+    def __init__(self) -> None:
+        self.offered: list[Json] = []  # As the request had them.
+        self.functions: list[Function] = []
+        self._names: dict[str, Json] = {}
+        self._custom: set[str] = set()
+
+    async def read(self, tools: list[Json]) -> None:
+        async for path, given in numbered(tools, "tools"):
+            if given.get("type") == "web_search" and given.get("external_web_access") is False:
+                continue  # Codex offers OpenAI's own index unasked.
+            self.offered.append(given)
+            if isinstance(tool := typed_as_named(given, TOOLS, path), _Namespace):
+                self._add_all(tool, path)
+            else:
+                self._add(tool, "", "")
+            if len(self.functions) > MAX_TOOLS:
+                raise invalid("tools", f"may have at most {MAX_TOOLS} functions")
+
+    def item(self, call: Call) -> Json:
+        """The call as the client knows it."""
+        names = self._names[call.name]
+        if call.name not in self._custom:
+            return {"type": "function_call", **names, "arguments": call.arguments}
+        text = json.decode(call.arguments).get("input") if call.arguments else ""
+        text = text if isinstance(text, str) else call.arguments
+        return {"type": "custom_tool_call", **names, "input": text}
+
+    def _add_all(self, space: _Namespace, path: str) -> None:
+        for index, given in enumerate(space.tools):
+            tool = typed_as_named(given, FUNCTIONS, f"{path}.tools[{index}]")
+            self._add(tool, space.name, "" if index else space.description)
+
+    def _add(self, tool: FunctionFields | _Custom, namespace: str, preface: str) -> None:
+        name = qualified(namespace, tool.name)
+        description = "\n\n".join(filter(None, (preface, tool.description)))
+        self.functions.append(replace(tool.function(), name=name, description=description))
+        self._names[name] = {"name": tool.name} | ({"namespace": namespace} if namespace else {})
+        if isinstance(tool, _Custom):
+            self._custom.add(name)
+
+
+def qualified(namespace: str, name: str) -> str:
+    """As the model sees it."""
+    return f"{namespace}.{name}" if namespace else name
