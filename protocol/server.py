@@ -8,15 +8,33 @@ import structlog
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from outrider.protocol import curve, sockets
+from outrider.protocol import control, curve, handover, recovery, sockets
 from outrider.protocol.codec import Message, ProtocolError, VersionMismatch, decode, encode
 from outrider.protocol.control import Briefing, Enquiry, Hello, Process, Refused, Role, Welcome
+from outrider.protocol.experts import ExpertLoad
+from outrider.protocol.profiles import Profiled
+from outrider.protocol.requests import Stop, Submit
 from outrider.protocol.settings import Endpoint, differences
 from outrider.protocol.sockets import Context, readable, wait_for_any
+from outrider.protocol.steering import Prepared
+from outrider.protocol.steps import Result
 
 PARTING_MS = 500
 REBINDING_S = 5  # ZeroMQ closes a listener in the background.
 DROPS_LOGGED = 10  # And then ever fewer.
+MOST_PROCESSES = 1 << 16  # That one enquiry may want ranks for.
+
+_FROM_WORKERS = (
+    control.Arrived, control.Meet, control.Ready, Result, Prepared, ExpertLoad, Profiled,
+    recovery.Resumed, recovery.Faulted, recovery.Parting,
+    handover.Awaiting, handover.Landed, handover.Dropped,
+)  # fmt: skip
+# These are acted on as that role's, so from any other they are junk.
+_SENDERS: dict[type, Role] = {
+    **dict.fromkeys(_FROM_WORKERS, Role.WORKER),
+    **dict.fromkeys((control.Listening, Stop), Role.DETOKENIZER),
+    Submit: Role.TOKENIZER,
+}
 
 log = structlog.get_logger()
 
@@ -25,6 +43,10 @@ Enquiries = Callable[[Enquiry], Sequence[Briefing | Refused]]  # With no answer,
 
 def no_enquiries(_: Enquiry) -> list[Refused]:
     return [Refused("this is not a scheduler's address")]
+
+
+def _is_logged(count: int) -> bool:
+    return count <= DROPS_LOGGED or count.bit_count() == 1
 
 
 class Server:
@@ -51,6 +73,7 @@ class Server:
         self._routes: dict[tuple[Role, int], bytes] = {}
         self._by_descriptor: dict[int, bytes] = {}
         self._quiet_until = 0.0
+        self._refusals = 0  # Since the last welcome.
 
     @property
     def peers(self) -> list[Process]:
@@ -74,7 +97,7 @@ class Server:
     def drop(self, reason: str) -> None:
         """Counts a message that makes no sense."""
         self.dropped += 1
-        if self.dropped <= DROPS_LOGGED or self.dropped.bit_count() == 1:
+        if _is_logged(self.dropped):
             log.warning("Dropped a message", reason=reason[:300], dropped=self.dropped)
 
     def has(self, role: Role, rank: int) -> bool:
@@ -100,14 +123,17 @@ class Server:
             route = self.socket.recv()
             frames = self.socket.recv_multipart(copy=False)
             try:
-                message = decode(b"".join(frame.buffer for frame in frames))
+                if len(frames) > 1:
+                    raise ProtocolError(f"a message in {len(frames)} frames")
+                message = decode(frames[0].bytes)
                 if isinstance(message, Hello):
                     self._greet(route, message, frames[0].get(zmq.SRCFD))
                 elif isinstance(message, Enquiry):
-                    for answer in self._enquiries(message):
-                        self._send(route, encode(answer))
+                    self._answer(route, message)
                 elif route not in self._peers:
                     raise ProtocolError(f"{type(message).__name__} before Hello")
+                elif _SENDERS.get(type(message), role := self._peers[route].role) is not role:
+                    raise ProtocolError(f"a {role} sent {type(message).__name__}")
             except VersionMismatch as error:
                 self._refuse(route, str(error))
             except ProtocolError as error:
@@ -150,29 +176,41 @@ class Server:
 
     def _greet(self, route: bytes, hello: Hello, descriptor: int) -> None:
         self.note_events()  # The peer that it replaces may have departed just now.
+        if route in self._peers:
+            raise ProtocolError("a second Hello")
         peer = hello.process
         problems = differences(self._agreed, hello.agreed)
         if peer.role not in self._roles:
             problems.append(f"a {peer.role} does not connect here")
-        if (peer.role, peer.rank) in self._routes or route in self._peers:
+        if (peer.role, peer.rank) in self._routes:
             problems.append(f"rank {peer.rank} {sockets.TAKEN}")
         if problems:
             self._refuse(route, "; ".join(problems), role=peer.role, rank=peer.rank)
         elif self._send(route, encode(Welcome())):
             self._routes[peer.role, peer.rank] = self._by_descriptor[descriptor] = route
             self._peers[route] = peer
+            self._refusals = 0
+
+    def _answer(self, route: bytes, enquiry: Enquiry) -> None:
+        if enquiry.processes > MOST_PROCESSES:
+            raise ProtocolError(f"an enquiry for {enquiry.processes} processes")
+        for answer in self._enquiries(enquiry):
+            self._send(route, encode(answer))
 
     def _refuse(self, route: bytes, reason: str, **peer: object) -> None:
-        log.warning("Refused a peer", reason=reason, **peer)
+        self.dropped += not reason.endswith(sockets.TAKEN)  # A restart may well meet that.
+        self._refusals += 1
+        if _is_logged(self._refusals):
+            log.warning("Refused a peer", reason=reason[:2000], **peer)
         self._send(route, encode(Refused(reason)))
 
     def _send(self, route: bytes, data: bytes) -> bool:
-        """False if the peer has gone, which `departed` will show."""
+        """False if the peer has gone, which `departed` will show, or a stranger does not read."""
         try:
-            self.socket.send(route, zmq.SNDMORE)
+            self.socket.send(route, zmq.SNDMORE | (0 if route in self._peers else zmq.DONTWAIT))
             self.socket.send(data)
         except zmq.ZMQError as error:
-            if error.errno != zmq.EHOSTUNREACH:
+            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 raise
             return False
         return True

@@ -4,7 +4,7 @@ import msgpack
 import pytest
 import zmq
 
-from outrider.protocol import curve
+from outrider.protocol import VERSION, curve, sockets
 from outrider.protocol.client import Client
 from outrider.protocol.codec import ProtocolError, decode, encode
 from outrider.protocol.control import Hello, Role
@@ -85,6 +85,19 @@ def test_junk_and_strangers_are_dropped_and_the_link_goes_on(link):
         client.send(Query(2, False))
         link.serve_until(lambda: link.server.dropped == 2 and len(link.received) == 2)
     assert link.received[1][1] == Query(2, False)
+
+
+def test_a_stranger_that_never_reads_its_refusals_holds_nothing_up(link, monkeypatch):
+    monkeypatch.setattr(sockets, "QUEUE_LIMIT", 10)
+    short = Link(link.context)
+    hello = Hello(VERSION, this_process(Role.WORKER, 0), {"page_size": "x" * 100_000})
+    with link.context.socket(zmq.DEALER) as stranger:
+        stranger.rcvhwm = 1
+        stranger.connect(short.address)
+        for _ in range(300):
+            stranger.send(encode(hello))
+        short.serve_until(lambda: short.server.dropped == 300)
+        assert short.connect()
 
 
 def test_a_rank_is_connected_only_once_and_its_departure_is_seen(link):

@@ -1,0 +1,133 @@
+"""Junk on a server's own sockets is dropped and counted, and streams do not notice."""
+
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from random import Random
+
+import msgpack
+import msgspec
+import psutil
+import pytest
+import zmq
+
+from outrider.checkpoint.vocabulary import Vocabulary
+from outrider.protocol import VERSION
+from outrider.protocol.client import Client, enquire
+from outrider.protocol.codec import encode
+from outrider.protocol.control import Enquiry, Hello, Role
+from outrider.protocol.requests import Pause
+from outrider.protocol.settings import Endpoint, Settings
+from outrider.protocol.sockets import this_process
+from tests.protocol.samples import MESSAGES
+from tests.support.server import PATIENCE_S, Server, answer, generate_body, wait_until
+
+DROPPED = "dropped_messages_total"
+BODY = generate_body("Hello", 48)
+AFTER_HELLO = [message for message in MESSAGES if not isinstance(message, Hello | Enquiry)]
+FOR_THE_SCHEDULER = {
+    "Beat", "Tally", "Submit", "Abort", "AbortNamed", "Flush", "Pause", "Recall", "Shipped",
+    "Remembered", "Query", "QueryRecent", "QueryExperts", "StartProfile", "StopProfile", "Dump",
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def target(tiny):
+    with Server(tiny, "--context-length", 256, "--check-invariants") as server:
+        yield server
+
+
+@pytest.fixture
+def context():
+    context = zmq.Context()
+    yield context
+    context.destroy(linger=0)
+
+
+def endpoint_of(server, role):
+    links = psutil.Process(server.pid_of(role)).net_connections("unix")
+    (path,) = {link.laddr for link in links if "/scheduler" in link.laddr}
+    return Endpoint(f"ipc://{path}", "")
+
+
+@contextmanager
+def dropping(server, count):
+    """Streams follow one another from before the block until that many more are counted."""
+    expected, before = answer(server.json("/generate", BODY)), server.metric(DROPPED)
+    pids = {each["pid"] for each in server.info()["processes"]}
+    begun, over = threading.Event(), threading.Event()
+
+    def keep_streaming():
+        while not over.is_set():
+            with server.stream("/generate", BODY) as arriving:
+                first = next(arriving)
+                begun.set()
+                assert answer([first, *arriving][-1]) == expected
+
+    with ThreadPoolExecutor() as pool:
+        streaming = pool.submit(keep_streaming)
+        try:
+            wait_until(lambda: begun.is_set() or streaming.done())
+            yield
+            wait_until(lambda: server.metric(DROPPED) >= before + count or streaming.done())
+        finally:
+            over.set()
+        streaming.result()
+    server.check_well()
+    assert server.metric(DROPPED) == before + count
+    assert pids <= {each["pid"] for each in server.info()["processes"]}
+    assert not server.lines("The epoch has ended")
+    assert len(server.lines("Dropped a message") + server.lines("Refused a peer")) < 100
+
+
+@pytest.mark.parametrize("role", ["scheduler", "detokenizer"])
+def test_junk_from_a_stranger(target, context, role):
+    random, pause = Random(0), encode(Pause(True))
+    junk = [[random.randbytes(random.randrange(1, 200))] for _ in range(500)]
+    junk += [b""], [b"", b""], [pause, pause], [b"x"] * 1000, [bytes(64 << 20)]
+    junk += [[encode(message)] for message in AFTER_HELLO]
+    junk += [[msgpack.packb(["Hello", VERSION + 1])]] * 200
+    junk += [[encode(Hello(VERSION, this_process(Role.TOKENIZER, 7), {}))]] * 200
+    junk += [[encode(Enquiry(VERSION, Role.WORKER, count, ()))] for count in (2**63 - 1, 2**64 - 1)]
+    stranger = context.socket(zmq.DEALER)
+    stranger.connect(endpoint_of(target, role).address)
+    with closing(stranger), dropping(target, len(junk)):
+        for frames in junk:
+            stranger.send_multipart(frames)
+
+
+@pytest.mark.parametrize("role", ["scheduler", "detokenizer"])
+def test_wrong_messages_from_a_welcomed_tokenizer(target, context, role):
+    enquiry = Enquiry(VERSION, Role.WORKER, 0, ())
+    briefing = enquire(context, endpoint_of(target, "scheduler"), enquiry, PATIENCE_S)
+    settings = msgspec.json.decode(briefing.offer.settings, type=Settings)
+    agreed, allowed = settings.agreed(), FOR_THE_SCHEDULER
+    if role == "detokenizer":
+        agreed, allowed = agreed | Vocabulary(Path(settings.tokenizer_folder)).agreed, set()
+    junk = [[encode(message)] for message in AFTER_HELLO if type(message).__name__ not in allowed]
+    pause = encode(Pause(True))
+    junk += [b""], [b"\xc1"], [pause[:3], pause[3:]], [pause, b""]
+    peer = this_process(Role.TOKENIZER, 7)
+    junk += [[encode(Hello(VERSION, peer, agreed))]]
+    client = Client(context, endpoint_of(target, role), peer, agreed, PATIENCE_S)
+    with closing(client), dropping(target, len(junk)):
+        for frames in junk:
+            client.socket.send_multipart(frames)
+
+
+@pytest.mark.parametrize("role", ["scheduler", "detokenizer"])
+def test_bytes_that_are_not_zeromq_lose_their_link(target, role):
+    """They never become a message, so they are logged instead."""
+    path, random = endpoint_of(target, role).address.removeprefix("ipc://"), Random(0)
+    before = len(target.lines("Refused a peer"))
+    with dropping(target, 0):
+        for _ in range(200):
+            with socket.socket(socket.AF_UNIX) as stranger:
+                stranger.settimeout(PATIENCE_S)
+                stranger.connect(path)
+                stranger.sendall(b"\xff" + bytes(8) + b"\x7f\3" + random.randbytes(53))
+                while stranger.recv(1024):
+                    pass
+        wait_until(lambda: len(target.lines("Refused a peer")) > before)
