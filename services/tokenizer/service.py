@@ -1,11 +1,13 @@
 """The tokenizer process: an aiohttp server on uvloop."""
 
 import asyncio
+import json
 import logging
 import math
 import resource
 import signal
 import socket
+import ssl
 import threading
 import time
 from contextlib import suppress
@@ -41,6 +43,8 @@ from outrider.tokenizer.routes.table import Kind, routes
 from outrider.tokenizer.sharing import Shares
 
 PARTING_S = 0.3
+SPARE_DESCRIPTORS = 64  # Clients never get these, which links and files need.
+NO_DESCRIPTORS = "the server has too many connections (ulimit -n); try again"
 
 log = structlog.get_logger()
 
@@ -63,18 +67,16 @@ async def _serve(context: ServiceContext) -> None:
     # Cancelling a handler when its client leaves is what frees the request.
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
     await runner.setup()
-    for descriptor in context.launch.listeners:
-        await web.SockSite(
-            runner,
-            socket.socket(fileno=descriptor),
-            backlog=4096,
-            ssl_context=context.launch.tls.context(),
-        ).start()
+    assert runner.server
+    tls = context.launch.tls.context()
+    doors = [_Door(descriptor, runner.server, tls) for descriptor in context.launch.listeners]
     stop = asyncio.create_task(_drain(context, observer))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.cancel)
     tasks = [asyncio.create_task(job) for job in (_work(context, loading), engine.keep_linked())]
     ended, _ = await asyncio.wait([stop, engine.broken, *tasks], return_when="FIRST_COMPLETED")
     engine.fail_all(errors.STOPPING, 500)
+    for door in doors:
+        door.close()
     await runner.cleanup()
     with suppress(errors.ApiError, TimeoutError):
         if loading.done() and not engine.broken.done():
@@ -82,6 +84,68 @@ async def _serve(context: ServiceContext) -> None:
     observer.tracer.close()
     for fault in ended - {stop}:
         fault.result()
+
+
+class _Door:
+    """Accepts connections while there are descriptors to spare, and turns the rest away."""
+
+    def __init__(self, descriptor: int, server: web.Server, tls: ssl.SSLContext | None) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._server = server
+        self._tls = tls
+        self._opening: set[asyncio.Task[None]] = set()
+        self._quiet_until = 0.0
+        self._listener = socket.socket(fileno=descriptor)
+        self._listener.setblocking(False)
+        self._listener.listen(4096)
+        self._watch()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+
+    def _watch(self) -> None:
+        if (descriptor := self._listener.fileno()) >= 0:
+            self._loop.add_reader(descriptor, self._accept)
+
+    def _accept(self) -> None:
+        try:
+            client, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionError):  # Another tokenizer took it, or it has left.
+            return
+        except OSError as error:
+            self._warn(str(error))
+            self._loop.remove_reader(self._listener.fileno())
+            self._loop.call_later(0.1, self._watch)
+            return
+        client.setblocking(False)
+        most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= most <= client.fileno() + SPARE_DESCRIPTORS:  # It got the lowest that was free.
+            self._turn_away(client)
+        else:
+            self._opening.add(task := asyncio.create_task(self._open(client)))
+            task.add_done_callback(self._opening.discard)
+
+    async def _open(self, client: socket.socket) -> None:
+        with suppress(OSError):  # A failed TLS handshake.
+            await self._loop.connect_accepted_socket(self._server, client, ssl=self._tls)
+
+    def _turn_away(self, client: socket.socket) -> None:
+        self._warn(NO_DESCRIPTORS)
+        body = json.dumps(errors.ApiError(503, NO_DESCRIPTORS).body(""))
+        reply = (
+            "HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\n"
+            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+        )
+        with client, suppress(OSError):
+            if not self._tls:
+                client.send(reply.encode())
+                client.recv(1 << 16)  # Closing with a request unread would reset the connection.
+
+    def _warn(self, reason: str) -> None:
+        if time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + 60
+            log.warning("Turning connections away", reason=reason)
 
 
 def _application(context: ServiceContext, observer: Observer) -> web.Application:
