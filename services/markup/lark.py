@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 from outrider.markup.errors import Rejected
+from outrider.markup.formats import with_known_formats
 
 ANY = "/(?s:.*)/"
 MAX_GRAMMAR_CHARS = 2 << 20
@@ -67,7 +68,9 @@ class Lark:
         return self._define("r", "[lazy]", f"{before} {quoted(marker)}")
 
     def json(self, schema: Mapping[str, object], options: Mapping[str, object]) -> str:
-        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+        return self.rule(
+            f"%json {json.dumps(with_known_formats(schema) | {'x-guidance': options})}"
+        )
 
     def nested(self, source: str) -> str:
         name = f"g{len(self._others)}"

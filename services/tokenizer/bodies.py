@@ -18,7 +18,7 @@ MAX_DEPTH = 64
 MAX_CONTAINERS = 1 << 18  # Arrays and objects. Each takes twenty times its bytes once decoded.
 MAX_STRINGS = 1 << 19  # With keys.
 MAX_VALUES = 1 << 21
-MAX_FIELDS = 1024  # At the top, where each is read several times.
+MAX_FIELDS = 1024  # Of a body, or an object in it that is checked field by field.
 _SCANNED_BYTES = 1 << 20
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
@@ -49,8 +49,6 @@ async def read_object(request: web.Request) -> Json:
         raise ApiError(400, f"the body {error}") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
-    if len(fields) > MAX_FIELDS:
-        raise ApiError(400, f"the body has more than {MAX_FIELDS} fields")
     return without_nulls(fields)
 
 
@@ -97,6 +95,9 @@ def _check_structure(data: bytes) -> None:
 def typed(value: object, kind: type[T], path: str = "") -> T:
     """Checks a value against a type; an error names the field, below `path`."""
     if isinstance(value, dict) and isinstance(kind, msgspec.StructMeta):
+        if len(value) > MAX_FIELDS:
+            problem = f"has more than {MAX_FIELDS} fields"
+            raise invalid(path, problem) if path else ApiError(400, f"the body {problem}")
         value = {name: _whole(field) for name, field in value.items() if field is not None}
     try:
         return msgspec.convert(value, kind)

@@ -15,10 +15,11 @@ from outrider.tokenizer.errors import ApiError, invalid
 
 # Smaller inputs take less time than the hand-over to a thread, and never queue behind large ones.
 INLINE_CHARS = 2048
+MAX_MEAN_CHARS = 16  # For each token of the context, or of the count below if that is more.
 MIN_COUNTED = 1 << 17  # Tokens that may be counted, however short the context.
 # Tokenizing takes hundreds of bytes for each of the text's, so a text that is likely too long is
 # first counted in slices.
-_USUAL_BYTES = 4  # Of a token.
+_FEW_BYTES = 2  # For a token.
 _SLICE_CHARS = 1 << 15
 _CUT_TOKENS = 128  # More than a cut adds.
 
@@ -47,7 +48,8 @@ class Prompts:
         self._tokenizer = vocabulary.tokenizer
         self._vocab_size = vocab_size
         self._max_tokens = max_tokens
-        self._max_chars = max_tokens * max(map(len, self._tokenizer.get_vocab()))
+        possible = max_tokens * max(map(len, self._tokenizer.get_vocab()))
+        self._max_chars = min(possible, max(max_tokens, MIN_COUNTED) * MAX_MEAN_CHARS)
         self._threads = ThreadPoolExecutor(2, "tokenize")
 
     async def from_value(self, value: object, field: str, add_special_tokens: bool = True) -> Int32:
@@ -109,7 +111,7 @@ class Prompts:
         return await self.run(characters <= INLINE_CHARS, encode)
 
     def _surely_over(self, texts: list[str], most: int) -> bool:
-        if sum(len(text.encode()) for text in texts) <= most * _USUAL_BYTES:
+        if sum(len(text.encode()) for text in texts) <= most * _FEW_BYTES:
             return False
         for text in texts:
             for start in range(0, len(text), _SLICE_CHARS):

@@ -2,8 +2,10 @@
 
 import json
 import re
+from pathlib import Path
 
 import jsonschema
+import pydantic
 import pytest
 
 from outrider.tokenizer.bodies import MAX_CONTAINERS, MAX_DEPTH, MAX_STRINGS, MAX_VALUES, decoded
@@ -128,3 +130,16 @@ def test_the_limits_on_counts_are_exact(value, most, words):
 def test_best_of_may_equal_n(server):
     assert len(server.json(TEXT, {"prompt": "Hi", "n": 2, "best_of": 2})["choices"]) == 2
     assert server.call(TEXT, {"prompt": "Hi", "n": 2, "best_of": 3}).status == 400
+
+
+def test_pydantics_own_formats_are_parsed(server):
+    class Login(pydantic.BaseModel):
+        id: pydantic.UUID4
+        home: list[Path] = pydantic.Field(max_length=0)
+        secret: pydantic.SecretStr = pydantic.Field(max_length=3)
+
+    messages = [{"role": "user", "content": "Hi"}]
+    reply = server.client.chat.completions.parse(
+        model="m", messages=messages, response_format=Login, seed=1
+    )
+    assert reply.choices[0].message.parsed.id.version == 4

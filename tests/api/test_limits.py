@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from outrider.tokenizer.bodies import MAX_FIELDS
 from outrider.tokenizer.errors import ApiError
-from outrider.tokenizer.prompts import MIN_COUNTED, Prompts
+from outrider.tokenizer.prompts import MAX_MEAN_CHARS, MIN_COUNTED, Prompts
 from outrider.tokenizer.routes.conversing import MAX_ARGUMENT_MARKS
 
 CONTEXT = 20_000
@@ -41,13 +41,22 @@ def test_a_text_far_too_long_is_not_tokenized_whole():
     assert len(asyncio.run(prompts.from_text("aaaaaa " * CONTEXT, "prompt", False))) == CONTEXT
 
 
+def test_a_text_of_only_the_longest_tokens_is_limited_by_its_characters():
+    prompts = Prompts(SimpleNamespace(tokenizer=(tokenizer := Counting())), 2, MIN_COUNTED)
+    with pytest.raises(ApiError, match="characters"):
+        asyncio.run(prompts.from_text(" " * (MIN_COUNTED * MAX_MEAN_CHARS + 1), "prompt", False))
+    assert not tokenizer.read
+
+
 def test_many_fields_and_json_within_strings_are_limited(server):
     def refusal(**fields):
         reply = server.call("/v1/chat/completions", {"messages": [HI], "max_tokens": 1} | fields)
         assert reply.status == 400
         return reply.json()["error"]["message"]
 
-    assert f"{MAX_FIELDS} fields" in refusal(**dict.fromkeys(map(str, range(MAX_FIELDS)), 0))
+    extra = dict.fromkeys(map(str, range(MAX_FIELDS)), 0)
+    assert refusal(**extra) == f"the body has more than {MAX_FIELDS} fields"
+    assert refusal(messages=[HI | extra]) == f"messages[0]: has more than {MAX_FIELDS} fields"
     call = {"function": {"name": "f", "arguments": "," * (MAX_ARGUMENT_MARKS // 2 + 1)}}
     turn = {"role": "assistant", "tool_calls": [call]}
     assert refusal(messages=[HI, turn, turn]).startswith("messages: the calls' arguments")

@@ -15,7 +15,7 @@ from outrider.tokenizer.bodies import Json, refuse_unsupported, typed
 from outrider.tokenizer.frontend import Frontend, frontend
 from outrider.tokenizer.generation import Choice, Piece
 from outrider.tokenizer.jobs import Job, Length, Prompt, TopCount, check_choices
-from outrider.tokenizer.prompts import IDS_OR_PROMPTS, split_batch
+from outrider.tokenizer.prompts import IDS_OR_PROMPTS, INLINE_CHARS, split_batch
 from outrider.tokenizer.routes import openai
 from outrider.tokenizer.shapes import read_shape
 
@@ -78,7 +78,12 @@ class _Echo:
 async def _echo(front: Frontend, given: str | list[int], add_special_tokens: bool) -> _Echo:
     if isinstance(given, str):
         return _Echo(given, await front.prompts.starts(given, add_special_tokens))
-    spellings, offsets = [front.vocabulary.token_bytes(token) for token in given], _Offsets(0)
+    small = len(given) <= INLINE_CHARS
+    return await front.prompts.run(small, lambda: _spelt(front.vocabulary, given))
+
+
+def _spelt(vocabulary: Vocabulary, ids: list[int]) -> _Echo:
+    spellings, offsets = [vocabulary.token_bytes(token) for token in ids], _Offsets(0)
     return _Echo(b"".join(spellings).decode(errors="replace"), list(map(offsets.add, spellings)))
 
 
