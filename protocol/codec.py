@@ -37,7 +37,16 @@ from outrider.protocol.handover import (
 )
 from outrider.protocol.outputs import Text, Tokens
 from outrider.protocol.profiles import Profiled, StartProfile, StopProfile
-from outrider.protocol.recovery import Dump, Dumped, Ending, Faulted, Parting, Remembered, Resumed
+from outrider.protocol.recovery import (
+    Dismissed,
+    Dump,
+    Dumped,
+    Ending,
+    Faulted,
+    Parting,
+    Remembered,
+    Resumed,
+)
 from outrider.protocol.requests import Abort, AbortNamed, Flush, Pause, Stop, Submit
 from outrider.protocol.status import Beat, Query, QueryRecent, Recent, Status, Tally
 from outrider.protocol.steering import Discard, Prepare, Prepared
@@ -47,7 +56,7 @@ Message = (
     Hello | Welcome | Refused | Enquiry | Briefing
     | Listening | Detokenizers | Arrived | Meet | Ready
     | Submit | Abort | AbortNamed | Stop | Flush | Pause
-    | Faulted | Parting | Ending | Resumed | Remembered | Dump | Dumped
+    | Faulted | Parting | Ending | Resumed | Dismissed | Remembered | Dump | Dumped
     | Prepare | Prepared | Discard
     | Plan | Result | Trim | Tokens | Text
     | Beat | Tally | Query | Status | QueryRecent | Recent

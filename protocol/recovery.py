@@ -44,6 +44,12 @@ class Resumed(Tagged, frozen=True):
     capacity: Capacity
 
 
+class Dismissed(Tagged, frozen=True):
+    """To such a worker, if one of its peers is new: only new processes can join each other."""
+
+    reason: str
+
+
 class Remembered(Tagged, frozen=True):
     """A tokenizer that connects again hands back the counts of the last `Status` that it had."""
 

@@ -3,3 +3,7 @@
 
 class UserError(Exception):
     """A wrong flag, file or machine state. It is shown as one line, without a traceback."""
+
+
+class Hopeless(UserError):
+    """Starting the service again would not help."""

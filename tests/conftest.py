@@ -15,6 +15,11 @@ from tests.support.families import FAMILIES, write_family  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_dump_folder(tmp_path_factory):
+    os.environ["OUTRIDER_CRASH_DUMP_FOLDER"] = str(tmp_path_factory.mktemp("dumps"))
+
+
 @pytest.fixture(scope="session")
 def smol_folder():
     return hub.fetch_model(SMOL)

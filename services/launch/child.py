@@ -19,7 +19,7 @@ import msgspec
 import structlog
 
 from outrider import logs
-from outrider.errors import UserError
+from outrider.errors import Hopeless, UserError
 from outrider.launch.contract import (
     DRAIN,
     Alive,
@@ -33,7 +33,6 @@ from outrider.launch.contract import (
 )
 from outrider.launch.pulse import Pulse
 from outrider.lazy_memory import trim_heap
-from outrider.protocol.client import Unanswered
 from outrider.protocol.codec import ProtocolError
 from outrider.protocol.control import Role
 from outrider.protocol.sockets import this_process
@@ -41,6 +40,7 @@ from outrider.protocol.sockets import this_process
 # One rank's death makes the others' collectives fail. The death is what should be reported, by
 # the launcher or, if it was on another host, by the scheduler.
 PEER_GRACE_S = 3.0
+PARTING_S = 0.2  # For a drained service's last messages to leave.
 
 
 def main() -> None:
@@ -94,11 +94,12 @@ def _serve(module: str, lifeline: socket.socket) -> NoReturn:
     try:
         importlib.import_module(module).run(ServiceContext(*place, started, fail))
     except (UserError, ProtocolError) as error:
-        fail(str(error), final=isinstance(error, Unanswered))
+        fail(str(error), final=isinstance(error, Hopeless))
     except Exception as error:
         time.sleep(PEER_GRACE_S * has_peers)
         structlog.get_logger().exception("The service failed")
         fail(f"{job.name} failed: {type(error).__name__}: {error}")
+    time.sleep(PARTING_S * (job.role is not Role.TOKENIZER))
     _report(lifeline, Drained())
     os._exit(0)
 

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from outrider.config.hosts import UnknownHost, ip_of
+from outrider.errors import Hopeless
 from outrider.launch.contract import ServiceContext
 from outrider.protocol import VERSION
 from outrider.protocol.client import Client, Taken, Unanswered, enquire
@@ -30,7 +31,7 @@ def connect(context: ServiceContext, sockets: Context, again: bool) -> Client:
             endpoint = _find(context, sockets, seconds)
             return Client(sockets, endpoint, context.process, settings.agreed(), seconds)
         time.sleep(PAUSE_S)
-    raise Unanswered(
+    raise Hopeless(
         f"{context.scheduler[0].address} did not answer within {settings.dist_timeout:g} s "
         "(--dist-timeout): is node 0 running, with the same --dist-init-addr and --cluster-key?"
     )

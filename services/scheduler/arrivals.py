@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from outrider.errors import UserError
 from outrider.launch.contract import ServiceContext
 from outrider.protocol.control import Arrived, Capacity, Meet, Process, Ready, Refused, Role
-from outrider.protocol.recovery import Resumed
+from outrider.protocol.recovery import Dismissed, Resumed
 from outrider.protocol.server import Server
 from outrider.protocol.status import BEAT_S, RESTARTS
 from outrider.protocol.topology import Topology
@@ -104,7 +104,7 @@ class Arrivals:
         for rank in self._variants.keys() - self._fresh:
             if (replica := rank // topology.tp_size) in renewed:
                 reason = f"{topology.named(renewed[replica])} has restarted, so its peers must"
-                self._server.send(Role.WORKER, rank, Refused(reason))
+                self._server.send(Role.WORKER, rank, Dismissed(reason))
                 self._forget(rank)
 
     def _forget(self, rank: int) -> None:

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import structlog
 
-from outrider.errors import UserError
+from outrider.errors import Hopeless, UserError
 from outrider.launch.contract import ServiceContext
 from outrider.logs import trace_id
 from outrider.protocol.codec import Message, ProtocolError
@@ -15,7 +15,7 @@ from outrider.protocol.control import Refused
 from outrider.protocol.experts import CountExperts, Place
 from outrider.protocol.handover import Expect, Forget
 from outrider.protocol.profiles import StartProfile, StopProfile
-from outrider.protocol.recovery import Faulted, Parting
+from outrider.protocol.recovery import Dismissed, Faulted, Parting
 from outrider.protocol.sockets import wait_for_any
 from outrider.protocol.status import BEAT_S
 from outrider.protocol.steering import Discard, Prepare
@@ -29,7 +29,6 @@ from outrider.worker.tether import Tether
 
 COMPILING_POLL_S = 0.001
 QUIET_S = 1.0  # Without a request in a step, after which a draining worker leaves.
-PARTING_S = 0.05
 
 log = structlog.get_logger()
 
@@ -99,7 +98,6 @@ class Epoch:
                 return self._context.draining.is_set()
             elif self._context.draining.is_set() and time.monotonic() - self._worked > QUIET_S:
                 scheduler.send(Parting())
-                time.sleep(PARTING_S)
                 return True
             else:
                 time.sleep(0)
@@ -147,5 +145,7 @@ class Epoch:
 
 def reject(message: Message) -> NoReturn:
     if isinstance(message, Refused):
+        raise Hopeless(message.reason)
+    if isinstance(message, Dismissed):
         raise UserError(message.reason)
     raise ProtocolError(f"the worker was sent {type(message).__name__}")

@@ -16,11 +16,12 @@ from tests.support.server import (
     free_port,
     generate_body,
     run_outrider,
-    together,
     wait_until,
 )
+from tests.support.streams import Streams, restarts
 
 KEY = "a key of some length"
+AT_ONCE = "--shutdown-timeout", 0
 ENDLESS = generate_body([5], 30_000, return_logprob=False)
 
 
@@ -43,16 +44,18 @@ class Cluster(ExitStack):
         flags = *flags, "--incremental-streaming-output"
         return self.enter_context(Server(*flags, verb="tokenizer", env=self.env, **options))
 
-    def whole(self, model):
+    def whole(self, model, *tokenizer_flags):
         """The tokenizer first, and the worker last."""
+
+        long = "--hf-overrides.max_position_embeddings", 32768, "--context-length", 32768
+        self.worker_flags = model, *long, "--port", 1
 
         def start_others():
             self.detokenizer, self.scheduler = self.start("detokenizer"), self.start("scheduler")
             wait_until(lambda: "503: starting" in self.scheduler.health().stderr)
-            long = "--hf-overrides.max_position_embeddings", 32768, "--context-length", 32768
-            self.worker = self.start("worker", model, *long, "--port", 1)
+            self.worker = self.start("worker", *self.worker_flags)
 
-        self.front = self.tokenizer(meanwhile=start_others)
+        self.front = self.tokenizer(*tokenizer_flags, meanwhile=start_others)
         return self
 
 
@@ -107,7 +110,7 @@ def test_a_tokenizer_comes_and_goes_and_its_requests_are_freed_but_its_counts_ke
 
 def test_a_tokenizer_that_is_stopped_leaves_its_last_counts(cluster):
     names = "generation_tokens_total", "num_failed_requests_total"
-    before, second = [cluster.front.metric(name) for name in names], cluster.tokenizer()
+    before, second = [cluster.front.metric(name) for name in names], cluster.tokenizer(*AT_ONCE)
     with second.stream("/generate", ENDLESS) as events:
         tokens = len(next(events)["output_ids"])
         second.process.terminate()
@@ -129,23 +132,14 @@ def test_a_scheduler_does_not_keep_the_flags_of_a_worker_that_was_replaced(tiny)
         assert "the worker now has another --model-path" in scheduler.failure()
 
 
-def test_a_detokenizer_takes_only_its_own_requests_with_it(cluster):
+def test_a_lost_detokenizers_requests_move_to_another(cluster):
     front, second = cluster.front, cluster.start("detokenizer", "--log-level", "debug")
     batch = generate_body([[5], [6]], 2)
     wait_until(lambda: front.json("/generate", batch) and second.lines("Request finished"))
-    with front.stream("/generate", ENDLESS | {"rid": "a"}) as one:
-        next(one)
-        with front.stream("/generate", ENDLESS | {"rid": "b"}) as other:
-            next(other)
-            second.process.kill()
-            wait_until(lambda: front.load()["num_running_reqs"] == 1)
-            front.call("/abort_request", {"abort_all": True})
-            ends = together(lambda events: list(events)[-1], [one, other])
-    (failed,) = (end["error"]["message"] for end in ends if "error" in end)
-    assert failed == "the request's detokenizer has gone"
-    (line,) = front.lines("Request failed")
-    assert line["rid"] in ("a", "b") and len(line["trace_id"]) == 32
-    front.check_well()
+    with Streams(front, 4) as streams:
+        second.process.kill()
+        wait_until(lambda: len(ranks(front, "detokenizer")) == 1)
+        streams.advance()
 
 
 @pytest.mark.parametrize(
@@ -172,18 +166,34 @@ def test_a_wrong_service_is_refused_by_name_and_the_rest_go_on(cluster, role, fl
     cluster.front.check_well()
 
 
-def test_without_a_detokenizer_it_says_so_and_without_a_worker_all_exit(tiny):
+def test_streams_outlive_each_container_in_turn(cluster):
+    """Its launcher dies too, and the same command is run again, as compose would."""
+    front, before = cluster.front, restarts(cluster.front)
+    with Streams(front, 4) as streams:
+        for role in "scheduler", "worker", "detokenizer":
+            front.info()
+            getattr(cluster, role).process.kill()
+            wait_until(lambda: front.call("/ready").status == 503)
+            setattr(cluster, role, cluster.start(role, *cluster.worker_flags * (role == "worker")))
+            wait_until(lambda: front.call("/ready").status == 200)
+            streams.advance()
+    grown = {role: count - before.get(role, 0) for role, count in restarts(front).items()}
+    assert [grown[role] for role in ("scheduler", "worker", "detokenizer")] == [1, 1, 1]
+
+
+def test_requests_wait_only_so_long_and_sigterm_to_all_finishes_the_rest(tiny):
     with Cluster() as own:
-        front = own.whole(tiny).front
-        own.detokenizer.process.terminate()
-        assert own.detokenizer.process.wait() == 0
-        wait_until(lambda: front.call("/health").status == 503)
-        assert "no detokenizer" in front.call("/generate", ENDLESS).json()["error"]["message"]
-        again = own.start("detokenizer")
-        wait_until(lambda: front.call("/health").status == 200)
+        front = own.whole(tiny, "--recovery-timeout", 4).front
         with front.stream("/generate", ENDLESS) as events:
             next(events)
-            own.worker.process.kill()
-            assert list(events)[-1]["error"]["type"] == "server_error"
-        assert "rank 0 has gone" in own.scheduler.failure()
-        assert "was lost" in front.failure() and "was lost" in again.failure()
+            own.detokenizer.process.kill()
+            assert "no detokenizer" in list(events)[-1]["error"]["message"]
+        assert front.call("/health").status == front.call("/generate", ENDLESS).status == 503
+        launches = [front, own.scheduler, own.worker, own.start("detokenizer")]
+        wait_until(lambda: front.call("/health").status == 200)
+        with front.stream("/generate", generate_body([5], 1500)) as events:
+            tokens = len(next(events)["output_ids"])
+            for launch in launches:
+                launch.process.terminate()
+            assert tokens + sum(len(event["output_ids"]) for event in events) == 1500
+        assert [launch.process.wait() for launch in launches] == [0] * 4

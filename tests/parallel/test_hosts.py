@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 
 import psutil
@@ -10,7 +11,8 @@ import pytest
 from tests.parallel.conftest import MTP, assert_serves_one_ranks_answers, layout
 from tests.serving.test_launcher import traces  # noqa: F401
 from tests.support.network import ip, network
-from tests.support.server import Launch, Server, generate_body, wait_until
+from tests.support.server import Launch, Server, wait_until
+from tests.support.streams import INCREMENTAL, Streams
 
 KEY = "a key of some length"
 # The same launcher, whose workers say that they are of another release.
@@ -41,12 +43,12 @@ def launch_on(host, *flags, **options):
         return Launch(*flags, **options)
 
 
-def test_two_hosts_serve_one_model_and_end_together(hosts, folder, traces):  # noqa: F811
+def test_two_hosts_serve_one_model_and_outlive_a_rank_and_the_scheduler(hosts, folder, traces):  # noqa: F811
     flags = folder, *layout(4, 2, 4), *MTP, "--enable-eplb", "--eplb-rebalance-num-iterations", 3
     by_variable = {"env": traces.env | {"OUTRIDER_CLUSTER_KEY": KEY}}
     with (
         launch_on(hosts[1], *flags, *node(hosts, 1)[:-2], **by_variable) as second,
-        Server(*flags, *node(hosts, 0), env=traces.env) as first,
+        Server(*flags, *node(hosts, 0), INCREMENTAL, env=traces.env) as first,
     ):
         assert "loaded the model" in second.process.stdout.readline()
         assert_serves_one_ranks_answers(first, folder, groups=2)
@@ -54,12 +56,15 @@ def test_two_hosts_serve_one_model_and_end_together(hosts, folder, traces):  # n
         assert KEY not in first.log() + second.log() + str(first.info())
         with open("/proc/thread-self/net/tcp") as sockets:
             assert " 00000000:" not in "".join(line[:20] for line in sockets), "on every address"
-        with first.stream("/generate", generate_body([5], 10_000)) as events:
-            next(events)
-            second.process.kill()
-            assert list(events)[-1]["error"]["type"] == "server_error"
-        assert re.search(r"rank [23] \(node 1\) has gone", first.failure())
-        traces.check_none()
+        with Streams(first, 4) as streams:
+            for count, (role, rank) in enumerate([("worker", 3), ("scheduler", 0)], 1):
+                os.kill(first.pid_of(role, rank), signal.SIGKILL)
+                waits = "Requests wait for a restart"
+                wait_until(lambda count=count, waits=waits: len(first.lines(waits)) == count)
+                wait_until(lambda: first.call("/ready").status == 200)
+                streams.advance()
+        assert re.search(r"rank [23] \(node 1\) has gone", first.log())
+    traces.check_none()
 
 
 def test_wrong_peers_are_refused_by_name_and_the_right_one_then_joins(hosts, folder):
@@ -75,10 +80,10 @@ def test_wrong_peers_are_refused_by_name_and_the_right_one_then_joins(hosts, fol
             with launch_on(hosts[1], *flags, *node(hosts, 1), *changes, **options) as second:
                 assert re.search(reason, second.failure())
             wait_until(lambda reason=reason: re.search(reason, first.log()))
-        with launch_on(hosts[1], *flags, *node(hosts, 1)) as second:
+        with launch_on(hosts[1], *flags, *node(hosts, 1), "--dist-timeout", 8) as second:
             assert "ready to roll" in first.process.stdout.readline()
             first.process.terminate()
-            assert "was lost" in second.failure()
+            assert "did not answer within 8 s" in second.failure()
 
 
 def test_a_rank_that_never_arrives_is_named_on_every_host(hosts, folder):
@@ -97,18 +102,18 @@ def test_a_first_host_that_never_answers_is_named(hosts, folder):
 
 
 @pytest.mark.slow
-def test_a_cut_cable_ends_both_hosts(hosts, folder):
+def test_streams_outlast_a_cut_cable(hosts, folder):
     flags = folder, *layout(2)
     with (
-        launch_on(hosts[1], *flags, *node(hosts, 1)) as second,
-        Server(*flags, *node(hosts, 0)) as first,
-        first.stream("/generate", generate_body([5], 10_000)) as events,
+        launch_on(hosts[1], *flags, *node(hosts, 1)),
+        Server(*flags, *node(hosts, 0), INCREMENTAL) as first,
+        Streams(first, 4) as streams,
     ):
-        next(events)
         with hosts[1].entered():
             ip("link set eth0 down")
-        assert list(events)[-1]["error"]["type"] == "server_error"
-        assert "rank 1 (node 1) has gone" in first.failure() and "was lost" in second.failure()
+            wait_until(lambda: "rank 1 (node 1) has gone" in first.log())
+            ip("link set eth0 up")
+        streams.advance()
 
 
 def test_under_torchrun(hosts, folder):

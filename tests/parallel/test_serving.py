@@ -13,7 +13,8 @@ from tests.parallel.conftest import MTP, assert_serves_one_ranks_answers, layout
 from tests.serving.test_launcher import traces  # noqa: F401
 from tests.support.engine import Engine
 from tests.support.messages import submit
-from tests.support.server import Server, answer, generate_body, together, wait_until
+from tests.support.server import Server, answer, free_port, generate_body, together, wait_until
+from tests.support.streams import INCREMENTAL, Streams
 
 MIMO_LINE = """
     --served-model-name MiMo-V2-Flash --page-size 64 --max-total-tokens 798720
@@ -189,20 +190,24 @@ def test_a_model_without_experts_says_so(server):
     assert reply.status == 400 and "--ep-size" in reply.json()["error"]["message"]
 
 
-@pytest.mark.parametrize("flags", [[], ["--disable-custom-all-reduce"]])
-def test_a_killed_rank_is_named_and_nothing_is_left(folder, traces, flags):  # noqa: F811
-    with Server(folder, *layout(4, 2, 4), *flags, env=traces.env) as server:
-        worker = server.pid_of("worker", 3)
-        with server.stream("/generate", generate_body([5], 10_000)) as events:
-            next(events)
-            os.kill(worker, signal.SIGKILL)
-            assert list(events)[-1]["error"]["type"] == "server_error"
-        assert f"the worker of rank 3 (pid {worker}) was killed" in server.failure()
-        traces.check_none()
+def test_over_gloo_a_killed_rank_is_named_and_replaced(folder, traces):  # noqa: F811
+    flags = *layout(2, 2, 2), "--disable-custom-all-reduce", INCREMENTAL
+    with Server(folder, *flags, env=traces.env) as server, Streams(server, 4) as streams:
+        os.kill(worker := server.pid_of("worker", 1), signal.SIGKILL)
+        (line,) = wait_until(lambda: server.lines("Restarting the worker"))
+        assert f"the worker of rank 1 (pid {worker}) was killed" in line["reason"]
+        wait_until(lambda: server.lines("Serving again"))
+        streams.advance()
+    traces.check_none()
 
 
-def test_a_killed_launcher_leaves_no_rank(folder, traces):  # noqa: F811
-    with Server(folder, *layout(4, 2, 4), env=traces.env) as server:
-        assert len(traces.processes()) == 1 + 3 + 1 + 4
+def test_s26_a_killed_launcher_leaves_no_rank_and_its_port_free(folder, traces):  # noqa: F811
+    flags = folder, *layout(2), "--port", free_port()
+    with Server(*flags, env=traces.env) as server:
+        server.check_well()
+        assert len(traces.processes()) == 1 + 3 + 1 + 2
         server.process.kill()
         traces.check_none()
+    with Server(*flags) as again:
+        assert again.url == server.url
+        again.check_well()

@@ -137,6 +137,7 @@ MESSAGES = [
     recovery.Ending("why", recovery.Blame((9, 10), (9,))),
     recovery.Resumed(control.Capacity(GROUPS, "avx2", False)),
     recovery.Remembered(6, TALLIED),
+    recovery.Dismissed("why"),
     recovery.Dump(1),
     recovery.Dumped(1, "/dumps/one", ""),
     requests.Flush(),

@@ -8,7 +8,9 @@ from outrider.scheduler.lengths import Lengths, Pinned
 from outrider.scheduler.memory import Memory
 from outrider.scheduler.pages import PageHashes, PagePool
 from outrider.scheduler.receptions import Receptions
+from outrider.scheduler.simulator.command import simulate_many
 from outrider.scheduler.simulator.run import simulate
+from outrider.scheduler.trials import Trials
 from outrider.scheduler.windows import Window
 
 EXERCISED = ["preemptions", "prefix hits", "Aborted", "Failed", "grammars"]
@@ -41,6 +43,15 @@ def free_pages_at_once(memory, row):
     memory._release(row.group, pages)
 
 
+def cache_the_last_tokens_page(memory, row, publish=Memory._publish):
+    """That token has been sampled, but has no KV yet."""
+    table, held = memory._table, len(row.pages) * memory._limits.page_size
+    computed = table.computed[row.slot]
+    table.computed[row.slot] += computed + 1 == table.length[row.slot] <= held
+    publish(memory, row)
+    table.computed[row.slot] = computed
+
+
 def hash_pages_alone(hashes, tokens):
     size = hashes._page_size
     hashes.hashes += [
@@ -53,6 +64,8 @@ def hash_pages_alone(hashes, tokens):
     "fault",
     [
         (Memory, "release", free_pages_at_once),
+        (Memory, "_publish", cache_the_last_tokens_page),
+        (Trials, "make_way", lambda trials: []),
         (PageHashes, "extend", hash_pages_alone),
         (PagePool, "release", lambda pool, pages, minor=False: None),
         (Window, "slide", lambda window, slots: None),
@@ -67,3 +80,12 @@ def test_the_simulator_finds_a_planted_fault(monkeypatch, fault):
     with pytest.raises((AssertionError, IndexError), match="simulator seed"):
         for seed in range(50):
             simulate(seed)
+
+
+def test_the_command_counts_what_was_exercised_or_prints_the_seed(monkeypatch, capsys):
+    simulate_many(["--seeds", "2"])
+    assert capsys.readouterr().out.endswith("2 seeds passed.\n")
+    monkeypatch.setattr(PagePool, "release", lambda pool, pages, minor=False: None)
+    with pytest.raises(SystemExit, match="1"):
+        simulate_many(["--first", "7", "--seeds", "2"])
+    assert "Seed 7 failed: outrider simulate --first 7 --seeds 1" in capsys.readouterr().out

@@ -48,8 +48,8 @@ def test_nothing_is_left_after_a_signal(tiny, traces, number):
         assert server.process.stdout.read() == "" and "Traceback" not in server.log()
 
 
-def test_a_dead_worker_ends_streams_and_the_server_with_the_cause(smol_folder, traces):
-    with Server(smol_folder, env=traces.env) as server:
+def test_without_restarts_a_dead_worker_ends_the_server_with_the_cause(smol_folder, traces):
+    with Server(smol_folder, "--max-restarts", 0, env=traces.env) as server:
         worker = server.pid_of("worker")
         with server.stream("/generate", generate_body("a", 4000)) as events:
             next(events)

@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 from outrider.scheduler.simulator.run import simulate
 
@@ -21,7 +21,8 @@ def simulate_many(words: Sequence[str]) -> None:
     parser.add_argument("--jobs", type=_positive, default=os.cpu_count(), help="processes")
     args = parser.parse_args(words)
     seeds, seen = range(args.first, args.first + args.seeds), Counter[str]()
-    with ProcessPoolExecutor(min(args.jobs, -(-args.seeds // BATCH))) as pool:
+    jobs = min(args.jobs, -(-args.seeds // BATCH))
+    with (ProcessPoolExecutor if jobs > 1 else ThreadPoolExecutor)(jobs) as pool:
         for seed, outcome in zip(seeds, pool.map(_outcome, seeds, chunksize=BATCH), strict=True):
             if isinstance(outcome, str):
                 print(f"{outcome}Seed {seed} failed: outrider simulate --first {seed} --seeds 1")

@@ -1,0 +1,47 @@
+"""Faults for a server's processes to meet. A request's seed asks for one."""
+
+import os
+import sys
+
+RAISES, CRASHES, RAISES_ON_ONE_RANK, BREAKS_AN_INVARIANT = range(1001, 1005)
+MOST_TOKENS = 100  # A step with more runs out of memory.
+
+
+def plant_in_worker():
+    import torch
+
+    from outrider.worker.runner import Runner
+
+    launch, seeds = Runner.launch, {}
+
+    def faulty(runner, plan, *rest):
+        seeds.update({admit.slot: admit.sampling.seed for admit in plan.admit})
+        decoding = {seeds[slot] for slot in plan.decodes.tolist()}
+        if RAISES in decoding or (RAISES_ON_ONE_RANK in decoding and runner._ranks.replica.rank):
+            raise ValueError("planted")
+        if CRASHES in decoding:
+            os.abort()
+        if max(plan.header.passes[0].group_tokens) > MOST_TOKENS:
+            raise torch.OutOfMemoryError("planted")
+        return launch(runner, plan, *rest)
+
+    Runner.launch = faulty
+
+
+def plant_in_scheduler():
+    from outrider.scheduler.memory import Memory
+
+    release = Memory.release
+
+    def leaky(memory, row):
+        if row.request.submit.sampling.seed == BREAKS_AN_INVARIANT:
+            row.pages.pop()
+        release(memory, row)
+
+    Memory.release = leaky
+
+
+if "worker" in sys.orig_argv:
+    plant_in_worker()
+if {"scheduler", "replay"} & set(sys.orig_argv):
+    plant_in_scheduler()

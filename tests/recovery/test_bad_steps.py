@@ -1,0 +1,80 @@
+"""Steps that raise, crash or run out of memory."""
+
+import os
+import stat
+from pathlib import Path
+
+import pytest
+
+from tests.parallel.conftest import layout
+from tests.recovery.planted import sitecustomize as planted
+from tests.support.server import Server, answer, generate_body, run_outrider, wait_until
+from tests.support.streams import INCREMENTAL, Streams, restarts
+
+PLANTED = os.environ | {"PYTHONPATH": str(Path(planted.__file__).parent)}
+FLAGS = INCREMENTAL, "--context-length", 2048, "--check-invariants", "--chunked-prefill-size"
+
+
+@pytest.fixture(scope="module")
+def faulty(tiny, tmp_path_factory):
+    dumps = tmp_path_factory.mktemp("dumps")
+    with Server(tiny, *FLAGS, 64, "--crash-dump-folder", dumps, env=PLANTED) as server:
+        server.dumps = dumps
+        yield server
+
+
+def convict(server, seed):
+    """It gets an error, and its neighbours their whole answers."""
+    with Streams(server, 4) as streams:
+        reply = server.call("/generate", generate_body([9] * 5, 50, {"seed": seed}, rid="bad"))
+        streams.advance()
+    assert reply.status == 500
+    message = reply.json()["error"]["message"]
+    assert "fails even when it runs alone" in message
+    return message
+
+
+def test_a_request_that_raises_fails_alone_and_no_weights_are_reloaded(faulty):
+    worker = faulty.pid_of("worker")
+    assert "ValueError: planted" in convict(faulty, planted.RAISES)
+    assert faulty.pid_of("worker") == worker and faulty.metric("epochs_total") == 3
+    assert [line["prompt_tokens"] for line in faulty.lines("Serving again")] == [32, 32, 64]
+    wait_until(lambda: len(list(faulty.dumps.glob("flight-*"))) == 3)
+    last = max(faulty.dumps.glob("flight-*"))
+    assert stat.S_IMODE(last.stat().st_mode) == 0o600
+    shown = run_outrider("replay", last).stdout.partition("First bad step")[2]
+    assert "decode slot" in shown and shown.count("request '") == shown.count("request 'bad'") == 1
+
+
+def test_a_request_that_crashes_the_worker_fails_alone(faulty):
+    convict(faulty, planted.CRASHES)
+    assert restarts(faulty) == {"worker": 3}
+
+
+def test_a_broken_invariant_is_recorded_and_found_by_replay(faulty):
+    with Streams(faulty, 4) as streams:
+        faulty.generate([9], 3, {"seed": planted.BREAKS_AN_INVARIANT})
+        wait_until(lambda: restarts(faulty).get("scheduler"))
+        streams.advance()
+    last = max(faulty.dumps.glob("flight-*"))
+    with_the_bug = run_outrider("replay", last, env=PLANTED).stdout
+    assert "First bad step" in with_the_bug
+    assert "AssertionError in audit: the holders of a page are miscounted" in with_the_bug
+    assert "AssertionError in" not in run_outrider("replay", last).stdout
+
+
+def test_running_out_of_memory_shrinks_the_step_on_every_rank_without_reloading(tiny, server):
+    prompt = [*range(10, 300)]
+    with Server(tiny, *FLAGS, 512, *layout(2), env=PLANTED) as small:
+        worker = small.pid_of("worker")
+        assert small.generate(prompt, 9)["output_ids"] == answer(server.generate(prompt, 9))[1]
+        assert [line["prompt_tokens"] for line in small.lines("Serving again")] == [145, 72]
+        assert small.pid_of("worker") == worker
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--disable-custom-all-reduce"]])
+def test_a_rank_left_in_a_collective_is_restarted(tiny, flags):
+    with Server(tiny, *FLAGS, 64, *layout(2), *flags, env=PLANTED) as server:
+        convict(server, planted.RAISES_ON_ONE_RANK)
+        assert restarts(server) == {"worker": 3}
