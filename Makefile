@@ -3,13 +3,14 @@ HEAD ?= head
 PYTHON ?= python3
 VENV ?= .venv
 PEER_VENV ?= .venv-peer
+HARNESS_VENV ?= .venv-harness
 PARALLEL ?= -n 2 --dist loadfile
 
 NATIVE := services/worker/_native*.so
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c ops/constraints.txt
 
-.PHONY: serve test test-slow lint docs bench bench-disaggregation bench-moe bench-parallel bench-speculation bench-structured bench-tracing kernel-report venv
+.PHONY: serve test test-slow lint docs bench bench-disaggregation bench-moe bench-parallel bench-recovery bench-speculation bench-structured bench-tracing check-harness kernel-report venv
 
 serve: $(VENV)/.serves
 	@exec $(BIN)/outrider serve --model-path $(MODEL) $(ARGS)
@@ -41,6 +42,9 @@ bench-parallel: $(VENV)/.serves
 	$(BIN)/python -m ops.benchmarks.scheduling
 	$(BIN)/python -m ops.benchmarks.balancing
 
+bench-recovery: $(VENV)/.serves
+	$(BIN)/python -m ops.benchmarks.recovery $(MODEL) $(ARGS)
+
 bench-speculation: $(VENV)/.serves
 	$(BIN)/python -m ops.benchmarks.speculation $(MODEL) --head $(HEAD) $(ARGS)
 
@@ -49,6 +53,9 @@ bench-structured: $(VENV)/.serves
 
 bench-tracing: $(VENV)/.serves
 	$(BIN)/python -m ops.benchmarks.tracing $(MODEL) $(ARGS)
+
+check-harness: $(VENV)/.serves $(HARNESS_VENV)/.installed
+	$(BIN)/python -m ops.benchmarks.harness $(MODEL) --harness-python $(HARNESS_VENV)/bin/python
 
 venv: $(VENV)/.made
 
@@ -80,4 +87,9 @@ $(VENV)/.tests: $(VENV)/.serves
 $(PEER_VENV)/.installed:
 	$(PYTHON) -m venv $(PEER_VENV)
 	$(PEER_VENV)/bin/pip install --no-cache-dir llama-cpp-python==0.3.38 gguf==0.19.0
+	touch $@
+
+$(HARNESS_VENV)/.installed:
+	$(PYTHON) -m venv $(HARNESS_VENV)
+	$(HARNESS_VENV)/bin/pip install torch==2.13.0 'lm-eval[api]==0.4.13' accelerate transformers
 	touch $@

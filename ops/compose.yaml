@@ -44,7 +44,9 @@ services:
   scheduler:
     <<: *outrider
     command: scheduler
-    environment: *behind
+    environment:
+      <<: *behind
+      OUTRIDER_CRASH_DUMP_FOLDER: /srv/outrider/cache/crash-dumps
 
   worker:
     <<: *outrider

@@ -19,6 +19,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The {{ $labels.role }} of rank {{ $labels.rank }} is stuck."
+      - alert: OutriderKeepsRestarting
+        expr: increase(outrider_restarts_total[30m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.role }} keeps restarting; the log has each cause."
       - alert: OutriderRequestsFail
         expr: >-
           sum by (instance) (rate(outrider_num_failed_requests_total[5m]))

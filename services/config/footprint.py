@@ -102,6 +102,7 @@ def working_bytes(
     per_sample = model.vocab_size * (logits + 4)  # With tallies for penalties.
     verified = running * (speculation.most + 1)
     mixed_step = (chunk + verified) * per_token + max(verified, SCORE_ROWS) * per_sample
+    mixed_step += verified * model.vocab_size * 4  # Steering works on a float32 copy.
     graphs = verified * (per_token + per_sample)
     if any(isinstance(layer.attention, LatentSpec) and layer.attention.indexer for layer in layers):
         mixed_step += min(INDEX_SCORE_BYTES, 4 * context * (chunk + verified))

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 
 import psutil
@@ -105,8 +105,10 @@ def test_the_prefill_instance_is_killed_mid_transfer_and_comes_back(pair):
     with mid_transfer(pair) as hold, ThreadPoolExecutor() as pool:
         checked = pool.submit(check, pair, fresh(LONG))
         hold()
-        for process in psutil.Process(pair.prefill.process.pid).children():
-            process.kill()
+        launcher = psutil.Process(pair.prefill.process.pid)
+        for process in *launcher.children(), launcher:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
         assert checked.result() == 0
     pair.prefill.process.wait()
     assert (
@@ -116,6 +118,20 @@ def test_the_prefill_instance_is_killed_mid_transfer_and_comes_back(pair):
     pair.decode.wait_idle()
     pair.start_prefill()
     assert check(pair, fresh(40)) == 39
+
+
+@pytest.mark.parametrize(("side", "role"), [("prefill", "worker"), ("decode", "scheduler")])
+def test_one_service_is_killed_mid_transfer_and_restarts(pair, side, role):
+    server = getattr(pair, side)
+    pid = server.pid_of(role)
+    with ThreadPoolExecutor() as pool:
+        with mid_transfer(pair) as hold:
+            checked = pool.submit(check, pair, fresh(LONG))
+            hold()
+            os.kill(pid, signal.SIGKILL)
+            wait_until(lambda: not psutil.pid_exists(pid))
+        assert checked.result() in (0, LONG - 1)  # By whether the prefill ends within the time-out.
+    wait_until(lambda: server.call("/ready").status == 200)
 
 
 def test_the_decode_instance_is_killed_mid_transfer(pair):

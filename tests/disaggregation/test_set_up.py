@@ -123,7 +123,9 @@ def test_an_order_must_be_sound_and_without_a_key_may_name_only_this_host(pair, 
         ([1, 2], Shipment(1, (here,), (0,), 9), "does not fit"),
     ]:
         body = encode(
-            Handshake(VERSION, agreed, (PrefillOrder("r", int32(tokens), 2, 0, (), "", "", 0, shipment),))
+            Handshake(
+                VERSION, agreed, (PrefillOrder("r", int32(tokens), 2, 0, (), "", "", 0, shipment),)
+            )
         )
         headers = {terms.SIGNATURE_HEADER: terms.signature("", body)}
         assert (

@@ -9,6 +9,8 @@ tests:
       - {series: 'outrider_healthy{instance="well"}', values: 1+0x60}
       - {series: 'outrider_process_silent_seconds{instance="sick"}', values: 0+60x60}
       - {series: 'outrider_process_silent_seconds{instance="well"}', values: 1+0x60}
+      - {series: 'outrider_restarts_total{instance="sick"}', values: 0+1x60}
+      - {series: 'outrider_restarts_total{instance="well"}', values: 1+0x60}
       - {series: 'outrider_num_requests_total{instance="sick"}', values: 0+100x60}
       - {series: 'outrider_num_requests_total{instance="well"}', values: 0+1000x60}
       - {series: 'outrider_num_failed_requests_total{instance="sick"}', values: 0+2x60}
@@ -34,4 +36,4 @@ tests:
     promql_expr_test:
       - expr: count by (instance) (count by (instance, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 50m
-        exp_samples: [{labels: '{instance="sick"}', value: 9}]
+        exp_samples: [{labels: '{instance="sick"}', value: 10}]
