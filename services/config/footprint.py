@@ -102,7 +102,6 @@ def working_bytes(
     per_sample = model.vocab_size * (logits + 4)  # With tallies for penalties.
     verified = running * (speculation.most + 1)
     mixed_step = (chunk + verified) * per_token + max(verified, SCORE_ROWS) * per_sample
-    mixed_step += verified * model.vocab_size * 4  # Steering works on a float32 copy.
     graphs = verified * (per_token + per_sample)
     if any(isinstance(layer.attention, LatentSpec) and layer.attention.indexer for layer in layers):
         mixed_step += min(INDEX_SCORE_BYTES, 4 * context * (chunk + verified))
@@ -110,7 +109,8 @@ def working_bytes(
     tables = 4 * (running + 1) * (context + 2 * context // page_size)
     libraries = LIBRARY_BYTES + (NCCL_BYTES if topology.tp_size > 1 else 0)
     libraries += DRAFT_GRAPH_BYTES * (speculation.most if speculation.adaptive else 0)
-    return 2 * (mixed_step + graphs) + tables + libraries  # Doubled for fragmentation.
+    # Doubled for fragmentation, and for the copy of the logits that a steered step makes.
+    return 2 * (mixed_step + graphs) + tables + libraries
 
 
 def fitting_pages(kv_bytes: int, token_bytes: int, page_size: int) -> int:

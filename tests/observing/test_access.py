@@ -7,12 +7,17 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from outrider.tokenizer.service import GENERATING, ROUTES
 from tests.observing.conftest import KEY
 from tests.support.server import generate_body, together
 
-GUARDED = [(r.method, r.path.replace("{name:.+}", "x")) for r in (*GENERATING, *ROUTES)]
-GUARDED = [route for route in GUARDED if route[1] != "/health"] + [("GET", "/health/../unknown")]
+OPEN = "/health", "/health_generate", "/ping", "/ready", "/live", "/metrics"
+
+
+def guarded(server):
+    described = server.json("/openapi.json")["paths"].items()
+    routes = [(verb.upper(), path) for path, own in described for verb in own if path not in OPEN]
+    assert len(routes) > 30
+    return [*routes, ("GET", "/openapi.json"), ("GET", "/health/../unknown")]
 
 
 @pytest.mark.parametrize(
@@ -20,8 +25,10 @@ GUARDED = [route for route in GUARDED if route[1] != "/health"] + [("GET", "/hea
 )
 def test_every_route_but_health_and_metrics_needs_the_key(busy, header):
     stranger = {"headers": {"Authorization": header}}
-    assert {busy.call(path, method=verb, **stranger).status for verb, path in GUARDED} == {401}
-    assert {busy.call(path, **stranger).status for path in ("/health", "/metrics")} == {200}
+    assert {busy.call(path, method=verb, **stranger).status for verb, path in guarded(busy)} == {
+        401
+    }
+    assert {busy.call(path, **stranger).status for path in OPEN} == {200}
 
 
 def test_the_stock_client_and_any_letter_case_are_understood(busy):
@@ -36,7 +43,7 @@ def test_no_route_log_or_trace_shows_the_key(busy, collector):
     with socket.create_connection(("127.0.0.1", urlsplit(busy.url).port)) as raw:  # A CRLF file's.
         raw.sendall(f"GET /v1/models HTTP/1.1\r\nAuthorization: Bearer {KEY}\r\r\n\r\n".encode())
         assert b" 400 " in raw.recv(100)
-    paths = [path for verb, path in GUARDED if verb == "GET" and "profile" not in path]
+    paths = [path for verb, path in guarded(busy) if verb == "GET" and "profile" not in path]
     shown = b"".join(busy.call(path).body for path in [*paths, "/metrics"]).decode()
     assert "model_path" in shown and KEY not in shown + busy.log() + repr(collector.trace("keyed"))
 
