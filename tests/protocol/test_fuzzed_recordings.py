@@ -1,0 +1,40 @@
+"""A damaged flight recording is read, or refused with a `UserError`."""
+
+import gzip
+import io
+from contextlib import suppress
+from pathlib import Path
+from random import Random
+
+import msgpack
+import pytest
+
+from outrider.errors import UserError
+from outrider.scheduler.recording import files
+from tests.protocol.fuzzing import damaged_bytes, damaged_values
+from tests.recovery.test_recordings import SAMPLE
+from tests.support.server import Server, together
+
+
+def fuzz(data, path, rounds):
+    random, survivors = Random(rounds), 0
+    values = list(msgpack.Unpacker(io.BytesIO(data), strict_map_key=False))
+    for _ in range(rounds):
+        for damaged in damaged_bytes(data, random), damaged_values(values, random):
+            path.write_bytes(damaged)
+            with suppress(UserError):
+                survivors += isinstance(files.read(path), files.Recording)
+    assert 0 < survivors < 1.5 * rounds
+
+
+@pytest.mark.parametrize("rounds", [50, pytest.param(2000, marks=pytest.mark.slow)])
+def test_the_sample(tmp_path, rounds):
+    fuzz(gzip.decompress(SAMPLE.read_bytes()), tmp_path / "damaged", rounds)
+
+
+@pytest.mark.slow
+def test_a_servers(tiny, tmp_path):
+    with Server(tiny, "--context-length", 256, "--max-total-tokens", 1024) as server:
+        together(lambda tokens: server.generate("Hello", tokens), range(1, 5))
+        data = Path(server.json("/dump_flight_recorder", {})["path"]).read_bytes()
+    fuzz(data, tmp_path / "damaged", 2000)
