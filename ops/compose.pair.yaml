@@ -21,9 +21,9 @@ services:
     environment:
       <<: *prefill
       OUTRIDER_DISAGGREGATION_MODE: prefill
-  # It is made from the scheduler's entry, since the tokenizer's would publish its port.
+  # It is made from the detokenizer's entry, since the tokenizer's would publish its port.
   prefill-tokenizer:
-    extends: {file: compose.yaml, service: scheduler}
+    extends: {file: compose.yaml, service: detokenizer}
     command: tokenizer
     environment:
       <<: *prefill

@@ -91,4 +91,9 @@ def _url(fields: dict[str, Any]) -> str:
 def _body(fields: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(body := fields.get("body"), dict):
         raise _Fault("invalid_body", "body must be a JSON object")
-    return {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
+    return {
+        # Data frames write a column of whole numbers as 12.0 once it has a gap.
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in body.items()
+        if name not in ("stream", "stream_options")
+    }

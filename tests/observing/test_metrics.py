@@ -121,5 +121,5 @@ def test_promtool_accepts_the_configuration_and_the_alerts_fire():
 
 def test_every_query_of_the_dashboards_and_alerts_returns_data(busy, tmp_path):
     wanted = set(queries(paired=False))
-    assert len(wanted) == 50
+    assert len(wanted) == 51
     check_queries(tmp_path, busy, wanted, lambda n: one_of_many(busy, n % 24))
