@@ -62,7 +62,13 @@ def test_a_served_model_gives_the_references_tokens(tiny):
         Oracle(tiny).check_greedy(prompt, reply["output_ids"], output)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+EVERY_KIND_OF_LAYER = "deepseek_v32", "mimo_v2_flash"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(f, marks=() if f in EVERY_KIND_OF_LAYER else pytest.mark.slow) for f in FAMILIES],
+)
 def test_each_moe_family_equals_transformers(tmp_path, name):
     """A dense layer and one with experts; the prompt passes the window and the index's top-k."""
     oracle, prompt = Oracle(write_family(tmp_path, name, num_hidden_layers=2)), [*range(40, 59)]

@@ -58,6 +58,7 @@ def test_it_passes_offline_and_names_every_kernel_and_family():
     assert set(TINY) == {dialect.model_type for dialect in DIALECTS.values()}
 
 
+@pytest.mark.slow
 def test_with_ranks_it_checks_every_collective_over_every_transport():
     done = run_outrider("selftest", "--tp-size", 2, "--json")
     assert done.returncode == 0, done.stderr
@@ -91,7 +92,7 @@ def test_it_passes_in_the_interpreter(mode):
     ("dtype", "deterministic"),
     [
         (torch.bfloat16, False),
-        (torch.float16, True),
+        pytest.param(torch.float16, True, marks=pytest.mark.slow),
         pytest.param(torch.bfloat16, True, marks=pytest.mark.slow),
         pytest.param(torch.float16, False, marks=pytest.mark.slow),
     ],

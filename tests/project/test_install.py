@@ -45,7 +45,10 @@ def test_from_a_wheel_built_from_the_sdist(source, tmp_path, tiny):
     assert install_and_serve(wheel, tmp_path, tiny) == "native"
 
 
-@pytest.mark.parametrize(("compiler", "backend"), [("g++", "native"), ("false", "torch")])
+@pytest.mark.parametrize(
+    ("compiler", "backend"),
+    [pytest.param("g++", "native", marks=pytest.mark.slow), ("false", "torch")],
+)
 def test_from_a_git_url(source, tmp_path, tiny, compiler, backend):
     identity = "-c", "user.name=test", "-c", "user.email=test@localhost"
     for words in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "test"]):

@@ -142,7 +142,7 @@ def test_a_prefix_hit_neither_shrinks_nor_lowers_acceptance(targets, family, pag
     ("family", "drafter", "layers"),
     [
         ("mimo_v2_flash", "NEXTN", 1),
-        ("llama", "EAGLE3", 3),
+        pytest.param("llama", "EAGLE3", 3, marks=pytest.mark.slow),
         ("llama", "NGRAM", 1),
         pytest.param("deepseek_v32", "NEXTN", 1, marks=pytest.mark.slow),
     ],
