@@ -59,7 +59,8 @@ class _Ward:
         """Why it counts as hung; or empty."""
         for lifeline, when in sorted(self.heard.items(), key=lambda entry: entry[1]):
             silent_s = time.monotonic() - when - BEAT_S
-            if silent_s > 0 and silent_s > self._patience_s(lifeline):
+            late = silent_s > 0 and silent_s > self._patience_s(lifeline)
+            if late and not readable([lifeline], 0):  # Ending another service can take long.
                 culprit = next(filter(self._is_stopped, self.heard), lifeline)
                 name = f"{culprit.name} (pid {self.pids[culprit]})"
                 return f"{name} was silent for {silent_s:.0f} s (--watchdog-timeout)"
@@ -71,7 +72,8 @@ class _Ward:
         self.heard, self.pids = {}, {}
 
     def restart_later(self, reason: str) -> None:
-        if time.monotonic() - self._working_since > STABLE_S:
+        worked_until = min(self.heard.values(), default=0.0)  # A hang is no work.
+        if worked_until - self._working_since > STABLE_S:
             self._streak = 0
         if self._streak >= self.settings.max_restarts:
             loop = f", after {self._streak} restarts in a row (--max-restarts)" * bool(self._streak)

@@ -83,11 +83,11 @@ class Epoch:
             self._runner.grammars,
         )
         while True:
-            self._beat()
             while running and running[0].arrived():
                 launched, self._proven, self._moved = running.popleft(), True, time.monotonic()
                 if self._answers:
                     scheduler.send(launched.result())
+            self._beat()  # Only now, or a long step that has just ended would count as stuck.
             for news in (*courier.work(), *grammars.answers()):
                 scheduler.send(news)
             idle_s = COMPILING_POLL_S if grammars.busy else BEAT_S
