@@ -10,9 +10,12 @@ import numpy as np
 import pytest
 
 from outrider.errors import UserError
+from outrider.protocol.steps import RowError
 from outrider.scheduler.core import Core
 from outrider.scheduler.pages import PagePool
 from outrider.scheduler.recording import files
+from outrider.scheduler.recording.censors import OnlyHashes
+from outrider.scheduler.recording.graphs import Builder, Flattener
 from outrider.scheduler.recording.recorder import Recorder
 from outrider.scheduler.recording.replay import Replay
 from outrider.scheduler.simulator.run import Simulation
@@ -92,6 +95,12 @@ def test_a_servers_recording_holds_no_tokens_or_text_of_its_users(server):
     assert secret[:-1].encode() not in data
     assert next(msgpack.Unpacker(io.BytesIO(data)))["settings"]["served_model_name"] == "tiny"
     assert "No bad step was found" in run_outrider("replay", path).stdout
+
+
+def test_a_rows_error_is_recorded_without_what_it_quotes():
+    error = RowError(1, 0, 'the grammar failed: token "confidential" does not fit')
+    flat = Flattener(OnlyHashes(())).flatten(error)
+    assert Builder().build(flat).message == "the grammar failed"
 
 
 @pytest.mark.parametrize(

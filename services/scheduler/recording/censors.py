@@ -9,7 +9,6 @@ import numpy as np
 
 from outrider.scheduler.recording.graphs import Array
 
-_SHOWN_TEXT = "rid", "message"  # A message here is a worker's, about a row.
 _TOKENS = "prompt", "tokens", "top_ids"
 _SCORES = "logprobs", "top_logprobs"
 
@@ -37,7 +36,9 @@ class OnlyHashes:
         self._filler = next(token for token in itertools.count() if token not in stop_ids)
 
     def text(self, field: str, value: str) -> str:
-        return value if field in _SHOWN_TEXT else self.digest(value.encode(errors="replace")).hex()
+        if field == "message":  # A worker's, about a row. A grammar's details may quote the output.
+            return value.partition(":")[0]
+        return value if field == "rid" else self.digest(value.encode(errors="replace")).hex()
 
     def digest(self, value: bytes) -> bytes:
         return value and blake2b(value, digest_size=16, key=self._key).digest()
