@@ -1,7 +1,7 @@
 """The scheduler's loop for one epoch: the sockets and the clock around the core."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import assert_never
@@ -27,12 +27,14 @@ from outrider.scheduler.events import Arrival, Probe
 from outrider.scheduler.peers import Departure, Peers
 from outrider.scheduler.recording.dumps import ASKED, Dumps, Written
 from outrider.scheduler.recording.recorder import Recorder
+from outrider.scheduler.replica import Replica
 from outrider.scheduler.statistics import Statistics
 from outrider.scheduler.steps import Step
 
 SETTLING_S = 10
 FRESH_S = 1.0  # A step that ended so lately is proof enough that the ranks work.
 WRITING_POLL_S = 0.01
+STUCK_SHARE = 0.9  # Of --watchdog-timeout, which a launcher counts from a beat and not a plan.
 
 log = structlog.get_logger()
 
@@ -42,6 +44,7 @@ class Fault:
     cause: Cause
     ending: Ending
     steps: Sequence[Step]  # Those that its replica had in flight.
+    relapse: bool  # They held a suspect that had been cleared.
 
 
 class Epoch:
@@ -168,8 +171,19 @@ class Epoch:
                 server.drop(f"the {peer.role} sent the scheduler {type(message).__name__}")
 
     def _fault(self, worker: Process, cause: Cause, reason: str) -> None:
-        replica = self._core.replicas[worker.rank // self._topology.tp_size]
-        self._faults.append(Fault(cause, Ending(reason, replica.blame()), list(replica.flights)))
+        own = self._core.replicas[worker.rank // self._topology.tp_size]
+        replica = next(self._stuck(), own) if cause == "death" else own
+        blame, table = replica.blame(), replica.table
+        cleared = (key for key in blame.present if key not in replica.trials.suspects)
+        relapse = any(table.rows[table.slot_of[key]].request.submit.suspect for key in cleared)
+        self._faults.append(Fault(cause, Ending(reason, blame), list(replica.flights), relapse))
+
+    def _stuck(self) -> Iterator[Replica]:
+        """For one of these a launcher kills all its workers, and any may be the first to go."""
+        limit_s = STUCK_SHARE * self._context.settings.watchdog_timeout
+        for replica, started in zip(self._core.replicas, self._step_started, strict=True):
+            if replica.flights and time.monotonic() - started > limit_s:
+                yield replica
 
     def _abort_where(self, condition: Callable[[Submit], bool]) -> None:
         for key in self._core.keys_where(condition):

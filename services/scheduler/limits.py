@@ -31,6 +31,7 @@ class Limits:
     replicas: int = 1
     group_ranks: int = 1
     cautious_steps: int = 0  # So many steps of an epoch have half the prompt tokens.
+    trial_tokens: int = 2  # That clear a suspect: one from its prefill, and one from a decode step.
 
     @staticmethod
     def of(settings: Settings, capacity: Capacity) -> "Limits":

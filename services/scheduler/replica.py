@@ -33,7 +33,7 @@ class Replica:
             Group(number * limits.groups + index, limits, self.table, self.memory, outbox)
             for index in range(limits.groups)
         ]
-        self.trials = Trials(self.groups, self.table)
+        self.trials = Trials(self.groups, self.table, limits.trial_tokens)
         self.wants_probe = False
         self.flights: deque[Step] = deque()  # Sent and not retired.
         self._limits = limits

@@ -1,8 +1,10 @@
 """The scheduler process: one epoch after another."""
 
+import signal
 import time
 from contextlib import suppress
 from dataclasses import replace
+from types import FrameType
 
 import structlog
 
@@ -19,6 +21,10 @@ from outrider.scheduler.recording.dumps import Dumps
 from outrider.scheduler.recording.recorder import Recorder
 from outrider.scheduler.shrinking import after_fault
 
+# Tokens that --stream-interval holds back are lost with their epoch. So a suspect that is cleared
+# before one of its events is due would fail in company again and again.
+TRIAL_GROWTH = 4
+
 log = structlog.get_logger()
 
 
@@ -32,6 +38,7 @@ class _Scheduler:
         self._context = context
         self._peers = Peers(context)
         self._dumps = Dumps(context.settings)
+        signal.signal(signal.SIGTERM, self._terminate)
 
     def serve(self) -> None:
         settings, peers = self._context.settings, self._peers
@@ -51,6 +58,7 @@ class _Scheduler:
                 chunk_tokens=lessons.chunk_tokens,
                 max_running=lessons.max_running,
                 cautious_steps=lessons.cautious_steps,
+                trial_tokens=lessons.trial_tokens,
             )
             log.info("Serving again", prompt_tokens=limits.budget(0), rows=limits.max_running)
 
@@ -72,15 +80,22 @@ class _Scheduler:
             raise
         log.error("The epoch has ended", reason=fault.ending.reason)
         self._peers.count(EPOCHS, fault.cause)
-        self._peers.end_epoch(fault.ending)
         if fault.cause != "stop":
             self._dumps.write(recorder, fault.ending.reason)
+        self._peers.end_epoch(fault.ending)
         return fault
 
     def _learn(self, fault: Fault, limits: Limits, full: Limits) -> Limits:
         if fault.ending.blame.convicted:  # The step's size was not the cause.
             return full
-        limits = replace(limits, cautious_steps=0)
-        for step in fault.steps[:1] if fault.cause in ("exception", "memory") else ():
-            return after_fault(limits, step, fault.cause == "memory")
+        trial_tokens = TRIAL_GROWTH * limits.trial_tokens if fault.relapse else full.trial_tokens
+        limits = replace(limits, cautious_steps=0, trial_tokens=trial_tokens)
+        if fault.cause in ("exception", "memory"):
+            return after_fault(limits, fault.steps, fault.cause == "memory")
         return limits
+
+    def _terminate(self, number: int, _: FrameType | None) -> None:
+        """A launcher that gives up stops it just as it records the reason."""
+        self._dumps.finish()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)

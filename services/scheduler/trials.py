@@ -3,14 +3,15 @@
 from outrider.scheduler.groups import Group
 from outrider.scheduler.requests import Request, RowTable
 
-TOKENS_TO_CLEAR = 2  # One from its prefill, and one from a decode step.
-
 
 class Trials:
-    def __init__(self, groups: list[Group], table: RowTable) -> None:
+    _tokens = 2  # For a recording that does not state it.
+
+    def __init__(self, groups: list[Group], table: RowTable, tokens: int) -> None:
         self.suspects: dict[int, Group] = {}  # By key. The first is on trial.
         self._groups = groups
         self._table = table
+        self._tokens = tokens
 
     def make_way(self) -> list[tuple[Group, list[Request]]]:
         """Sends all but the one on trial back to the queue. Gives it, if it has yet to start."""
@@ -20,7 +21,7 @@ class Trials:
                 for each in self._groups:
                     each.requeue_all()
                 return [(group, [group.waiting.requests[key]])]
-            if key in table.slot_of and self._made(table.slot_of[key]) < TOKENS_TO_CLEAR:
+            if key in table.slot_of and self._made(table.slot_of[key]) < self._tokens:
                 return [(group, [])]
             del self.suspects[key]
         return []

@@ -2,12 +2,16 @@
 
 import os
 import stat
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from outrider.scheduler.shrinking import after_fault
 from tests.parallel.conftest import layout
 from tests.recovery.planted import sitecustomize as planted
+from tests.scheduler.test_core import Rig
+from tests.support.messages import submit
 from tests.support.server import Server, answer, generate_body, run_outrider, wait_until
 from tests.support.streams import INCREMENTAL, Streams, restarts
 
@@ -18,15 +22,17 @@ FLAGS = INCREMENTAL, "--context-length", 2048, "--check-invariants", "--chunked-
 @pytest.fixture(scope="module")
 def faulty(tiny, tmp_path_factory):
     dumps = tmp_path_factory.mktemp("dumps")
-    with Server(tiny, *FLAGS, 64, "--crash-dump-folder", dumps, env=PLANTED) as server:
+    flags = *FLAGS, 64, "--crash-dump-folder", dumps, "--stream-interval", 8
+    with Server(tiny, *flags, env=PLANTED) as server:
         server.dumps = dumps
         yield server
 
 
-def convict(server, seed):
+def convict(server, seed, **fields):
     """It gets an error, and its neighbours their whole answers."""
     with Streams(server, 4) as streams:
-        reply = server.call("/generate", generate_body([9] * 5, 50, {"seed": seed}, rid="bad"))
+        body = generate_body([9] * 5, 50, {"seed": seed}, rid="bad", **fields)
+        reply = server.call("/generate", body)
         streams.advance()
     assert reply.status == 500
     message = reply.json()["error"]["message"]
@@ -44,6 +50,10 @@ def test_a_request_that_raises_fails_alone_and_no_weights_are_reloaded(faulty):
     assert stat.S_IMODE(last.stat().st_mode) == 0o600
     shown = run_outrider("replay", last).stdout.partition("First bad step")[2]
     assert "decode slot" in shown and shown.count("request '") == shown.count("request 'bad'") == 1
+
+
+def test_one_that_raises_before_its_next_event_is_due_is_found_too(faulty):
+    assert "ValueError: planted" in convict(faulty, planted.RAISES_LATE)
 
 
 def test_a_request_that_crashes_the_worker_fails_alone(faulty):
@@ -70,6 +80,38 @@ def test_running_out_of_memory_shrinks_the_step_on_every_rank_without_reloading(
         assert small.generate(prompt, 9)["output_ids"] == answer(server.generate(prompt, 9))[1]
         assert [line["prompt_tokens"] for line in small.lines("Serving again")] == [145, 72]
         assert small.pid_of("worker") == worker
+
+
+def test_a_prefill_that_fails_behind_a_decode_step_costs_no_rows():
+    (rig := Rig(chunk_tokens=64)).core.submit(submit(0, [1]))
+    rig.core.submit(submit(1, [2]))
+    rig.step()
+    rig.core.plan()
+    rig.core.submit(submit(2, range(3, 67)))
+    rig.core.plan()
+    limits = after_fault(rig.core.limits, rig.core.replicas[0].flights, out_of_memory=True)
+    assert limits == replace(rig.core.limits, chunk_tokens=32)
+
+
+@pytest.mark.slow
+def test_a_hang_is_laid_at_its_own_replicas_door(tiny):
+    flags = *FLAGS, 64, "--dp-size", 2, "--watchdog-timeout", 3
+    with Server(tiny, *flags, env=PLANTED) as server:
+        body = generate_body([9], 9, {"seed": planted.HANGS}, routed_dp_rank=1)
+        assert b"runs alone" in server.call("/generate", body).body
+        server.check_well()
+        assert restarts(server) == {"worker": 3}
+
+
+@pytest.mark.slow
+def test_a_server_that_gives_up_finishes_its_recording(tiny, tmp_path):
+    flags = *FLAGS, 64, "--max-restarts", 0, "--crash-dump-folder", tmp_path
+    with Server(tiny, *flags, env=PLANTED | {planted.SLOW_DISK: "1"}) as server:
+        server.call("/generate", generate_body([9], 9, {"seed": planted.CRASHES}))
+        assert "was killed (Aborted)" in server.failure()
+    (recording,) = tmp_path.iterdir()
+    assert recording.name.startswith("flight-")
+    assert "its result never came" in run_outrider("replay", recording).stdout
 
 
 @pytest.mark.slow

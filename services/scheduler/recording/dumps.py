@@ -36,6 +36,9 @@ class Dumps:
     def write(self, recorder: Recorder, reason: str) -> Future[Written]:
         return self._thread.submit(self._write, files.Excerpt.of(recorder), reason)
 
+    def finish(self) -> None:
+        self._thread.shutdown()
+
     def _write(self, excerpt: files.Excerpt, reason: str) -> Written:
         """Whole or not at all, and for its owner alone, as temporary files are."""
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()) + f"-{time.time_ns() % 10**9:09}"

@@ -246,9 +246,9 @@ class Simulation:
             assert client.kills or not by_a_request, "an innocent request is convicted"
             client.closed, client.cut_short = True, not client.kills
             self._seen["convictions"] += 1
-        for step in list(core.replicas[number].flights)[: random.choice([0, 1])]:
-            limits = after_fault(limits, step, out_of_memory=random.random() < 0.5)
-        late = [flight.result for flights in self._in_flight for flight in flights]
+        if random.choice([False, True]) and (flights := core.replicas[number].flights):
+            limits = after_fault(limits, flights, out_of_memory=random.random() < 0.5)
+        late = [flight.result for own in self._in_flight for flight in own]
         self._open_epoch(core.epoch + 1, limits)
         self._seen["crashes"] += 1
         for client in self._clients:

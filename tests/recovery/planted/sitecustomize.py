@@ -2,9 +2,12 @@
 
 import os
 import sys
+import time
 
-RAISES, CRASHES, RAISES_ON_ONE_RANK, BREAKS_AN_INVARIANT = range(1001, 1005)
+RAISES, CRASHES, RAISES_ON_ONE_RANK, BREAKS_AN_INVARIANT, RAISES_LATE, HANGS = range(1001, 1007)
+LATE_TOKENS = 4
 MOST_TOKENS = 100  # A step with more runs out of memory.
+SLOW_DISK = "PLANTED_SLOW_DISK"  # An environment variable.
 
 
 def plant_in_worker():
@@ -12,13 +15,20 @@ def plant_in_worker():
 
     from outrider.worker.runner import Runner
 
-    launch, seeds = Runner.launch, {}
+    launch, seeds, outputs = Runner.launch, {}, {}
 
     def faulty(runner, plan, *rest):
         seeds.update({admit.slot: admit.sampling.seed for admit in plan.admit})
         decoding = {seeds[slot] for slot in plan.decodes.tolist()}
         if RAISES in decoding or (RAISES_ON_ONE_RANK in decoding and runner._ranks.replica.rank):
             raise ValueError("planted")
+        outputs.update({a.slot: len(a.tokens) - a.prompt_length for a in plan.admit})
+        for slot in plan.decodes.tolist():
+            outputs[slot] += 1
+            if seeds[slot] == RAISES_LATE and outputs[slot] >= LATE_TOKENS:
+                raise ValueError("planted")
+        if HANGS in decoding:
+            time.sleep(3600)
         if CRASHES in decoding:
             os.abort()
         if max(plan.header.passes[0].group_tokens) > MOST_TOKENS:
@@ -41,6 +51,13 @@ def plant_in_scheduler():
     Memory.release = leaky
 
 
+def slow_the_disk():
+    replace = os.replace
+    os.replace = lambda *paths: time.sleep(1) or replace(*paths)
+
+
+if SLOW_DISK in os.environ and "scheduler" in sys.orig_argv:
+    slow_the_disk()
 if "worker" in sys.orig_argv:
     plant_in_worker()
 if {"scheduler", "replay"} & set(sys.orig_argv):
