@@ -103,6 +103,12 @@ class Engine:
         patience_s = self._settings.health_check_timeout
         await wait_for(lambda: not any(c.submit.key in live for c in named), patience_s)
 
+    async def pause(self, paused: bool) -> None:
+        """An order is lost with its epoch, and the next begins as the last status had it."""
+        self.send(Pause(paused))
+        while (await self.status()).paused != paused:
+            self.send(Pause(paused))
+
     def fail_all(self, reason: str, status: int) -> None:
         self._dispatch.end_all(Failed(reason, status))
 

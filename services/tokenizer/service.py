@@ -17,6 +17,7 @@ from pathlib import Path
 import structlog
 import uvloop
 from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
 
 from outrider.checkpoint.generation import special_tokens
 from outrider.checkpoint.matching import end_tokens
@@ -43,6 +44,7 @@ from outrider.tokenizer.routes.table import Kind, routes
 from outrider.tokenizer.sharing import Shares
 
 PARTING_S = 0.3
+NEVER_HELD = "/live", "/ready"
 SPARE_DESCRIPTORS = 64  # Clients never get these, which links and files need.
 NO_DESCRIPTORS = "the server has too many connections (ulimit -n); try again"
 
@@ -70,7 +72,7 @@ async def _serve(context: ServiceContext) -> None:
     assert runner.server
     tls = context.launch.tls.context()
     doors = [_Door(descriptor, runner.server, tls) for descriptor in context.launch.listeners]
-    stop = asyncio.create_task(_drain(context, observer))
+    stop = asyncio.create_task(_drain(context, observer, runner.server))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.cancel)
     tasks = [asyncio.create_task(job) for job in (_work(context, loading), engine.keep_linked())]
     ended, _ = await asyncio.wait([stop, engine.broken, *tasks], return_when="FIRST_COMPLETED")
@@ -159,6 +161,8 @@ def _application(context: ServiceContext, observer: Observer) -> web.Application
     )
     guards = [access.guard(key, paths(Kind.PROBE)) for key in [context.launch.api_key] if key]
     middlewares = [observer.counting(), errors.as_json, origins.preflights(), *guards]
+    if context.restarts:
+        middlewares.append(_once_loaded(context.settings.health_check_timeout))
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
     app.on_response_prepare.append(origins.mark)
     for route in table:
@@ -176,7 +180,19 @@ def _application(context: ServiceContext, observer: Observer) -> web.Application
     return app
 
 
-async def _drain(context: ServiceContext, observer: Observer) -> None:
+def _once_loaded(patience_s: float) -> Middleware:
+    """Connections that have waited for a new tokenizer reach it before it has its links."""
+
+    @web.middleware
+    async def hold(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not (loading := request.app[FRONTEND]).done() and request.path not in NEVER_HELD:
+            await asyncio.wait([loading], timeout=patience_s)
+        return await handler(request)
+
+    return hold
+
+
+async def _drain(context: ServiceContext, observer: Observer, server: web.Server) -> None:
     """The launcher keeps the deadline."""
     loop, told = asyncio.get_running_loop(), asyncio.Event()
 
@@ -187,7 +203,12 @@ async def _drain(context: ServiceContext, observer: Observer) -> None:
     threading.Thread(target=listen, daemon=True).start()
     await told.wait()
     log.info("Finishing requests before stopping", requests=observer.open_visits)
-    await wait_for(lambda: not observer.open_visits, math.inf)
+    await wait_for(lambda: not observer.open_visits and not _has_unsent(server), math.inf)
+
+
+def _has_unsent(server: web.Server) -> bool:
+    """A large answer outlasts its handler, if the client is slow."""
+    return any(c.transport and c.transport.get_write_buffer_size() for c in server.connections)
 
 
 async def _work(context: ServiceContext, loading: asyncio.Future[Frontend]) -> None:

@@ -1,7 +1,9 @@
 """Processes die and freeze, and no stream shows it."""
 
+import json
 import os
 import signal
+import subprocess
 
 import psutil
 import pytest
@@ -83,11 +85,26 @@ def test_a_dead_tokenizers_requests_are_freed_and_it_is_replaced(small):
         small.json("/pause_generation", {"mode": "in_place"})
         os.kill(pid, signal.SIGKILL)
         wait_until(lambda: not psutil.pid_exists(pid))
+        assert small.call("/v1/models").status == 200  # It has waited for the next.
         wait_until(lambda: small.call("/health").status == 200)
         small.wait_idle()
     small.json("/continue_generation", {})
     assert restarts(small) == before | {"tokenizer": 1}
     small.check_well()
+
+
+def test_a_pause_outlasts_a_restart_unless_it_is_lifted_meanwhile(small):
+    def restart():
+        os.kill(pid := small.pid_of("scheduler"), signal.SIGKILL)
+        wait_until(lambda: not psutil.pid_exists(pid))
+
+    small.json("/pause_generation", {})
+    restart()
+    wait_until(lambda: b"paused" in small.call("/ready").body)
+    restart()
+    wait_until(lambda: small.call("/continue_generation", {}).status == 200)
+    wait_until(lambda: small.call("/health").status == 200)
+    assert small.call("/ready").status == 200
 
 
 def test_a_crash_loop_backs_off_and_exits_with_the_cause(tiny, traces):  # noqa: F811
@@ -118,3 +135,15 @@ def test_sigterm_stops_admitting_and_finishes_requests_until_the_deadline(tiny, 
                 server.call("/continue_generation", {})
             assert running.getresponse().status == (200 if finishes else 500)
         assert server.process.wait() == 0 and "Restarting" not in server.log()
+
+
+@pytest.mark.slow
+def test_sigterm_waits_for_a_slow_reader_of_a_large_answer(tiny, tmp_path):
+    body = generate_body([5] * 2000, 1, logprob_start_len=0, top_logprobs_num=20)
+    with Server(tiny, "--uds", tmp_path / "s") as server, server.send("/generate", body) as slow:
+        response = slow.getresponse()
+        server.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(5)
+        assert len(json.load(response)["meta_info"]["input_top_logprobs"]) == 2000
+        assert server.process.wait() == 0

@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 
 from outrider.protocol.drafters import HeadSpec
 from outrider.protocol.recovery import Dump
-from outrider.protocol.requests import Flush, Pause
+from outrider.protocol.requests import Flush
 from outrider.protocol.settings import Settings
 from outrider.protocol.status import PageCounts
 from outrider.tokenizer.bodies import Json, read_object, typed
@@ -177,15 +177,14 @@ async def _loads(front: Frontend) -> list[Json]:
 async def pause(request: web.Request) -> web.Response:
     engine = frontend(request).engine
     fields = typed(await read_object(request) if request.can_read_body else {}, PauseFields)
-    engine.send(Pause(True))
-    await (engine.abort("") if fields.mode == "abort" else engine.status())
+    await engine.pause(True)
+    if fields.mode == "abort":
+        await engine.abort("")
     return json_reply({"status": "ok", "message": "Generation is paused."})
 
 
 async def resume(request: web.Request) -> web.Response:
-    engine = frontend(request).engine
-    engine.send(Pause(False))
-    await engine.status()
+    await frontend(request).engine.pause(False)
     return json_reply({"status": "ok", "message": "Generation goes on."})
 
 
