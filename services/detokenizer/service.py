@@ -7,7 +7,7 @@ import zmq
 
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.detokenizer.core import Detokenizer
-from outrider.launch.connecting import connect
+from outrider.launch.connecting import connect, leaving_if_drained
 from outrider.launch.contract import ServiceContext
 from outrider.protocol.client import Client
 from outrider.protocol.codec import ProtocolError
@@ -30,7 +30,7 @@ def run(context: ServiceContext) -> None:
         context, Detokenizer(vocabulary, settings.stream_interval), scheduler, tokenizers
     ):
         scheduler.close()
-        with context.pulse.kept():
+        with context.pulse.kept(), leaving_if_drained(context):
             scheduler = connect(context, sockets, again=True)
 
 

@@ -89,10 +89,14 @@ def _serve(module: str, lifeline: socket.socket) -> NoReturn:
         _report(lifeline, Stopped(reason, final))
         os._exit(1)
 
+    def leave() -> NoReturn:
+        _report(lifeline, Drained())
+        os._exit(0)
+
     pulse = Pulse(lambda: _report(lifeline, Alive(), socket.MSG_DONTWAIT))
     place = this_process(job.role, job.rank), job.launch, job.restarts, pulse, draining
     try:
-        importlib.import_module(module).run(ServiceContext(*place, started, fail))
+        importlib.import_module(module).run(ServiceContext(*place, started, fail, leave))
     except (UserError, ProtocolError) as error:
         fail(str(error), final=isinstance(error, Hopeless))
     except Exception as error:
@@ -100,8 +104,7 @@ def _serve(module: str, lifeline: socket.socket) -> NoReturn:
         structlog.get_logger().exception("The service failed")
         fail(f"{job.name} failed: {type(error).__name__}: {error}")
     time.sleep(PARTING_S * (job.role is not Role.TOKENIZER))
-    _report(lifeline, Drained())
-    os._exit(0)
+    leave()
 
 
 def _report(lifeline: socket.socket, message: Report, flags: int = 0) -> None:

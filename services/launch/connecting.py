@@ -1,8 +1,10 @@
 """A service's link to the scheduler, at its start and after each fault."""
 
 import math
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 import msgspec
@@ -35,6 +37,23 @@ def connect(context: ServiceContext, sockets: Context, again: bool) -> Client:
         f"{context.scheduler[0].address} did not answer within {settings.dist_timeout:g} s "
         "(--dist-timeout): is node 0 running, with the same --dist-init-addr and --cluster-key?"
     )
+
+
+@contextmanager
+def leaving_if_drained(context: ServiceContext) -> Iterator[None]:
+    """Around `connect`, for a service whose work ends with its link. The scheduler may be gone."""
+    linked = threading.Event()
+
+    def watch() -> None:
+        while not linked.wait(PAUSE_S):
+            if context.draining.is_set():
+                context.leave()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        linked.set()
 
 
 def _find(context: ServiceContext, sockets: Context, seconds: float) -> Endpoint:

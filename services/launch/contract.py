@@ -86,6 +86,7 @@ class ServiceContext:
     draining: threading.Event  # Then `run` returns as soon as it has nothing to do.
     started: Callable[[], None]  # To call once the service can do its work.
     fail: Callable[[str], NoReturn]  # Ends the process with that reason, from any thread.
+    leave: Callable[[], NoReturn]  # Ends it as drained, from any thread.
 
     @property
     def settings(self) -> Settings:

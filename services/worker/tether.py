@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import zmq
 
-from outrider.launch.connecting import connect
+from outrider.launch.connecting import connect, leaving_if_drained
 from outrider.launch.contract import ServiceContext
 
 LOOK_S = 0.25
@@ -42,7 +42,7 @@ class Tether:
 
     def reconnect(self) -> None:
         self.scheduler.close()
-        with self._context.pulse.kept():
+        with self._context.pulse.kept(), leaving_if_drained(self._context):
             self.scheduler = connect(self._context, self._sockets, again=True)
 
     def _watch(self) -> None:

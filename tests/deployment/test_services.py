@@ -197,3 +197,12 @@ def test_requests_wait_only_so_long_and_sigterm_to_all_finishes_the_rest(tiny):
                 launch.process.terminate()
             assert tokens + sum(len(event["output_ids"]) for event in events) == 1500
         assert [launch.process.wait() for launch in launches] == [0] * 4
+
+
+def test_services_that_have_lost_their_scheduler_do_not_wait_out_their_deadline(tiny):
+    with Cluster() as own:
+        own.env["OUTRIDER_SHUTDOWN_TIMEOUT"] = "3600"
+        own.whole(tiny)
+        for launch in own.scheduler, own.detokenizer, own.worker, own.front:
+            launch.process.terminate()
+            assert launch.process.wait(timeout=60) == 0
