@@ -5,8 +5,6 @@ from outrider.scheduler.requests import Request, RowTable
 
 
 class Trials:
-    _tokens = 2  # For a recording that does not state it.
-
     def __init__(self, groups: list[Group], table: RowTable, tokens: int) -> None:
         self.suspects: dict[int, Group] = {}  # By key. The first is on trial.
         self._groups = groups

@@ -37,7 +37,12 @@ def requests():
     ]
 
 
-@pytest.fixture(scope="module", params=library.instruction_sets(library.load_installed()))
+FASTEST, *OTHERS = library.instruction_sets(library.load_installed())
+
+
+@pytest.fixture(
+    scope="module", params=[FASTEST, *(pytest.param(n, marks=pytest.mark.slow) for n in OTHERS)]
+)
 def alone(request, tiny):
     """Each request's answer when it runs by itself, with a cold cache."""
     with pytest.MonkeyPatch.context() as patch:
