@@ -10,7 +10,7 @@ NATIVE := services/worker/_native*.so
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c ops/constraints.txt
 
-.PHONY: serve test test-slow lint docs bench bench-disaggregation bench-moe bench-parallel bench-recovery bench-speculation bench-structured bench-tracing check-harness kernel-report venv
+.PHONY: serve test test-slow lint docs bench bench-control bench-disaggregation bench-moe bench-parallel bench-recovery bench-scaling bench-speculation bench-structured bench-tracing check-harness kernel-report venv
 
 serve: $(VENV)/.serves
 	@exec $(BIN)/outrider serve --model-path $(MODEL) $(ARGS)
@@ -30,7 +30,10 @@ docs: $(VENV)/.serves
 	$(BIN)/python -m outrider.config.reference > docs/flags.md
 
 bench: $(VENV)/.tests $(PEER_VENV)/.installed
-	$(BIN)/python -m ops.benchmarks.compare $(MODEL) --peer-python $(PEER_VENV)/bin/python $(ARGS)
+	$(BIN)/python -m ops.benchmarks.compare --peer-python $(PEER_VENV)/bin/python $(or $(ARGS),--docs docs)
+
+bench-control: $(VENV)/.serves
+	$(BIN)/python -m ops.benchmarks.control $(MODEL) $(ARGS)
 
 bench-disaggregation: $(VENV)/.serves
 	$(BIN)/python -m ops.benchmarks.disaggregation $(MODEL) $(ARGS)
@@ -44,6 +47,9 @@ bench-parallel: $(VENV)/.serves
 
 bench-recovery: $(VENV)/.serves
 	$(BIN)/python -m ops.benchmarks.recovery $(MODEL) $(ARGS)
+
+bench-scaling: $(VENV)/.serves
+	$(BIN)/python -m ops.benchmarks.scaling $(MODEL) $(ARGS)
 
 bench-speculation: $(VENV)/.serves
 	$(BIN)/python -m ops.benchmarks.speculation $(MODEL) --head $(HEAD) $(ARGS)

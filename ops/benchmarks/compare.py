@@ -1,44 +1,98 @@
-"""Outrider over HTTP beside llama.cpp and transformers, then its start-up time and memory."""
+"""Outrider over HTTP beside llama.cpp and transformers, and beside the machine's limits."""
 
 import argparse
+import asyncio
 import sys
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
 
 import msgspec
 import psutil
 
-from ops.benchmarks.timers import over_http, peer, report
-from outrider.bench.workloads import WORKLOADS
+from ops.benchmarks.findings import Findings, Point, Row
+from ops.benchmarks.limits import Peaks, least_seconds
+from ops.benchmarks.timers import fastest_rates, over_http, peer
+from outrider.bench.client import Pacing, Run, connect
+from outrider.bench.workloads import WORKLOADS, Workload
 from outrider.checkpoint import hub
 from outrider.config.footprint import estimate_for
 from outrider.launch.background import BackgroundServer, background_server
 from outrider.protocol.settings import Settings
 
+MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
+PRECISIONS = {"16-bit": [], "int8": ["--quantization", "int8"]}
+STREAM = Workload(24, 0, 64, 32)  # Sent at rising rates.
+LOADS = 0.25, 0.5, 0.75, 1.0  # Shares of the rate at which they finish when sent all at once.
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
-    parser.add_argument("model", help="a folder or hub id of a plain Llama model")
-    parser.add_argument("--peer-python", required=True, help="has llama-cpp-python and gguf")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--repeat", type=int, default=3)
-    parser.add_argument("--without-transformers", action="store_true")
+    add = parser.add_argument
+    add("--peer-python", required=True, help="has llama-cpp-python and gguf")
+    add("--models", nargs="+", default=MODELS, help="folders or hub ids of plain Llama models")
+    add("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--repeat", type=int, default=3)
+    add("--without-transformers", action="store_true")
+    add("--without-rates", action="store_true", help="leave out the rising request rates")
+    add("--docs", type=Path, help="the folder whose table and plots are rewritten")
     args, flags = parser.parse_known_args()
-    folder = hub.fetch_model(args.model)
-    pythons = {"llama": args.peer_python}
-    if not args.without_transformers:
-        pythons["transformers"] = sys.executable
+    parts = [
+        _measure(args, model, precision, flags)
+        for model in args.models
+        for precision in args.precisions
+    ]
+    findings = Findings.joined(parts)
+    print(findings.markdown())
+    if args.docs:
+        findings.write(args.docs)
 
+
+def _measure(
+    args: argparse.Namespace, model: str, precision: str, flags: Sequence[str]
+) -> Findings:
+    folder, name = hub.fetch_model(model), Path(model).name.removesuffix("-Instruct")
+    pythons = {"llama": args.peer_python}
+    if precision == "16-bit" and not args.without_transformers:
+        pythons["transformers"] = sys.executable
     with ExitStack() as stack:
-        server = stack.enter_context(background_server([args.model, *flags]))
+        server = stack.enter_context(background_server([model, *PRECISIONS[precision], *flags]))
         info = server.call("/server_info")
         settings = msgspec.convert(info, Settings)
-        print(f"{settings.cpu_threads} threads, {info['kernel_variant']} kernels")
-        print(f"Ready in {server.ready_s:.1f} s. {_memory(server, settings)}", flush=True)
+        print(f"{name}, {precision}: ready in {server.ready_s:.1f} s. {_memory(server, settings)}")
+        peaks, rows = Peaks.measure(settings.cpu_threads), []
         timers = {"outrider": over_http(server, settings)}
-        for name, python in pythons.items():
-            timers[name] = stack.enter_context(peer(python, name, folder, settings))
-        report(timers, {name: WORKLOADS[name] for name in args.workloads}, args.repeat)
+        for who, python in pythons.items():
+            timers[who] = stack.enter_context(peer(python, who, folder, settings))
+        for title in args.workloads:
+            rates = fastest_rates(timers, workload := WORKLOADS[title], args.repeat)
+            limit = workload.counted_tokens / least_seconds(workload, settings, peaks)
+            rows.append(Row(name, precision, title, rates.pop("outrider"), rates, limit))
+            print(rows[-1].markdown(), flush=True)
         print(f"Afterwards: {_memory(server, settings)}")
+        curves = {} if args.without_rates else {f"{name}, {precision}": [*_curve(server, settings)]}
+    return Findings(f"`{info['kernel_variant']}`", settings.cpu_threads, [peaks], rows, curves)
+
+
+def _curve(server: BackgroundServer, settings: Settings) -> Iterator[Point]:
+    async def run(workload: Workload, pacing: Pacing) -> Run:
+        async with connect(server.url, "", settings.model.vocab_size, "") as client:
+            return await client.run(workload, pacing)
+
+    def point(workload: Workload, done: Run) -> Point:
+        first = median(each.first_token_s for each in done.streams)
+        later = median(sum(each.gaps_s) / (workload.output_tokens - 1) for each in done.streams)
+        return Point(workload.counted_tokens / done.seconds, first, later)
+
+    burst = asyncio.run(run(STREAM, Pacing()))
+    for load in LOADS:
+        workload = replace(STREAM, requests=round(2 * load * STREAM.requests))  # All take as long.
+        pacing = Pacing(load * STREAM.requests / burst.seconds)
+        yield point(workload, asyncio.run(run(workload, pacing)))
+    yield point(STREAM, burst)
 
 
 def _memory(server: BackgroundServer, settings: Settings) -> str:

@@ -1,4 +1,4 @@
-"""Converting a plain Llama checkpoint to a 16-bit GGUF file, for timing llama.cpp on token ids."""
+"""Converting a plain Llama checkpoint to a GGUF file, for timing llama.cpp on token ids."""
 
 import json
 import sys
@@ -12,7 +12,8 @@ import numpy as np
 Array = np.ndarray[Any, Any]
 
 
-def convert(folder: Path, target: Path) -> None:
+def convert(folder: Path, target: Path, kind: str) -> None:
+    """`kind` is llama.cpp's name for the type of the matrices."""
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     rope = config.get("rope_parameters") or config
     scaled = config.get("rope_scaling") or rope.get("rope_type", "default") != "default"
@@ -23,7 +24,7 @@ def convert(folder: Path, target: Path) -> None:
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
 
     writer = gguf.GGUFWriter(target, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -43,8 +44,9 @@ def convert(folder: Path, target: Path) -> None:
             # Checkpoints rotate the pairs (i, i + half) of a head, and llama.cpp (2i, 2i + 1).
             halves = tensor.reshape(-1, 2, head_dim // 2, tensor.shape[1])
             tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
-        stored = tensor.astype(np.float32 if tensor.ndim == 1 else np.float16)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored)
+        stored_as = gguf.GGMLQuantizationType["F32" if tensor.ndim == 1 else kind]
+        stored = gguf.quantize(tensor.astype(np.float32), stored_as)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored, None, stored_as)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

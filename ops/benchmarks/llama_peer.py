@@ -1,10 +1,10 @@
-"""llama.cpp with F16 weights, in process: it pays nothing for HTTP, and gets its best settings."""
+"""llama.cpp in process: it pays nothing for HTTP, and gets its best settings."""
 
 import ctypes
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +12,34 @@ import llama_cpp
 import numpy as np
 
 from ops.benchmarks.gguf_file import convert
-from ops.benchmarks.peers import Task, answer_tasks
+from ops.benchmarks.peers import Setting, Task, answer_tasks
+
+TYPES = {"16-bit": ("BF16", "F16"), "int8": ("Q8_0",)}
 
 
 class LlamaPeer:
-    def __init__(self, folder: Path, threads: int) -> None:
+    def __init__(self, folder: Path, threads: int, precision: str) -> None:
         self._threads = threads
         self._silence = llama_cpp.llama_log_callback(lambda *_: None)
         llama_cpp.llama_log_set(self._silence, ctypes.c_void_p())
         llama_cpp.llama_backend_init()
-        with tempfile.TemporaryDirectory() as scratch:
-            convert(folder, path := Path(scratch) / "model.gguf")
-            params = llama_cpp.llama_model_default_params()
-            self._model = llama_cpp.llama_model_load_from_file(bytes(path), params)
-        if not self._model:
-            sys.exit("llama.cpp could not load the converted model")
-        self._vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+        self._models = {kind: _load(folder, kind) for kind in TYPES[precision]}
+        vocabulary = llama_cpp.llama_model_get_vocab(next(iter(self._models.values())))
+        self._vocab = llama_cpp.llama_vocab_n_tokens(vocabulary)
         print(llama_cpp.llama_print_system_info().decode(), file=sys.stderr)
 
-    def __call__(self, task: Task) -> float:
-        """Flash attention on and off; a prefix copied to each sequence, and shared in one cache."""
-        layouts = (False, True) if task.shared else (False,)
-        return min(self._time(task, flash, one) for flash in (True, False) for one in layouts)
+    def options(self, task: Task) -> Mapping[str, Sequence[Any]]:
+        """In a unified cache a prefix is shared; otherwise each sequence gets a copy."""
+        long = len(task.shared) + len(task.prompts) * len(task.prompts[0]) > 128
+        return {
+            "type": list(self._models),
+            "flash": (True, False),
+            "unified": (False, True)[: 1 + bool(task.shared)],
+            "micro-batch": (512, 128)[: 1 + long],
+        }
 
-    def _time(self, task: Task, flash: bool, unified: bool) -> float:
-        context = self._open(task, flash, unified)
+    def seconds(self, task: Task, setting: Setting) -> float:
+        context = self._open(task, setting)
         memory = llama_cpp.llama_get_memory(context)
         self._step(context, [[0] * 8], 0)
         llama_cpp.llama_memory_clear(memory, True)
@@ -57,18 +60,19 @@ class LlamaPeer:
         llama_cpp.llama_free(context)
         return seconds
 
-    def _open(self, task: Task, flash: bool, unified: bool) -> Any:
+    def _open(self, task: Task, setting: Setting) -> Any:
         sequences, own = len(task.prompts), len(task.prompts[0])
         params = llama_cpp.llama_context_default_params()
-        copies = 1 if unified else sequences
+        copies = 1 if setting["unified"] else sequences
         params.n_ctx = copies * len(task.shared) + sequences * (own + task.output_tokens)
         params.n_batch = max(len(task.shared), sequences * own)
-        params.n_ubatch = 128 if sequences == 1 else 512
+        params.n_ubatch = setting["micro-batch"]
         params.n_seq_max = sequences
         params.n_threads = params.n_threads_batch = self._threads
-        params.flash_attn_type = int(flash)
-        params.kv_unified = unified
-        return llama_cpp.llama_init_from_model(self._model, params) or sys.exit("no context")
+        params.flash_attn_type = int(setting["flash"])
+        params.kv_unified = setting["unified"]
+        model = self._models[setting["type"]]
+        return llama_cpp.llama_init_from_model(model, params) or sys.exit("no context")
 
     def _step(self, context: Any, rows: Sequence[Sequence[int]], position: int) -> list[int]:
         """Appends rows[i] to sequence i, and returns each one's likeliest next token."""
@@ -86,6 +90,14 @@ class LlamaPeer:
         llama_cpp.llama_batch_free(batch)
         logits = (llama_cpp.llama_get_logits_ith(context, end) for end in ends)
         return [int(np.ctypeslib.as_array(row, (self._vocab,)).argmax()) for row in logits]
+
+
+def _load(folder: Path, kind: str) -> Any:
+    with tempfile.TemporaryDirectory() as scratch:
+        convert(folder, path := Path(scratch) / "model.gguf", kind)
+        params = llama_cpp.llama_model_default_params()
+        model = llama_cpp.llama_model_load_from_file(bytes(path), params)
+    return model or sys.exit("llama.cpp could not load the converted model")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import msgspec
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ops.benchmarks.timers import over_http, peer, report
+from ops.benchmarks.timers import fastest_rates, over_http, peer
 from outrider.bench.workloads import Workload
 from outrider.launch.background import BackgroundServer, background_server
 from outrider.protocol.settings import Settings
@@ -63,7 +63,9 @@ def _decode(folder: Path, flags: list[str], repeat: int) -> None:
         print(f"The worker holds {now:.0f} MB, and held at most {peak:.0f} while loading.")
         with peer(sys.executable, "transformers", folder, settings) as transformers:
             timers = {"outrider": over_http(server, settings), "transformers": transformers}
-            report(timers, DECODES, repeat)
+            for name, workload in DECODES.items():
+                ours, theirs = fastest_rates(timers, workload, repeat).values()
+                print(f"{name}: {ours:.1f} tokens/s, {ours / theirs:.1f} times {theirs:.1f}")
 
 
 def _window_memory(folder: Path, flags: list[str]) -> None:

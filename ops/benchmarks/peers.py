@@ -1,14 +1,17 @@
 """What a peer process is asked, and what it answers. It needs only the standard library.
 
-A peer is started with a checkpoint folder and a thread count. For each line of input it generates
-greedily from the prompts, and prints the seconds that took under its fastest setting.
+A peer is started with a checkpoint folder, a thread count and a precision. For each line of input
+it generates greedily from the prompts, and prints the seconds that took under its fastest setting.
 """
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
+
+Setting = Mapping[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +21,34 @@ class Task:
     output_tokens: int
 
 
-def answer_tasks(open_peer: Callable[[Path, int], Callable[[Task], float]]) -> None:
-    measure = open_peer(Path(sys.argv[1]), int(sys.argv[2]))
+class Peer(Protocol):
+    def options(self, task: Task) -> Mapping[str, Sequence[Any]]:
+        """The values worth trying for each, the likeliest first."""
+
+    def seconds(self, task: Task, setting: Setting) -> float: ...
+
+
+def answer_tasks(open_peer: Callable[[Path, int, str], Peer]) -> None:
+    """The first task of each shape finds the setting that later ones use."""
+    peer, best = open_peer(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]), dict[Any, Setting]()
     for line in sys.stdin:
-        print(measure(Task(**json.loads(line))), flush=True)
+        task = Task(**json.loads(line))
+        shape = len(task.prompts), len(task.shared), len(task.prompts[0]), task.output_tokens
+        if shape in best:
+            seconds = peer.seconds(task, best[shape])
+        else:
+            seconds, best[shape] = _search(peer, task)
+            print(f"{type(peer).__name__} {shape}: {best[shape]}", file=sys.stderr)
+        print(seconds, flush=True)
+
+
+def _search(peer: Peer, task: Task) -> tuple[float, Setting]:
+    """Changes one option at a time, and keeps each change that helps."""
+    options = peer.options(task)
+    best = {name: values[0] for name, values in options.items()}
+    least = peer.seconds(task, best)
+    for name, values in options.items():
+        for value in values[1:]:
+            if (seconds := peer.seconds(task, tried := best | {name: value})) < least:
+                least, best = seconds, tried
+    return least, best

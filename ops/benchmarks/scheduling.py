@@ -17,17 +17,17 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from ops.benchmarks.instant import InstantWorker, capacity_for
 from outrider import logs
 from outrider.config.arguments import parse
 from outrider.config.machine import Machine
 from outrider.config.resolve import resolve
 from outrider.protocol.base import int32
 from outrider.protocol.codec import Message, decode, encode
-from outrider.protocol.control import CacheGroups, Capacity, FullCache, Process, Role
+from outrider.protocol.control import Process, Role
 from outrider.protocol.requests import OutputRules, Sampling, Submit
-from outrider.protocol.scores import Scores
 from outrider.protocol.settings import Settings
-from outrider.protocol.steps import Plan, Result
+from outrider.protocol.steps import Plan
 from outrider.scheduler.core import Core
 from outrider.scheduler.epochs import Epoch
 from outrider.scheduler.limits import Limits
@@ -63,30 +63,6 @@ class Wire:
         self.send(role, ranks[0], message)
 
 
-class InstantWorker:
-    """Every draft but the last is accepted."""
-
-    def __init__(self, group: int) -> None:
-        self._group = group
-        self._lengths, self._admissions = np.zeros(ROWS + 1, np.int32), np.zeros(ROWS + 1, np.int64)
-
-    def run(self, plan: Plan) -> Result:
-        for admit in plan.admit:
-            self._lengths[admit.slot] = len(admit.tokens)
-            self._admissions[admit.slot] = admit.admission
-        header, prefilled = plan.header, int32(c.slot for c in plan.chunks if c.samples)
-        slots = np.concatenate([prefilled, plan.decodes])
-        drafted = np.full(len(slots), header.verify_k, np.int32)
-        drafted[: len(prefilled)] = 0
-        counts, positions = np.maximum(drafted, 1), self._lengths[slots]
-        self._lengths[slots] += counts
-        ids = np.zeros(counts.sum(), np.int32)
-        scores = Scores(ids + 5, ids.astype(np.float32), ids, ids[:0], np.zeros(0, np.float32))
-        step = header.epoch, header.step, self._group, 1000, 1000, 0
-        stays = self._admissions[slots]
-        return Result(*step, slots, stays, positions, counts, drafted, counts - 1, scores, (), ())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags are the server's.")
     parser.add_argument("--groups", type=int, nargs="+", default=[4, 8, 16, 32, 64])
@@ -104,14 +80,12 @@ def main() -> None:
 def step_times(settings: Settings, steps: int, turnover: bool) -> list[float]:
     """In milliseconds, from when every group is full."""
     groups, random = settings.topology.dp_groups, Random(0)
-    capacity = Capacity(
-        CacheGroups(FullCache(ROWS * ROOM_TOKENS // settings.page_size, 1), ()), "", False
-    )
+    capacity = capacity_for(settings, ROWS * ROOM_TOKENS)
     core, wire = Core(Limits.of(settings, capacity), epoch=1), Wire()
     peers: Any = wire
     context: Any = SimpleNamespace(settings=settings)
     scheduler = Epoch(context, peers, Recorder(core), Dumps(settings))
-    workers = [InstantWorker(group) for group in range(groups)]
+    workers = [InstantWorker(group, ROWS) for group in range(groups)]
     results: list[bytes] = []
     keys, times, full_at = 0, list[float](), steps
     gc.freeze()  # As the service does.

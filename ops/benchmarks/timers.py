@@ -22,18 +22,12 @@ from outrider.protocol.settings import Settings
 Timer = Callable[[Workload], float]
 
 
-def report(timers: dict[str, Timer], workloads: Mapping[str, Workload], repeat: int) -> None:
-    ours, *peers = timers
+def fastest_rates(timers: Mapping[str, Timer], workload: Workload, repeat: int) -> dict[str, float]:
+    """In tokens a second."""
     for timer in timers.values():
         timer(WARM_UP)
-    titles = [*(f"{name} tok/s" for name in timers), *(f"over {name}" for name in peers)]
-    print(f"{'':<10}", *(f"{title:>19}" for title in titles))
-    for name, workload in workloads.items():
-        rounds = [{who: timer(workload) for who, timer in timers.items()} for _ in range(repeat)]
-        rates = {who: workload.counted_tokens / min(r[who] for r in rounds) for who in timers}
-        cells = [f"{rate:.1f}" for rate in rates.values()]
-        cells += [f"{rates[ours] / rates[peer]:.2f}" for peer in peers]
-        print(f"{name:<10}", *(f"{cell:>19}" for cell in cells), flush=True)
+    rounds = [{who: timer(workload) for who, timer in timers.items()} for _ in range(repeat)]
+    return {who: workload.counted_tokens / min(r[who] for r in rounds) for who in timers}
 
 
 def over_http(server: BackgroundServer, settings: Settings) -> Timer:
@@ -46,7 +40,9 @@ def over_http(server: BackgroundServer, settings: Settings) -> Timer:
 
 @contextmanager
 def peer(python: str, name: str, folder: Path, settings: Settings) -> Iterator[Timer]:
-    command = [python, "-m", f"ops.benchmarks.{name}_peer", str(folder), str(settings.cpu_threads)]
+    precision = "int8" if settings.quantization == "int8" else "16-bit"
+    words = str(folder), str(settings.cpu_threads), precision
+    command = [python, "-m", f"ops.benchmarks.{name}_peer", *words]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as p:
 
         def measure(workload: Workload) -> float:

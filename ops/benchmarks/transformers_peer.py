@@ -1,29 +1,34 @@
 """transformers on a static batch, in process, in float32 and bfloat16."""
 
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from ops.benchmarks.peers import Task, answer_tasks
+from ops.benchmarks.peers import Setting, Task, answer_tasks
 
 
 class TransformersPeer:
-    def __init__(self, folder: Path, threads: int) -> None:
+    def __init__(self, folder: Path, threads: int, precision: str) -> None:
+        assert precision == "16-bit"
         torch.set_num_threads(threads)
         torch.set_grad_enabled(False)
-        self._wide, self._narrow = (
-            AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        self._models = {
+            dtype: AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
             for dtype in (torch.float32, torch.bfloat16)
-        )
+        }
 
-    def __call__(self, task: Task) -> float:
+    def options(self, task: Task) -> Mapping[str, Sequence[Any]]:
         # Without AVX-512 BF16 it is several times slower on many tokens, but may win on one.
         decodes_alone = len(task.prompts) == 1 and task.output_tokens > 1
         both = decodes_alone or torch.cpu._is_avx512_bf16_supported()
-        return min(_time(model, task) for model in [self._wide, self._narrow][: 1 + both])
+        return {"dtype": list(self._models)[: 1 + both]}
+
+    def seconds(self, task: Task, setting: Setting) -> float:
+        return _time(self._models[setting["dtype"]], task)
 
 
 def _time(model: Any, task: Task) -> float:

@@ -10,12 +10,13 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 from outrider.config.arguments import without_flag_variables
 from outrider.errors import UserError
 
 TIMEOUT_S = 600
+SERVE = "outrider", "serve"
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,7 @@ class BackgroundServer:
     url: str
     pid: int
     ready_s: float
+    stdout: IO[bytes]
 
     def call(self, path: str, body: object = None) -> Any:
         """A POST if there is a body, and otherwise a GET."""
@@ -39,9 +41,11 @@ class BackgroundServer:
 
 
 @contextmanager
-def background_server(flags: Sequence[str]) -> Iterator[BackgroundServer]:
-    """Its log is shown only if it fails."""
-    command = [sys.executable, "-m", "outrider", "serve", "--port", "0", "--log-level", "warning"]
+def background_server(
+    flags: Sequence[str], program: Sequence[str] = SERVE
+) -> Iterator[BackgroundServer]:
+    """`program` is a module and its first arguments. Its log is shown only if it fails."""
+    command = [sys.executable, "-m", *program, "--port", "0", "--log-level", "warning"]
     started, own = time.monotonic(), without_flag_variables(os.environ)
     with (
         tempfile.TemporaryFile("w+") as log,
@@ -53,7 +57,8 @@ def background_server(flags: Sequence[str]) -> Iterator[BackgroundServer]:
             assert process.stdout
             if not (ready_line := process.stdout.readline().decode()):
                 raise UserError("the server did not start")
-            yield BackgroundServer(ready_line.split()[-1], process.pid, time.monotonic() - started)
+            url, ready_s = ready_line.split()[-1], time.monotonic() - started
+            yield BackgroundServer(url, process.pid, ready_s, process.stdout)
         finally:
             process.terminate()
             if process.wait() > 0:

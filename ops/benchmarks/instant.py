@@ -1,0 +1,102 @@
+"""A worker with no model. As a program, it takes `serve`'s flags and runs beside the real services.
+
+Its first argument is the length of a step in milliseconds, which it sleeps. When it has been idle
+for a moment, it prints the share of its last busy stretch that went on waiting for plans.
+"""
+
+import multiprocessing
+import sys
+import tempfile
+import time
+
+import numpy as np
+import zmq
+
+from outrider.config.roles import shared_flags
+from outrider.launch.command_line import read_command_line
+from outrider.launch.launcher import Launcher
+from outrider.launch.pulse import Pulse
+from outrider.launch.settling import settle
+from outrider.protocol.base import int32
+from outrider.protocol.client import Client
+from outrider.protocol.control import Arrived, CacheGroups, Capacity, FullCache, Ready, Role
+from outrider.protocol.scores import Scores
+from outrider.protocol.settings import Endpoint, Settings
+from outrider.protocol.sockets import this_process, wait_for_any
+from outrider.protocol.steps import Plan, Result
+
+IDLE_S = 0.5
+TOKEN_IDS = 300, 30000
+
+
+class InstantWorker:
+    """Every draft but the last is accepted."""
+
+    def __init__(self, group: int, rows: int) -> None:
+        self._group = group
+        self._lengths, self._admissions = np.zeros(rows + 1, np.int32), np.zeros(rows + 1, np.int64)
+        self._random = np.random.default_rng(group)
+
+    def run(self, plan: Plan) -> Result:
+        for admit in plan.admit:
+            self._lengths[admit.slot] = len(admit.tokens)
+            self._admissions[admit.slot] = admit.admission
+        header, prefilled = plan.header, int32(c.slot for c in plan.chunks if c.samples)
+        slots = np.concatenate([prefilled, plan.decodes])
+        drafted = np.full(len(slots), header.verify_k, np.int32)
+        drafted[: len(prefilled)] = 0
+        counts, positions = np.maximum(drafted, 1), self._lengths[slots]
+        self._lengths[slots] += counts
+        ids = self._random.integers(*TOKEN_IDS, counts.sum(), np.int32)
+        none = np.zeros_like(ids)
+        scores = Scores(ids, none.astype(np.float32), none, none[:0], np.zeros(0, np.float32))
+        step = header.epoch, header.step, self._group, time.time_ns() // 1000, 1000, 0
+        stays = self._admissions[slots]
+        return Result(*step, slots, stays, positions, counts, drafted, counts - 1, scores, (), ())
+
+
+def capacity_for(settings: Settings, tokens: int) -> Capacity:
+    return Capacity(CacheGroups(FullCache(tokens // settings.page_size, 1), ()), "none", False)
+
+
+def main() -> None:
+    step_s, words = float(sys.argv[1]) / 1000, sys.argv[2:]
+    launcher = Launcher(args := read_command_line(words))
+    settings = settle(words, args)
+    ranks = {
+        Role.TOKENIZER: range(settings.tokenizer_worker_num),
+        Role.DETOKENIZER: range(settings.detokenizer_worker_num),
+        Role.SCHEDULER: range(1),
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        endpoint = Endpoint(f"ipc://{scratch}/workers", "")
+        work = settings, endpoint, step_s
+        multiprocessing.get_context("spawn").Process(target=_work, args=work, daemon=True).start()
+        launcher.take_http_port()
+        launcher.run(settings, shared_flags(args), (endpoint,), ranks)
+
+
+def _work(settings: Settings, endpoint: Endpoint, step_s: float) -> None:
+    scheduler = Client(zmq.Context(), endpoint, this_process(Role.WORKER, 0), settings.agreed())
+    capacity = capacity_for(settings, settings.max_total_tokens)
+    scheduler.send(Arrived(capacity.kernel_variant))
+    scheduler.send(Ready(capacity))
+    worker, pulse = InstantWorker(0, settings.max_running_requests), Pulse(lambda: None)
+    steps: list[tuple[float, float]] = []  # When each started and ended.
+    while not scheduler.is_lost():
+        for beat in pulse.due():
+            scheduler.send(beat)
+        if not wait_for_any([scheduler.socket], IDLE_S):
+            if len(steps) > 1:
+                busy_s = sum(end - start for start, end in steps)
+                print(1 - busy_s / (steps[-1][1] - steps[0][0]), flush=True)
+            steps.clear()
+        elif isinstance(plan := scheduler.receive(), Plan):
+            started = time.perf_counter()
+            time.sleep(step_s)
+            scheduler.send(worker.run(plan))
+            steps += [(started, time.perf_counter())] * (not plan.header.probe)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""The least time that a workload could take on this machine, given what it can read and multiply.
+
+Each step is charged the larger of its memory time and its arithmetic time. Arithmetic is at the
+peak of the fastest instruction for its precision, and a shared prefix is computed and read once.
+"""
+
+import os
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from outrider.bench.workloads import Workload
+from outrider.config.footprint import estimate_for
+from outrider.protocol.models import GroupedSpec
+from outrider.protocol.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Peaks:
+    """A multiply-add counts as two operations."""
+
+    bytes_per_s: float
+    float_ops: float
+    half_ops: float
+    byte_ops: float
+
+    @staticmethod
+    def measure(threads: int) -> "Peaks":
+        source, compiler = Path(__file__).with_name("peaks.cpp"), os.environ.get("CXX", "c++")
+        with tempfile.TemporaryDirectory() as scratch:
+            program, options = f"{scratch}/peaks", "-std=c++17 -O2 -march=native -pthread"
+            subprocess.run([compiler, *options.split(), source, "-o", program], check=True)
+            return msgspec.json.decode(subprocess.check_output([program, str(threads)]), type=Peaks)
+
+
+def least_seconds(workload: Workload, settings: Settings, peaks: Peaks) -> float:
+    """For a dense model with grouped attention."""
+    model, rough = settings.model, estimate_for(settings)
+    table = model.vocab_size * model.hidden_size
+    looked_up = 0 if model.tied_embeddings else table
+    body = model.matrix_parameters - table - looked_up
+    weight_bytes = rough.weight_bytes * (1 - looked_up / rough.parameters)
+    matrix_ops = peaks.byte_ops if settings.quantization == "int8" else peaks.half_ops
+    layers = [layer.attention for layer in model.layers if isinstance(layer.attention, GroupedSpec)]
+    per_pair = sum(layer.heads * (layer.key_dim + layer.value_dim) for layer in layers)
+    rows, shared, own = workload.requests, workload.shared_tokens, workload.own_tokens
+
+    def step(tokens: int, pairs: float, cached: int) -> float:
+        """`pairs` counts each query with each key that it sees."""
+        arithmetic = (tokens * body + rows * table) / matrix_ops + pairs * per_pair / peaks.half_ops
+        return max(2 * arithmetic, (weight_bytes + cached * rough.token_bytes) / peaks.bytes_per_s)
+
+    prefill = step(shared + rows * own, shared**2 / 2 + rows * own * (shared + own / 2), 0)
+    lengths = range(own + 1, own + workload.output_tokens)
+    return prefill + sum(step(rows, rows * (shared + n), shared + rows * n) for n in lengths)
