@@ -19,6 +19,10 @@ from tests.support.server import Server, generate_body, together, wait_until
 KEY = "--cluster-key", "a key of some length"
 
 
+def believed_load(decode):
+    return sum(each["other_requests"] for each in decode.info()["prefill_instances"])
+
+
 def test_two_prefill_and_two_decode_instances(tiny):
     engine = Engine(tiny)
     with network(5) as (client, *hosts), ExitStack() as stack, client.entered():
@@ -57,8 +61,9 @@ def test_two_prefill_and_two_decode_instances(tiny):
         for seed in range(4):
             for ending, decode in enumerate([decodes[0], decodes[1], decodes[0]]):
                 decode.flush()
+                wait_until(lambda decode=decode: not believed_load(decode))
                 check(decode, [[*prompt(seed, 640), ending]])
-        assert sum(totals("cached_tokens_total")) - before >= 6 * 640
+        wait_until(lambda: sum(totals("cached_tokens_total")) - before >= 6 * 640)
 
         for host in hosts[:2]:
             with host.entered():  # As a firewall would.

@@ -84,7 +84,7 @@ def test_it_is_bounded():
 
 
 def test_a_servers_recording_holds_no_tokens_or_text_of_its_users(server):
-    prompt, secret = [*range(200, 240)], "confidential"
+    prompt, secret = Random(0).sample(range(200, 240), 40), "confidential"  # Unlike any index.
     params = {"stop": secret, "regex": f"{secret[:-1]}x[a-z]*"}
     reply = server.json(
         "/generate", generate_body(prompt, 20, params, user=secret, cache_salt=secret)

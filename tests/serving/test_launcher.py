@@ -66,7 +66,7 @@ def test_a_closed_log_pipe_stops_nothing(tiny):
         try:
             url = next(line for line in process.stdout if b"ready" in line).split()[-1].decode()
             process.stdout.close()
-            server = BackgroundServer(url, process.pid, 0)
+            server = BackgroundServer(url, process.pid, 0, process.stdout)
             for _ in range(2):
                 assert len(server.call("/generate", generate_body("a", 50))["output_ids"]) == 50
         finally:

@@ -68,7 +68,7 @@ class Instance:
         self.url = url
         self.state, self.reason = State.ABSENT, ""  # The reason is for any state but UP.
         self.orders: dict[asyncio.Timeout, int] = {}  # Those in flight, with their new tokens.
-        self._others = 0
+        self.others = 0  # Other decode instances' orders, at the last probe.
         self._pause_s, self._paused_until = FIRST_PAUSE_S, 0.0
         self._blocks: OrderedDict[int, None] = OrderedDict()  # What it was sent, and so may cache.
 
@@ -77,9 +77,7 @@ class Instance:
 
         Among equals a prompt's start decides, so that all decode instances send it to the same one.
         """
-        tokens = (
-            self._new_tokens(blocks) + sum(self.orders.values()) + REQUEST_TOKENS * self._others
-        )
+        tokens = self._new_tokens(blocks) + sum(self.orders.values()) + REQUEST_TOKENS * self.others
         return self.state is not State.UP, tokens, hash((zlib.crc32(self.url.encode()), blocks[0]))
 
     def delivered(self) -> None:
@@ -123,7 +121,7 @@ class Instance:
                 answer = await self._call(caller, terms.HANDSHAKE_PATH, (), {})
         except TimeoutError:
             raise self._become(State.SILENT, f"it was silent for {caller.probe_s:g} s") from None
-        self._others = max(0, answer.requests - len(self.orders))
+        self.others = max(0, answer.requests - len(self.orders))
         return answer.dropped
 
     async def _addressed(self, order: PrefillOrder) -> PrefillOrder:

@@ -117,6 +117,7 @@ async def server_info(request: web.Request) -> web.Response:
 def prefill_instances(front: Frontend) -> list[Json]:
     return [
         {"url": each.url, "state": each.state, "reason": each.reason, "requests": len(each.orders)}
+        | {"other_requests": each.others}
         for each in front.engine.prefills.instances
     ]
 
