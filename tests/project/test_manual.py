@@ -1,0 +1,46 @@
+"""What the manual points to is there."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+README, PAGES = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
+each_page = pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+@each_page
+def test_the_files_that_it_names_exist(page):
+    named = re.findall(r"`((?:services|protocol|ops|tests)/[^` ]*)`", prose(page))
+    missing = {name for name in named if not any(ROOT.glob(name.rstrip("/")))}
+    assert missing <= {"ops/.env"}  # The user's own.
+
+
+@each_page
+def test_make_has_the_targets_that_it_names(page):
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    named = re.findall(r"(?:^|`)make ([a-z][\w-]*)", page.read_text(), re.MULTILINE)
+    assert set(named) <= set(targets)
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[\w+\]\((.*)\)", README.read_text(), re.MULTILINE)
+    assert sorted(ROOT / name for name in listed) == PAGES
