@@ -213,6 +213,9 @@ def variable_for(flag_name: str) -> str:
 
 def _flag_variables(variables: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
     """Each with its flag's name and its value. An empty one is unset, as compose files need."""
+    for variable, flag in foreign.FLAG_VARIABLES.items():
+        if value := variables.get(variable, "").strip():
+            yield variable, flag.name, value
     for variable, value in sorted(variables.items()):
         # Kubernetes sets these for a Service whose name starts with "outrider".
         linked = re.search(r"_SERVICE_(HOST|PORT)|_PORT_\d|_PORT=tcp://", f"{variable}={value}")

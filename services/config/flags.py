@@ -216,7 +216,8 @@ KERNEL_BACKEND = Flag(
 )
 DETERMINISTIC = switch(
     "--enable-deterministic-inference",
-    "Batch-invariant, slower `triton` kernels. The `native` kernels always are.",
+    "Batch-invariant, slower `triton` kernels; also `VLLM_BATCH_INVARIANT=1`. The `native` kernels "
+    "always are.",
 )
 CPU_THREADS = Flag(
     "--cpu-threads",

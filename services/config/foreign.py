@@ -1,9 +1,9 @@
-"""Other servers' flags and variables that change nothing here, or are refused."""
+"""Other servers' flags and variables that are mapped, change nothing here, or are refused."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from outrider.config.flags import SECTIONS, Flag, switch
+from outrider.config.flags import DETERMINISTIC, SECTIONS, Flag, switch
 from outrider.config.values import integer, one_of, text
 
 
@@ -75,6 +75,9 @@ EQUIVALENT: tuple[Flag[Any], ...] = (
     switch("--enable-metrics", "`/metrics` is always on; `--metrics-prefix sglang:` renames them."),
     Flag("--trace-modules --collect-detailed-traces", text, "", "A trace always has every stage."),
 )
+
+# Variables of other servers that are one more name for a flag's own.
+FLAG_VARIABLES: Mapping[str, Flag[Any]] = {"VLLM_BATCH_INVARIANT": DETERMINISTIC}
 
 # Variables of other servers that change nothing here, with what is logged when one is set.
 EQUIVALENT_VARIABLES: Mapping[str, str] = {

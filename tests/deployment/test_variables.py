@@ -28,9 +28,17 @@ def test_the_command_line_overrides_variables_which_override_the_file(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("value", "on"), [("1", True), ("True ", True), ("0", False), ("", False)])
+def test_vllms_variable_for_batch_invariance_sets_the_flag(value, on):
+    variables = {"VLLM_BATCH_INVARIANT": value}
+    assert parse([], variables=variables).get(flags.DETERMINISTIC, False) == on
+    assert not list(unknown_variables(variables))
+
+
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
+        ({"VLLM_BATCH_INVARIANT": "maybe"}, "VLLM_BATCH_INVARIANT: --enable-deterministic"),
         ({"OUTRIDER_PORT": "http"}, "OUTRIDER_PORT: --port 'http': expected"),
         ({"OUTRIDER_TP": "2", "OUTRIDER_TP_SIZE": "4"}, "given twice"),
         ({"OUTRIDER_ALLOW_AUTO_TRUNCATE": "1"}, "is refused"),
