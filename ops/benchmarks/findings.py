@@ -75,7 +75,7 @@ class Findings:
         page = docs / "benchmarks.md"
         before, _, rest = page.read_text(encoding="utf-8").partition(START)
         after = rest[rest.index(END) :]
-        page.write_text(f"{before}{START}\n{self.markdown()}\n{after}", encoding="utf-8")
+        page.write_text(f"{before}{START}\n\n{self.markdown()}\n\n{after}", encoding="utf-8")
         _ratios(self.rows).savefig(docs / "ratios.png", dpi=110)
         if self.curves:
             _latencies(self.curves).savefig(docs / "latency.png", dpi=110)
