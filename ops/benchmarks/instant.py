@@ -1,7 +1,7 @@
 """A worker with no model. As a program, it takes `serve`'s flags and runs beside the real services.
 
 Its first argument is the length of a step in milliseconds, which it sleeps. When it has been idle
-for a moment, it prints the share of its last busy stretch that went on waiting for plans.
+for a moment, it prints the share of its last busy stretch in which no plan had arrived.
 """
 
 import multiprocessing
@@ -82,20 +82,22 @@ def _work(settings: Settings, endpoint: Endpoint, step_s: float) -> None:
     scheduler.send(Arrived(capacity.kernel_variant))
     scheduler.send(Ready(capacity))
     worker, pulse = InstantWorker(0, settings.max_running_requests), Pulse(lambda: None)
-    steps: list[tuple[float, float]] = []  # When each started and ended.
+    steps: list[tuple[float, float]] = []  # When the wait for each began, and when it ended.
     while not scheduler.is_lost():
         for beat in pulse.due():
             scheduler.send(beat)
+        asked = time.perf_counter()
         if not wait_for_any([scheduler.socket], IDLE_S):
             if len(steps) > 1:
-                busy_s = sum(end - start for start, end in steps)
-                print(1 - busy_s / (steps[-1][1] - steps[0][0]), flush=True)
+                waited_s = sum(end - start for start, end in steps[1:])
+                print(waited_s / (steps[-1][1] - steps[0][1]), flush=True)
             steps.clear()
-        elif isinstance(plan := scheduler.receive(), Plan):
-            started = time.perf_counter()
+            continue
+        arrived = time.perf_counter()
+        if isinstance(plan := scheduler.receive(), Plan):
             time.sleep(step_s)
             scheduler.send(worker.run(plan))
-            steps += [(started, time.perf_counter())] * (not plan.header.probe)
+            steps += [(asked, arrived)] * (not plan.header.probe)
 
 
 if __name__ == "__main__":
