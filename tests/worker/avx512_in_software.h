@@ -30,6 +30,7 @@ inline __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
   const auto low = [](__m512i v) { return _mm512_slli_epi32(v, 16) >> 16; };
   return low(a) * low(b) + (a >> 16) * (b >> 16);
 }
+inline __m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b) { return sum + _mm512_madd_epi16(a, b); }
 __attribute__((noinline)) inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   for (int i = 0; i < 16; ++i) c[i] = std::fma(a[i], b[i], c[i]);
   return c;

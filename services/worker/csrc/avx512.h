@@ -1,6 +1,7 @@
 // The primitives that both AVX-512 variants share.
 
 using Vec = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 constexpr int kTileRows = 6;
 constexpr int tile_panels(int) { return 4; }
 
@@ -11,7 +12,4 @@ INLINE Vec load(const Bf16* p) {
 }
 INLINE Vec load_int_pairs(const int8_t* p) {
   return (Vec)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)p));
-}
-INLINE Vec add_int_products(Vec sums, Vec a, Vec b) {
-  return (Vec)_mm512_add_epi32((__m512i)sums, _mm512_madd_epi16((__m512i)a, (__m512i)b));
 }

@@ -7,6 +7,7 @@ BEGIN_TARGET("avx2,fma,f16c")
 namespace outrider::avx2 {
 
 using Vec = float __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 constexpr bool kPairProducts = false;
 constexpr int kTileRows = 6;
 constexpr int tile_panels(int rows) { return rows == 1 ? 4 : rows <= 3 ? 2 : 1; }
@@ -24,7 +25,7 @@ INLINE Vec load(const Bf16* p) {
 INLINE Vec load_int_pairs(const int8_t* p) {
   return (Vec)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)p));
 }
-INLINE Vec add_int_products(Vec sums, Vec a, Vec b) {
+INLINE Ints add_int_products(Ints sums, Vec a, Vec b) {
   Vec products;
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
   return sums;

@@ -11,6 +11,10 @@ namespace outrider::avx512 {
 constexpr bool kPairProducts = false;
 constexpr int streamed_panels(int) { return 4; }  // Ice Lake reads four streams faster than one.
 
+INLINE Ints add_int_products(Ints sums, Vec a, Vec b) {
+  return (Ints)_mm512_add_epi32((__m512i)sums, _mm512_madd_epi16((__m512i)a, (__m512i)b));
+}
+
 #include "kernels.h"
 
 }  // namespace outrider::avx512

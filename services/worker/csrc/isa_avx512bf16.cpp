@@ -3,7 +3,7 @@
 
 #include "common.h"
 
-BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
+BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni")
 namespace outrider::avx512bf16 {
 
 #include "avx512.h"
@@ -16,6 +16,10 @@ INLINE Vec add_pair_products(Vec sum, const Bf16* pair, Vec weight_pairs) {
   int32_t both;
   std::memcpy(&both, pair, sizeof both);
   return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(both), (__m512bh)weight_pairs);
+}
+
+INLINE Ints add_int_products(Ints sums, Vec a, Vec b) {
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 }
 
 #include "kernels.h"

@@ -4,6 +4,7 @@
 namespace outrider::portable {
 
 using Vec = float __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 constexpr bool kPairProducts = false;
 constexpr int kTileRows = 2;
 constexpr int tile_panels(int rows) { return rows == 1 ? 2 : 1; }
@@ -16,11 +17,10 @@ INLINE Vec load_int_pairs(const int8_t* p) {
   using Shorts = int16_t __attribute__((vector_size(16)));
   return (Vec)Shorts{p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7]};
 }
-INLINE Vec add_int_products(Vec sums, Vec a, Vec b) {
-  using Signed = int32_t __attribute__((vector_size(16)));
+INLINE Ints add_int_products(Ints sums, Vec a, Vec b) {
   using Unsigned = uint32_t __attribute__((vector_size(16)));
-  const auto low = [](Vec v) { return (Signed)((Unsigned)v << 16) >> 16; };
-  return (Vec)((Signed)sums + low(a) * low(b) + ((Signed)a >> 16) * ((Signed)b >> 16));
+  const auto low = [](Vec v) { return (Ints)((Unsigned)v << 16) >> 16; };
+  return sums + low(a) * low(b) + ((Ints)a >> 16) * ((Ints)b >> 16);
 }
 
 #include "kernels.h"

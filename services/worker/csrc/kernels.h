@@ -1,5 +1,5 @@
 // Every kernel, compiled once for each instruction set. The including file defines:
-//   Vec                 a register of floats
+//   Vec, Ints           a register of floats, and one of int32
 //   fma, load           multiply-add, and widening loads of F16 and Bf16
 //   load_int_pairs      two int8 for each lane, widened to int16
 //   add_int_products    int32 sums, plus each lane's two products of int16

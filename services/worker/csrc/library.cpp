@@ -20,7 +20,8 @@ std::vector<InstructionSet> runnable() {
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
+  const bool has_bf16 =
+      has_avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
   if (has_bf16) sets.push_back({"avx512bf16", &avx512bf16::table});
   if (has_avx512) sets.push_back({"avx512", &avx512::table});
   if (has_avx2) sets.push_back({"avx2", &avx2::table});

@@ -150,7 +150,7 @@ inline void multiply_int8(const Matrix& m, const Strip& s, const int16_t* x, con
     for (Int block = 0, k = 0; block < blocks; ++block) {
       const float* scales = (const float*)m.scales + (s.panel * blocks + block) * kPanel;
       UNROLL for (int p = 0; p < P; ++p) prefetch(scales + p * blocks * kPanel);
-      Tile<R, P> tile;
+      Tile<R, P, Ints> tile;
       tile.clear();
       for (const Int end = std::min(depth, k + m.block); k < end; k += 2) {
         fetcher.step();
@@ -160,14 +160,14 @@ inline void multiply_int8(const Matrix& m, const Strip& s, const int16_t* x, con
               const int8_t* pairs = fetcher.panels[c / kPanelVectors] + k * kPanel;
               return load_int_pairs(pairs + c % kPanelVectors * 2 * kLanes);
             },
-            [&](Vec a, Vec b, Vec sums) { return add_int_products(sums, a, b); });
+            [&](Vec a, Vec b, Ints sums) { return add_int_products(sums, a, b); });
       }
       UNROLL for (int r = 0; r < R; ++r) {
         const float x_scale = x_scales[(first + r) * blocks + block];
         const float* before = block ? out + r * s.out_stride : s.bias;
         UNROLL for (int c = 0; c < tile.kVectors; ++c) {
           const Vec scale = load(scales + c / kPanelVectors * blocks * kPanel + c % kPanelVectors * kLanes);
-          const Vec sum = __builtin_convertvector((Ints)tile.sums[r][c], Vec);
+          const Vec sum = __builtin_convertvector(tile.sums[r][c], Vec);
           store(out + r * s.out_stride + c * kLanes, fma(sum, scale * x_scale, load(before + c * kLanes)));
         }
       }

@@ -23,10 +23,10 @@ INLINE Vec first_of(Bits pairs) { return (Vec)(pairs << 16); }
 INLINE Vec second_of(Bits pairs) { return (Vec)(pairs & 0xffff0000u); }
 
 // R rows by P panels of sums, held in registers.
-template <int R, int P>
+template <int R, int P, class Sum = Vec>
 struct Tile {
   static constexpr int kVectors = P * kPanelVectors;
-  Vec sums[R][kVectors];
+  Sum sums[R][kVectors];
 
   INLINE void load_from(const float* from, Int stride) {
     UNROLL for (int r = 0; r < R; ++r)
@@ -35,7 +35,7 @@ struct Tile {
 
   INLINE void clear() {
     UNROLL for (int r = 0; r < R; ++r)
-      UNROLL for (int c = 0; c < kVectors; ++c) sums[r][c] = Vec{};
+      UNROLL for (int c = 0; c < kVectors; ++c) sums[r][c] = Sum{};
   }
 
   INLINE void store_to(float* to, Int stride) const {

@@ -2,7 +2,6 @@
 
 constexpr int kLanes = sizeof(Vec) / sizeof(float);
 using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
-using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 
 INLINE Vec splat(float x) { return x - Vec{}; }  // Unlike adding zero, this compiles to nothing.
 
