@@ -22,7 +22,8 @@ constexpr Int panel_index(Int k, Int column) {
 INLINE Vec first_of(Bits pairs) { return (Vec)(pairs << 16); }
 INLINE Vec second_of(Bits pairs) { return (Vec)(pairs & 0xffff0000u); }
 
-// R rows by P panels of sums, held in registers.
+// R rows by P panels of sums, held in registers. Integer sums need their own type: cast from Vec,
+// GCC 12 copies each one around every vpdpwssd.
 template <int R, int P, class Sum = Vec>
 struct Tile {
   static constexpr int kVectors = P * kPanelVectors;
