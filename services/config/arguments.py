@@ -1,4 +1,4 @@
-"""Reading a command line, variables and a config file into the values that the user gave."""
+"""The values that the user gave: on the command line, over variables, over a config file."""
 
 import difflib
 import json
@@ -7,17 +7,15 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import yaml
-
-from outrider.checkpoint.files import read_text, user_path, without_nulls
+from outrider.checkpoint.files import user_path, without_nulls
 from outrider.config import flags, foreign, values
+from outrider.config.config_file import read_config
 from outrider.config.flags import Flag
+from outrider.config.spellings import Spelling, known_names, look_up, normalised, read_into
 from outrider.errors import UserError
 
-CONFIG_VERSION = 1
 VARIABLE_PREFIX = "OUTRIDER_"
 _OTHER_VARIABLES = ("OUTRIDER_CPU_ISA",)
 
@@ -41,36 +39,22 @@ class Arguments:
         return Arguments({name: value for name, value in self.given.items() if name not in names})
 
 
-@dataclass(frozen=True, slots=True)
-class _Spelling:
-    flag: Flag[Any]
-    inverted: bool
-
-    def read(self, value: str) -> object:
-        try:
-            result = self.flag.read(value)
-        except ValueError as error:
-            shown = "" if self.flag in flags.SECRETS else f" {value!r}"
-            raise UserError(f"{self.flag.name}{shown}: {error}") from None
-        return not result if self.inverted else result
-
-
 def parse(
     words: Sequence[str], extra: Sequence[Flag[Any]] = (), variables: Mapping[str, str] = {}
 ) -> Arguments:
     """`extra` are a command's own flags, which must be spelt in full."""
     given: dict[str, Any] = {}
-    for name, value in _read_words(words, {flag.name: _Spelling(flag, False) for flag in extra}):
+    for name, value in _read_words(words, {flag.name: Spelling(flag, False) for flag in extra}):
         given[name] = given.get(name, {}) | value if isinstance(value, dict) else value
     given = _read_variables(variables) | given
     if path := given.get(flags.CONFIG.name):
-        given = _read_config(user_path(str(path))) | given
+        given = read_config(user_path(str(path))) | given
     return Arguments(given)
 
 
 def unknown_variables(variables: Mapping[str, str]) -> Iterator[str]:
     """A notice for each. They are not refused, since people keep their own under this prefix."""
-    known = _known()
+    known = known_names()
     for variable, name, _ in _flag_variables(variables):
         if name not in known:
             nearest = [variable_for(each) for each in difflib.get_close_matches(name, known, n=1)]
@@ -88,7 +72,7 @@ def without_words_of(flag: Flag[Any], words: Sequence[str]) -> list[str]:
     others, queue = [], deque(words)
     while queue:
         word = queue.popleft()
-        if not _is_flag(word) or _look_up(re.split("[=.]", word)[0]).flag is not flag:
+        if not _is_flag(word) or look_up(re.split("[=.]", word)[0]).flag is not flag:
             others.append(word)
         elif "=" not in word:
             queue.popleft()
@@ -113,7 +97,7 @@ def with_object(
 
 
 def _read_words(
-    words: Sequence[str], extra: Mapping[str, _Spelling]
+    words: Sequence[str], extra: Mapping[str, Spelling]
 ) -> Iterator[tuple[str, object]]:
     queue = deque(words)
     models: list[str] = []
@@ -125,7 +109,7 @@ def _read_words(
             continue
         name, equals, value = word.partition("=")
         name, dot, key = name.partition(".")  # vLLM sets one key of a JSON object so.
-        spelling = extra.get(_plain(name)) or _look_up(name)
+        spelling = extra.get(normalised(name)) or look_up(name)
         if not equals:
             value = _take_value(spelling.flag, queue)
         after_secret |= spelling.flag in (flags.API_KEY, flags.CLUSTER_KEY, flags.KEY_PASSWORD)
@@ -140,7 +124,7 @@ def _read_words(
     if len(set(models)) > 1:
         raise UserError(f"unexpected argument {models[1]!r}: the model is already {models[0]!r}")
     if models:
-        yield flags.MODEL_PATH.name, _Spelling(flags.MODEL_PATH, False).read(models[0])
+        yield flags.MODEL_PATH.name, Spelling(flags.MODEL_PATH, False).read(models[0])
 
 
 def with_variable(args: Arguments, flag: Flag[T], variable: str, default: T) -> T:
@@ -177,36 +161,6 @@ def _take_value(flag: Flag[Any], queue: deque[str]) -> str:
     return " ".join(parts)
 
 
-def _plain(typed: str) -> str:
-    return typed.lower().replace("_", "-")
-
-
-def _known() -> dict[str, _Spelling | str]:
-    """By name: an accepted flag, or why it is refused."""
-    known: dict[str, _Spelling | str] = {
-        name: reason for reason, names in foreign.REFUSED.items() for name in names.split()
-    }
-    for flag in foreign.accepted():
-        known |= dict.fromkeys(flag.names.split(), _Spelling(flag, False))
-        known |= dict.fromkeys(flag.opposites.split(), _Spelling(flag, True))
-    return known
-
-
-def _look_up(typed: str) -> _Spelling:
-    """Underscores may stand for dashes, and any prefix that fits only one flag will do."""
-    known, name = _known(), _plain(typed)
-    fitting = [name] if name in known else [full for full in known if full.startswith(name)]
-    if not fitting:
-        nearest = difflib.get_close_matches(name, known, n=1)
-        hint = f"did you mean {nearest[0]}?" if nearest else "see outrider serve --help"
-        raise UserError(f"unknown flag {typed!r}; {hint}")
-    if len({known[full] for full in fitting}) > 1:
-        raise UserError(f"{typed} is ambiguous: {', '.join(sorted(fitting)[:8])}")
-    if isinstance(found := known[fitting[0]], str):
-        raise UserError(f"{fitting[0]} is refused: {found}")
-    return found
-
-
 def variable_for(flag_name: str) -> str:
     return VARIABLE_PREFIX + flag_name.lstrip("-").upper().replace("-", "_")
 
@@ -221,82 +175,15 @@ def _flag_variables(variables: Mapping[str, str]) -> Iterator[tuple[str, str, st
         linked = re.search(r"_SERVICE_(HOST|PORT)|_PORT_\d|_PORT=tcp://", f"{variable}={value}")
         ours = variable.upper().startswith(VARIABLE_PREFIX) and variable not in _OTHER_VARIABLES
         if ours and value.strip() and not linked:
-            yield variable, _plain(f"--{variable[len(VARIABLE_PREFIX) :]}"), value.strip()
+            yield variable, normalised(f"--{variable[len(VARIABLE_PREFIX) :]}"), value.strip()
 
 
 def _read_variables(variables: Mapping[str, str]) -> dict[str, object]:
-    known, given = _known(), dict[str, object]()
+    known, given = known_names(), dict[str, object]()
     for variable, name, value in _flag_variables(variables):
         if name in known:
             try:
-                _read_value(name, value, given)
+                read_into(name, value, given)
             except UserError as error:
                 raise UserError(f"{variable}: {error}") from None
     return given
-
-
-def _read_config(path: Path) -> dict[str, object]:
-    # Scalars stay as typed, as on a command line: YAML would turn a model named 1.10 into 1.1.
-    try:
-        document = yaml.compose(read_text(path), yaml.SafeLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{path} is not valid YAML: {_without_source(error)}") from None
-    if document is None:
-        return {}
-    if not isinstance(document, yaml.MappingNode):
-        raise UserError(f"{path} must map flag names to values, as in 'port: 8000'")
-    given: dict[str, object] = {}
-    for key, node in document.value:
-        try:
-            _read_entry(str(key.value).strip().lstrip("-"), node, given)
-        except (UserError, yaml.YAMLError, TypeError, ValueError) as error:
-            raise UserError(
-                f"{path}, line {key.start_mark.line + 1}: {_without_source(error)}"
-            ) from None
-    return given
-
-
-def _without_source(error: Exception) -> str:
-    """YAML's own message quotes the line, which may hold a key."""
-    if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
-        problem = re.sub(r" (['\"]).{12,}\1|(?<=alias) .*|(?<=tag) .*", "", error.problem or "")
-        return f"{problem}, in line {mark.line + 1}, column {mark.column + 1}"
-    return " ".join(str(error).split())
-
-
-def _read_entry(name: str, node: yaml.Node, given: dict[str, object]) -> None:
-    if node.tag.endswith(":null"):
-        rest = (node.start_mark.buffer or "")[node.start_mark.pointer :].partition("\n")[0]
-        if name.lower().endswith(("key", "password")) and not node.value and rest.strip(" \t\0"):
-            raise UserError(f"YAML reads no value for {name}, which would leave it off; use quotes")
-        return
-    if isinstance(node, yaml.ScalarNode):
-        value = str(node.value)
-    else:
-        value = json.dumps(yaml.safe_load(yaml.serialize(node)))
-    if name.lower() == "version":
-        if value != str(CONFIG_VERSION):
-            raise UserError(
-                f"version {value} is not one that this release reads ({CONFIG_VERSION})"
-            )
-        return
-    if is_refused_and_off(f"--{name}", value):
-        return
-    if (flag := _look_up(f"--{name}").flag) is flags.CONFIG:
-        raise UserError("a config file cannot name another")
-    if isinstance(node, yaml.SequenceNode) and flag.takes != "several":
-        raise UserError(f"{flag.name} takes one value, not a list")
-    _read_value(f"--{name}", value, given)
-
-
-def is_refused_and_off(name: str, value: str) -> bool:
-    refused = " ".join(foreign.REFUSED.values()).split()
-    return _plain(name) in refused and value.lower() in ("false", "no", "off")
-
-
-def _read_value(name: str, value: str, given: dict[str, object]) -> None:
-    if not is_refused_and_off(name, value):
-        spelling = _look_up(name)
-        result = spelling.read(value)
-        if given.setdefault(spelling.flag.name, result) != result:
-            raise UserError(f"{spelling.flag.name} is given twice, with different values")

@@ -4,7 +4,7 @@ import textwrap
 from typing import Any
 
 from outrider.config import flags, foreign
-from outrider.config.arguments import CONFIG_VERSION
+from outrider.config.config_file import CONFIG_VERSION
 from outrider.config.flags import Flag
 from outrider.config.roles import reader_of
 

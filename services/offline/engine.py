@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, overload
 
-from outrider.config.arguments import is_refused_and_off
+from outrider.config.spellings import is_refused_and_off
 from outrider.offline import calls
 from outrider.offline.calls import Json
 from outrider.offline.private import PrivateServer

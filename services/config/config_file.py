@@ -1,0 +1,68 @@
+"""Reading the YAML file that `--config` names."""
+
+import json
+import re
+from pathlib import Path
+
+import yaml
+
+from outrider.checkpoint.files import read_text
+from outrider.config import flags
+from outrider.config.spellings import is_refused_and_off, look_up, read_into
+from outrider.errors import UserError
+
+CONFIG_VERSION = 1
+
+
+def read_config(path: Path) -> dict[str, object]:
+    # Scalars stay as typed, as on a command line: YAML would turn a model named 1.10 into 1.1.
+    try:
+        document = yaml.compose(read_text(path), yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML: {_without_source(error)}") from None
+    if document is None:
+        return {}
+    if not isinstance(document, yaml.MappingNode):
+        raise UserError(f"{path} must map flag names to values, as in 'port: 8000'")
+    given: dict[str, object] = {}
+    for key, node in document.value:
+        try:
+            _read_entry(str(key.value).strip().lstrip("-"), node, given)
+        except (UserError, yaml.YAMLError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{path}, line {key.start_mark.line + 1}: {_without_source(error)}"
+            ) from None
+    return given
+
+
+def _without_source(error: Exception) -> str:
+    """YAML's own message quotes the line, which may hold a key."""
+    if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+        problem = re.sub(r" (['\"]).{12,}\1|(?<=alias) .*|(?<=tag) .*", "", error.problem or "")
+        return f"{problem}, in line {mark.line + 1}, column {mark.column + 1}"
+    return " ".join(str(error).split())
+
+
+def _read_entry(name: str, node: yaml.Node, given: dict[str, object]) -> None:
+    if node.tag.endswith(":null"):
+        rest = (node.start_mark.buffer or "")[node.start_mark.pointer :].partition("\n")[0]
+        if name.lower().endswith(("key", "password")) and not node.value and rest.strip(" \t\0"):
+            raise UserError(f"YAML reads no value for {name}, which would leave it off; use quotes")
+        return
+    if isinstance(node, yaml.ScalarNode):
+        value = str(node.value)
+    else:
+        value = json.dumps(yaml.safe_load(yaml.serialize(node)))
+    if name.lower() == "version":
+        if value != str(CONFIG_VERSION):
+            raise UserError(
+                f"version {value} is not one that this release reads ({CONFIG_VERSION})"
+            )
+        return
+    if is_refused_and_off(f"--{name}", value):
+        return
+    if (flag := look_up(f"--{name}").flag) is flags.CONFIG:
+        raise UserError("a config file cannot name another")
+    if isinstance(node, yaml.SequenceNode) and flag.takes != "several":
+        raise UserError(f"{flag.name} takes one value, not a list")
+    read_into(f"--{name}", value, given)
