@@ -86,6 +86,13 @@ EQUIVALENT_VARIABLES: Mapping[str, str] = {
     "VLLM_ROCM_USE_AITER": "The built-in kernels of `--kernel-backend` stand in for AITER's.",
 }
 
+# Those with which other servers are told their host's address, and what is logged for one.
+ADDRESS_VARIABLES = "SGLANG_HOST_IP", "HOST_IP", "VLLM_HOST_IP"
+OWN_ADDRESS = (
+    "Peers are given the address that leads to them. To choose a network, name node 0 and the "
+    "prefill instances by their addresses on it."
+)
+
 # Flags of other servers that are refused, by the reason given.
 REFUSED: Mapping[str, str] = {
     "drafts are chains and not trees": """

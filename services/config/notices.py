@@ -54,9 +54,15 @@ def notices(args: Arguments, settings: Settings) -> Iterator[str]:
 
 def service_notices(args: Arguments) -> Iterator[str]:
     """Those that depend on no model."""
-    for flag in foreign.EQUIVALENT:
-        if flag in args:
+    for flag in (flag for flag in foreign.EQUIVALENT if flag in args):
+        if flag is foreign.SCHEDULE_POLICY and args.get(flag, "") == "priority":
+            yield f"{flag.name} priority becomes {flags.LOW_PRIORITY_FIRST.name}."
+        else:
             yield f"{flag.name} changes nothing here. {flag.help}"
+    for name in foreign.ADDRESS_VARIABLES:
+        # A wildcard names no address: scripts keep one in HOST_IP, to pass to --host.
+        if os.environ.get(name, "").strip() not in ("", "0.0.0.0", "::"):
+            yield f"{name} changes nothing here. {foreign.OWN_ADDRESS}"
     for flag in (flags.PORT,) if flags.HEALTH_PORT in args else (flags.HOST, flags.PORT):
         if flag in args and flags.UDS in args:
             yield f"{flag.name} changes nothing: the server listens on --uds."

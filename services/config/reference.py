@@ -56,6 +56,7 @@ def markdown() -> str:
     lines += ["## Accepted, with one log line", "", "| Flag | Here |", "| --- | --- |"]
     lines += [f"| {_quoted(flag.names)} | {flag.help} |" for flag in foreign.EQUIVALENT]
     lines += [f"| `{name}=1` | {help} |" for name, help in foreign.EQUIVALENT_VARIABLES.items()]
+    lines.append(f"| {_quoted(' '.join(foreign.ADDRESS_VARIABLES))} | {foreign.OWN_ADDRESS} |")
     lines += ["", "## Refused", "", "| Flags | Reason |", "| --- | --- |"]
     lines += [f"| {_quoted(names)} | {reason} |" for reason, names in foreign.REFUSED.items()]
     return "\n".join(lines) + "\n"

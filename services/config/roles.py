@@ -36,6 +36,7 @@ _OWN: Mapping[Role, tuple[Flag[Any], ...]] = {
         flags.OTLP_ENDPOINT, flags.OTLP_SERVICE_NAME, flags.TRACE_SAMPLE_RATIO, flags.TRACE_PROMPTS,
         flags.UDS, flags.ALLOWED_ORIGINS, flags.LOW_PRIORITY_FIRST, flags.CERTIFICATE,
         flags.PRIVATE_KEY, flags.KEY_PASSWORD, flags.CLIENT_AUTHORITIES, flags.RECOVERY_TIMEOUT,
+        foreign.SCHEDULE_POLICY,
     ),
     Role.SCHEDULER: (
         flags.DECODE_LOG_INTERVAL, flags.CHECK_INVARIANTS, flags.DUMP_FOLDER, flags.DUMP_PROMPTS,

@@ -12,8 +12,10 @@ from outrider.config import flags, foreign, machine, reference
 from outrider.config.arguments import parse
 from outrider.config.notices import notices
 from outrider.config.resolve import resolve
+from outrider.config.roles import for_role
 from outrider.config.tls import TLS_FLAGS
 from outrider.errors import UserError
+from outrider.protocol.control import Role
 from outrider.selftest.checkpoints import REAL, write_description
 from outrider.worker.loading import size_caches
 from tests.support.checkpoints import edited_copy
@@ -61,6 +63,16 @@ def test_no_flag_is_ignored_silently(tiny, flag):
     value = VALUES.get(flag, "fcfs" if "policy" in flag.name else only)
     settings, lines = outcome(tiny, flag.name, *([] if flag.takes == "nothing" else [value]))
     assert settings != outcome(tiny)[0] or sum(flag.name in line for line in lines) == 1
+
+
+def test_vllms_priority_policy_is_mapped_and_belongs_to_the_tokenizer(tiny):
+    words = "--scheduling-policy", "priority"
+    settings, (line,) = outcome(tiny, *words)
+    assert settings.schedule_low_priority_values_first and "becomes --schedule-low" in line
+    assert for_role(Role.TOKENIZER, parse(words)) == (parse(words), [])
+    assert for_role(Role.WORKER, parse(words))[1] == [
+        "--schedule-policy: only the tokenizer reads it."
+    ]
 
 
 def test_the_flag_reference_is_current():

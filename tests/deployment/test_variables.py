@@ -4,10 +4,11 @@ import stat
 
 import pytest
 
-from outrider.config import flags
+from outrider.config import flags, foreign
 from outrider.config.arguments import parse, unknown_variables
 from outrider.config.hosts import scheduler_link
 from outrider.config.keys import key_in
+from outrider.config.notices import service_notices
 from outrider.errors import UserError
 from tests.support.server import together
 
@@ -33,6 +34,15 @@ def test_vllms_variable_for_batch_invariance_sets_the_flag(value, on):
     variables = {"VLLM_BATCH_INVARIANT": value}
     assert parse([], variables=variables).get(flags.DETERMINISTIC, False) == on
     assert not list(unknown_variables(variables))
+
+
+@pytest.mark.parametrize("name", ["SGLANG_HOST_IP", "HOST_IP", "VLLM_HOST_IP"])
+@pytest.mark.parametrize(("value", "lines"), [("10.0.0.7", 1), ("0.0.0.0", 0), (" ", 0)])
+def test_a_variable_with_this_hosts_address_gets_a_notice(name, value, lines, monkeypatch):
+    for each in foreign.ADDRESS_VARIABLES:
+        monkeypatch.delenv(each, raising=False)
+    monkeypatch.setenv(name, value)
+    assert [line.split()[0] for line in service_notices(parse([]))] == [name] * lines
 
 
 @pytest.mark.parametrize(
