@@ -42,8 +42,10 @@ def plan(words: Sequence[str]) -> None:
         print(USAGE)
         return
     report: Report = {"fits": False}
+    as_json = JSON.name in words  # A wrong flag is reported in the object too.
     try:
         args = parse(words, (JSON, DEVICE_MEMORY), os.environ)
+        as_json = args.get(JSON, False)
         logs.configure(log_level(args), "plan")
         settings = describe(args, _machine(args))
         for notice in notices(args, settings):
@@ -53,7 +55,7 @@ def plan(words: Sequence[str]) -> None:
         report["error"] = str(error)
         raise
     finally:
-        if JSON.name in words:
+        if as_json:
             print(json.dumps(report))
         elif "parameters" in report:
             print(_table(report))

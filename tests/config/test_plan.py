@@ -149,6 +149,12 @@ def test_json_is_printed_whatever_the_error(plan, words):
     assert words[-1] in plan(*words)["error"]
 
 
+def test_json_is_a_switch_like_any_other(published, capsys, monkeypatch):
+    monkeypatch.setattr(command.logs, "configure", lambda *_: None)
+    command.plan([str(published("Qwen3-30B-A3B")), "--device-memory", "1TiB", "--json=true"])
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["fits"]
+
+
 def test_the_commands_exit_with_1_and_serve_needs_no_weights_to_refuse(published):
     folder = published("DeepSeek-R1")
     planned = run_outrider("plan", folder, "--device-memory", "96GiB")
