@@ -4,14 +4,12 @@ import argparse
 import asyncio
 import json
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from outrider.bench.client import Pacing, Run, connect
 from outrider.bench.workloads import WARM_UP, WORKLOADS, Workload
-from outrider.config.values import choice, integer
-
-T = TypeVar("T")
+from outrider.config.values import argparse_type, choice, integer
 
 _DESCRIPTION = """\
 Streams random token-id prompts from an OpenAI-compatible /v1/completions, at temperature 0 and with
@@ -36,14 +34,15 @@ def bench(words: Sequence[str]) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("outrider bench", description=_DESCRIPTION)
-    add, count = parser.add_argument, reader(integer(1))
+    add, count = parser.add_argument, argparse_type(integer(1))
+    rate = argparse_type(_rate)
     add("url", nargs="?", default="http://127.0.0.1:30000", help="default: %(default)s")
-    add("--workloads", type=reader(_workloads), help=f"some of {','.join(WORKLOADS)} (all)")
+    add("--workloads", type=argparse_type(_workloads), help=f"some of {','.join(WORKLOADS)} (all)")
     add("--num-prompts", type=count, help="a custom workload: requests (16)")
-    add("--shared-len", type=reader(integer(0)), help="tokens of their common prefix (0)")
+    add("--shared-len", type=argparse_type(integer(0)), help="tokens of their common prefix (0)")
     add("--input-len", type=count, help="further prompt tokens of each (128)")
     add("--output-len", type=count, help="output tokens of each (128)")
-    add("--request-rate", type=reader(_rate), default=math.inf, help="a second (all at once)")
+    add("--request-rate", type=rate, default=math.inf, help="a second (all at once)")
     add("--max-concurrency", type=count, default=2**31, help="open requests (no limit)")
     add("--repeat", type=count, default=3, help="runs of each workload (3)")
     add("--vocab", type=count, default=32000, help="token ids stay below this (32000)")
@@ -51,16 +50,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--api-key", default="", help="sent as a bearer token")
     add("--json", action="store_true", help="print one JSON object for each workload")
     return parser
-
-
-def reader(read: Callable[[str], T]) -> Callable[[str], T]:
-    def checked(value: str) -> T:
-        try:
-            return read(value)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(f"{value!r}: {error}") from None
-
-    return checked
 
 
 def _workloads(names: str) -> dict[str, Workload]:

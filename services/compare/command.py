@@ -6,12 +6,11 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from outrider.bench.command import reader
 from outrider.checkpoint.files import user_path
 from outrider.compare.agreement import pair, summary
 from outrider.compare.asking import Target, measure, warm_up
 from outrider.compare.prompts import BUILT_IN, Prompt, read_prompts
-from outrider.config.values import integer
+from outrider.config.values import argparse_type, integer
 
 SHOWN_DIFFERENCES = 20
 _DESCRIPTION = """\
@@ -36,7 +35,7 @@ def compare(words: Sequence[str]) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("outrider compare", description=_DESCRIPTION)
-    add, count = parser.add_argument, reader(integer(1))
+    add, count = parser.add_argument, argparse_type(integer(1))
     twice = "; give it twice if they differ"
     add("urls", nargs=2, metavar="URL", help="a server's root, or its /v1")
     add("--prompts", type=user_path, metavar="FILE", help="one on each line, as text or .jsonl")

@@ -1,5 +1,6 @@
 """Readers of flag values. Each raises ValueError with what it expected."""
 
+import argparse
 import json
 import math
 import re
@@ -115,13 +116,11 @@ def positive(value: str) -> float:
 def memory(value: str) -> int:
     """GB is 10^9 bytes; GiB, like a bare G, is 2^30."""
     found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(ib|i|b|)|b)", value.strip().lower())
-    power = " kmgt".index(found[2] or " ") if found else 0
-    if (
-        not found
-        or (size := int(float(found[1]) * (1000 if found[3] == "b" else 1024) ** power)) < 1
-    ):
-        raise ValueError("expected a size with its unit, such as 96GiB")
-    return size
+    if found:
+        base, power = 1000 if found[3] == "b" else 1024, " kmgt".index(found[2] or " ")
+        if size := int(float(found[1]) * base**power):
+            return size
+    raise ValueError("expected a size with its unit, such as 96GiB")
 
 
 def sizes(value: str) -> tuple[int, ...]:
@@ -151,3 +150,15 @@ def choice(options: Mapping[str, T], **aliases: T) -> Callable[[str], T]:
 
 def one_of(*names: str, **aliases: str) -> Callable[[str], str]:
     return choice({name: name for name in names}, **aliases)
+
+
+def argparse_type(read: Callable[[str], T]) -> Callable[[str], T]:
+    """For a command with a parser of its own, which would otherwise drop the reader's message."""
+
+    def checked(value: str) -> T:
+        try:
+            return read(value)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{value!r}: {error}") from None
+
+    return checked
