@@ -101,9 +101,8 @@ def _fetch(
     from huggingface_hub import model_info, snapshot_download
 
     try:
-        model_info(
-            source, revision=revision, timeout=ANSWER_TIMEOUT_S
-        )  # A download waits for ever.
+        # Asked first, since a download would wait for a silent hub for ever.
+        model_info(source, revision=revision, timeout=ANSWER_TIMEOUT_S)
         log.info("Downloading", model=source, files=" ".join(patterns))
         return Path(snapshot_download(source, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # The hub client raises its own, OS and HTTP library errors.

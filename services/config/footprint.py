@@ -45,7 +45,7 @@ class Footprint:
         )
 
 
-def binding(window: int | None, context: int) -> int | None:
+def binding_window(window: int | None, context: int) -> int | None:
     """A window that holds the whole context is none."""
     return window if window and window < context else None
 
@@ -64,7 +64,8 @@ def estimate(
     size = _QUANTISED_BYTES.get(quantization, dtype_bytes(dtype))
     caches: Counter[int | None] = Counter()
     for attention in (layer.attention for layer in model.layers):
-        window = binding(attention.window, context) if isinstance(attention, GroupedSpec) else None
+        declared = attention.window if isinstance(attention, GroupedSpec) else None
+        window = binding_window(declared, context)
         caches[window] += attention.cached_values * dtype_bytes(kv_dtype)
     windows = {window: size for window, size in caches.items() if window}
     parameters = model.matrix_parameters
@@ -126,11 +127,8 @@ def cache_groups(settings: Settings, footprint: Footprint) -> CacheGroups:
     """Window pools are sized by the requests that run, and the full pool takes the rest."""
     if not has_room(settings, footprint):
         raise UserError(_refusal(settings, footprint))
-    size, rows, spare = (
-        settings.page_size,
-        settings.max_running_requests,
-        _spare(settings, footprint),
-    )
+    size, rows = settings.page_size, settings.max_running_requests
+    spare = _spare(settings, footprint)
     # The prefix cache gets as many windows again, within a fifth of the memory.
     row_bytes = footprint.window_bytes(size, 1, 0)
     cached = 0 if settings.disable_radix_cache else min(rows, spare // 5 // max(1, row_bytes))
@@ -211,9 +209,8 @@ def _remedies(s: Settings, footprint: Footprint) -> Iterator[str]:
     if s.quantization == "none" and (found := flags(rows, chunk, memory, saved)):
         yield f"--quantization int8 {found}"
     static, working = needs(rows, chunk)
-    if (
-        larger := math.ceil(max(static / GPU_SHARE, static + working) * 1.002 / GIB)
-    ) * GIB > memory:
+    larger = math.ceil(max(static / GPU_SHARE, static + working) * 1.002 / GIB)
+    if larger * GIB > memory:
         yield f"{larger} GiB of memory{each} and {flags(rows, chunk, larger * GIB)}"
 
 

@@ -27,11 +27,7 @@ from outrider.checkpoint.spec import architecture_of, read_built_in, read_spec
 from outrider.config import flags
 from outrider.config.arguments import Arguments
 from outrider.config.disaggregation import resolve_disaggregation
-from outrider.config.experts import (
-    moe_backends,
-    resolve_placement,
-    with_eplb_config,
-)
+from outrider.config.experts import moe_backends, resolve_placement, with_eplb_config
 from outrider.config.flags import Flag
 from outrider.config.hosts import launchers
 from outrider.config.layouts import check_layout, requested_topology

@@ -23,7 +23,7 @@ def resolve_tracing(args: Arguments) -> NoExport | OtlpExport:
     }
     source = next((name for name, value in given.items() if value), "")
     exporter = _variable("OTEL_TRACES_EXPORTER").lower()
-    if _turned_off(args) or not (source or exporter or args.get(flags.ENABLE_TRACE, False)):
+    if _turned_off(args) or not (source or exporter or _enabled(args)):
         return NoExport()
     if exporter not in ("", "otlp", "none"):
         raise UserError(f"OTEL_TRACES_EXPORTER is {exporter!r}; only otlp and none are supported")

@@ -86,11 +86,8 @@ def _reply(server: PrivateServer, path: str, body: Json) -> Iterator[http.client
 async def _async_reply(
     server: PrivateServer, path: str, body: Json | None
 ) -> AsyncIterator[aiohttp.ClientResponse]:
-    method, data = (
-        ("GET", None)
-        if body is None
-        else ("POST", aiohttp.BytesIOPayload(io.BytesIO(_encoded(body))))
-    )
+    method = "GET" if body is None else "POST"
+    data = None if body is None else aiohttp.BytesIOPayload(io.BytesIO(_encoded(body)))
     connector, for_ever = aiohttp.UnixConnector(server.path), aiohttp.ClientTimeout()
     try:
         async with (

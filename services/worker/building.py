@@ -95,10 +95,8 @@ def _build(
     tensors = _tensors(settings, Path(settings.model_folder), spec)
     loader = Loader(tensors, kernels, dtype, int8=settings.quantization == "int8")
     context = DispatchContext(settings, kernels, ranks.attention, ranks.replica)
-    placements, caches = (
-        Placements(settings, kernels, ranks),
-        Caches(settings, kernels, ranks.attention, positions, slots),
-    )
+    placements = Placements(settings, kernels, ranks)
+    caches = Caches(settings, kernels, ranks.attention, positions, slots)
     moe = _moe(settings.target_moe, spec.layers, context, placements)
     scope = Scope(settings, kernels, loader, caches, ranks, moe)
     model = _from_plugin(plugin, scope) if plugin else Decoder(scope, spec)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from outrider.config.footprint import binding
+from outrider.config.footprint import binding_window
 from outrider.protocol.models import Rope
 from outrider.protocol.settings import Settings
 from outrider.protocol.topology import shared_part
@@ -42,7 +42,7 @@ class Caches:
     ) -> KvCache:
         """For this rank's share of so many KV heads."""
         heads = len(shared_part(all_heads, self._ranks.rank, self._ranks.size))
-        window = binding(window, self._context)
+        window = binding_window(window, self._context)
         self.token_bytes[window] += heads * (key_dim + value_dim) * self.dtype.itemsize
         group = list(self.token_bytes).index(window)
         shape = CacheShape(heads, key_dim, value_dim, group, window)

@@ -78,13 +78,12 @@ class Epoch:
 
     def _loop(self) -> bool:
         scheduler, running, courier = self._scheduler, self._running, self._courier
-        sockets, grammars = (
-            [scheduler.socket, scheduler.events, *courier.sockets],
-            self._runner.grammars,
-        )
+        sockets = [scheduler.socket, scheduler.events, *courier.sockets]
+        grammars = self._runner.grammars
         while True:
             while running and running[0].arrived():
-                launched, self._proven, self._moved = running.popleft(), True, time.monotonic()
+                launched = running.popleft()
+                self._proven, self._moved = True, time.monotonic()
                 if self._answers:
                     scheduler.send(launched.result())
             self._beat()  # Only now, or a long step that has just ended would count as stuck.

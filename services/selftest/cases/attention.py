@@ -112,8 +112,6 @@ def _rotate_and_store(given: Inputs) -> Trial:
 
 
 def rotate(x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
-    (cos, sin), (low, high) = (
-        rotary.table[batch.positions, None].to(x.dtype).chunk(2, -1),
-        x.chunk(2, -1),
-    )
+    cos, sin = rotary.table[batch.positions, None].to(x.dtype).chunk(2, -1)
+    low, high = x.chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)

@@ -48,10 +48,8 @@ def _linear(rows: int, outputs: int, format: Format | None, given: Inputs) -> Tr
 
 def _embed(given: Inputs) -> Trial:
     weight = given.stored(given.scale.vocab, given.scale.hidden)
-    table, ids = (
-        pack(given.kernels, Rows.of(weight)),
-        given.indices(given.scale.tokens, len(weight)),
-    )
+    table = pack(given.kernels, Rows.of(weight))
+    ids = given.indices(given.scale.tokens, len(weight))
     in_torch = partial(F.embedding, ids, weight)
     return Trial(lambda: [given.kernels.embed(table, ids)], in_torch, 2 * weight[ids].nbytes)
 
@@ -65,10 +63,8 @@ def _rms_norm(given: Inputs) -> Trial:
 
 def _add_rms_norm(given: Inputs) -> Trial:
     width = given.scale.hidden
-    (x, residual), weight = (
-        given.activations(2, given.scale.tokens, width),
-        given.activations(width),
-    )
+    x, residual = given.activations(2, given.scale.tokens, width)
+    weight = given.activations(width)
     return Trial(
         lambda: [given.kernels.add_rms_norm(x, residual, weight, 1e-6), residual],
         lambda: F.rms_norm(residual.add_(x), [width], weight, 1e-6),

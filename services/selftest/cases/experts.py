@@ -29,10 +29,8 @@ def cases(scale: Scale) -> Iterator[Case]:
 
 def _route(given: Inputs) -> Trial:
     spec, width = given.scale.experts, given.scale.hidden
-    x, weight = (
-        given.activations(given.scale.tokens, width),
-        given.stored(spec.count, width, size=width**-0.5),
-    )
+    x = given.activations(given.scale.tokens, width)
+    weight = given.stored(spec.count, width, size=width**-0.5)
     router, bias = pack(given.kernels, Rows.of(weight)), given.stored(spec.count, size=0.1).float()
     return Trial(
         lambda: given.kernels.route(x, router, bias, spec.routing),

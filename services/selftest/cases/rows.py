@@ -10,6 +10,7 @@ from outrider.protocol.steering import MAX_SCORED_IDS
 from outrider.selftest.cases.trial import Case, Trial
 from outrider.selftest.inputs import PAGE_SIZE, Inputs, Scale
 from outrider.worker.kernels.interface import Biases, RowState
+from outrider.worker.steering.matchers import mask_words
 
 TOP_LOGPROBS = 5
 BIASES = 300  # Of each row.
@@ -56,7 +57,7 @@ def _sample(rules: dict[str, float], given: Inputs) -> Trial:
 def _steer(given: Inputs) -> Trial:
     count, vocab = given.scale.rows, given.scale.vocab
     logits, rows = given.activations(count, vocab, size=3), given.indices(count, count)
-    masks = given.indices(count * -(-vocab // 32), 2**32).view(count, -1)
+    masks = given.indices(count * mask_words(vocab), 2**32).view(count, -1)
     ids = given.stored(count, vocab).float().argsort(stable=True)[:, :BIASES].int().flatten()
     biases = Biases(given.ints(range(0, len(ids) + 1, BIASES)), ids, given.stored(len(ids)).float())
     barred = logits < 0

@@ -1,3 +1,5 @@
+"""What a kernel's case is made of."""
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

@@ -150,9 +150,8 @@ class Lander(Idle):
         landed, deadline = [], time.monotonic() + LANDING_S
         while time.monotonic() < deadline and (arrived := self._receiver.receive()):
             ((parcel, payload),) = arrived
-            if (incoming := self._incoming.get(parcel.key)) and self._land(
-                incoming, parcel, payload
-            ):
+            incoming = self._incoming.get(parcel.key)
+            if incoming and self._land(incoming, parcel, payload):
                 landed.append(Landed(parcel.key, self._incoming.pop(parcel.key).size))
         return landed
 

@@ -48,9 +48,8 @@ class Share:
         spans, end = [], 0
         for view in self.views:
             start = end + -end % _ALIGNMENT
-            spans.append(
-                slice(start, end := start + tokens * view.shape[2:].numel() * view.itemsize)
-            )
+            end = start + tokens * view.shape[2:].numel() * view.itemsize
+            spans.append(slice(start, end))
         return spans
 
 

@@ -33,10 +33,8 @@ class PlainStorage:
         )
 
     def fill(self, matrix: Matrix, group: int, first_row: int, rows: Rows) -> None:
-        targets, steps = (
-            (matrix.weight, matrix.scales, matrix.gains),
-            (1, rows.format.scale_rows, 1),
-        )
+        targets = matrix.weight, matrix.scales, matrix.gains
+        steps = 1, rows.format.scale_rows, 1
         for target, source, step in zip(targets, rows.tensors, steps, strict=True):
             kept = source[::step]
             target[group, first_row // step :][: len(kept)] = kept

@@ -28,10 +28,8 @@ class Linear:
     ) -> None:
         stack, biases = [], []
         for name, size in outputs.items():
-            rows, whole = (
-                kept.get(name, range(size)),
-                scope.source(name, size, inputs, heads.get(name, 1)),
-            )
+            rows = kept.get(name, range(size))
+            whole = scope.source(name, size, inputs, heads.get(name, 1))
             stack.append(whole.cut(rows, range(inputs)))
             biases += [scope.take(f"{name}.bias", size)[rows.start : rows.stop]] if bias else []
         self.kernels = scope.kernels

@@ -1,3 +1,5 @@
+"""What a layer is built from: its place in the checkpoint, its kernels, caches and ranks."""
+
 from dataclasses import dataclass, replace
 
 import torch

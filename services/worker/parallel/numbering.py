@@ -1,3 +1,5 @@
+"""From the ids of tokens or expert slots to their places in one rank's share."""
+
 import torch
 from torch import Tensor
 

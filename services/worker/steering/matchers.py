@@ -34,8 +34,12 @@ class Matcher(Protocol):
         """With the tokens that may come next."""
 
 
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
+
+
 def mask_of(tokens: Sequence[int], vocab_size: int) -> Int32:
-    bits = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
+    bits = np.zeros(32 * mask_words(vocab_size), np.bool_)
     bits[np.asarray(tokens, np.int64)] = True
     return np.packbits(bits, bitorder="little").view(np.int32)
 

@@ -14,6 +14,7 @@ from outrider.protocol.steering import MAX_SCORED_IDS
 from outrider.worker.kernels.interface import Biases, Kernels, RowState
 from outrider.worker.layout import StepInputs
 from outrider.worker.steering.guides import Guide
+from outrider.worker.steering.matchers import mask_words
 from outrider.worker.transfers import Array, Mark, Transfers
 
 Draw = Callable[[Tensor, StepInputs], Tensor]
@@ -47,7 +48,7 @@ class Masking:
     """A draw under whatever `masks` then holds, in host memory."""
 
     def __init__(self, plain: PlainSampler, vocab_size: int, samples: int) -> None:
-        self.masks: Int32 = np.empty((samples, -(-vocab_size // 32)), np.int32)
+        self.masks: Int32 = np.empty((samples, mask_words(vocab_size)), np.int32)
         self._plain = plain
         rows, none = torch.arange(samples, dtype=torch.int32), torch.zeros(samples + 1).int()
         self._inputs = rows, torch.from_numpy(self.masks), Biases(none, none[:0], torch.empty(0))
@@ -108,7 +109,7 @@ class SteeredSampler:
     def _steer(self, logits: Tensor, samples: Tensor) -> Tensor:
         """`samples` starts with those of the rows, in order."""
         count = samples.shape[0]
-        masks = np.empty((count, -(-logits.shape[1] // 32)), np.int32)
+        masks = np.empty((count, mask_words(logits.shape[1])), np.int32)
         self._restrict(masks)
         return self._kernels.steer(
             logits, samples, self._transfers.move_up(masks), self._biases(count)
@@ -158,7 +159,8 @@ class Rehearsal(PlainSampler):
     def __call__(self, logits: Tensor, inputs: StepInputs) -> Tensor:
         zeros, (count, vocab) = inputs.sample_slots, logits.shape
         biases = Biases(zeros.new_zeros(count + 1), zeros, zeros.float())
-        steered = self.kernels.steer(logits, zeros, zeros.new_ones(count, -(-vocab // 32)), biases)
+        masks = zeros.new_ones(count, mask_words(vocab))
+        steered = self.kernels.steer(logits, zeros, masks, biases)
         self.kernels.score_tokens(logits, zeros, zeros.new_zeros(count, MAX_SCORED_IDS))
         super().__call__(steered, inputs)
         return super().__call__(logits, inputs)

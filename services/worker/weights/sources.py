@@ -79,12 +79,9 @@ class Source:
 
     def _weights(self, rows: range, columns: range) -> Tensor:
         block = self.format.block
-        blocks = range(self.inputs)[
-            columns.start // block * block : columns.stop + -columns.stop % block
-        ]
-        return self.read(rows, blocks).weights()[:, columns.start - blocks.start :][
-            :, : len(columns)
-        ]
+        lead, end = columns.start % block, columns.stop + -columns.stop % block
+        whole_blocks = range(columns.start - lead, min(end, self.inputs))
+        return self.read(rows, whole_blocks).weights()[:, lead : lead + len(columns)]
 
 
 def _within(whole: range, some: range) -> range:

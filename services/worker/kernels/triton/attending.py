@@ -1,7 +1,5 @@
 """Launching attention, of both kinds, and the indexer."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -11,7 +9,7 @@ from outrider.worker.kernels.triton import attention, latent, tiles
 from outrider.worker.kernels.triton.launcher import Launcher, strided
 
 SPLIT_WIDTH = 8  # Rows of up to this many tokens may have their keys split.
-_LOG2_E = math.log2(math.e)
+_LOG2_E = attention.LOG2_E.value
 
 
 class Attending:

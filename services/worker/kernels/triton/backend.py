@@ -45,13 +45,14 @@ T = TypeVar("T")
 
 class TritonKernels(GpuStorage):
     _contracts = True
-    _ways: tuple[type[Products], type[Attending]] = FastestProducts, SplitAttending
+    _products_type: type[Products] = FastestProducts
+    _attending_type: type[Attending] = SplitAttending
 
     def __init__(self, platform: Platform, dtype: torch.dtype) -> None:
         super().__init__(platform, dtype)
         self.variant = platform.name
         self._launch = launch = Launcher(platform, dtype, self._contracts)
-        self._products, self._attending = self._ways[0](launch), self._ways[1](launch)
+        self._products, self._attending = self._products_type(launch), self._attending_type(launch)
 
     def record(self, step: Callable[[], T]) -> Recording[T]:
         return self._launch.platform.record(step)
@@ -309,7 +310,8 @@ class DeterministicTritonKernels(TritonKernels):
     """One compiled kernel does each job at every batch size, and no sum is split by the batch."""
 
     _contracts = False  # It might fuse a loop's body and its peeled copy differently.
-    _ways = Products, Attending
+    _products_type = Products
+    _attending_type = Attending
 
 
 def _history(state: RowState) -> tuple[object, ...]:

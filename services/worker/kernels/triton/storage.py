@@ -25,10 +25,8 @@ class GpuStorage(PlainStorage):
         self, format: Format, groups: int, outputs: int, inputs: int, bias: bool
     ) -> Matrix:
         matrix = super().allocate_matrix(format, groups, outputs, inputs, bias)
-        weight, scales = (
-            _seen_as(matrix.weight, self._fp8_weights),
-            _seen_as(matrix.scales, self._e4m3),
-        )
+        weight = _seen_as(matrix.weight, self._fp8_weights)
+        scales = _seen_as(matrix.scales, self._e4m3)
         return replace(matrix, weight=weight, scales=scales)
 
     def fill(self, matrix: Matrix, group: int, first_row: int, rows: Rows) -> None:
