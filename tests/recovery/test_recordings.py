@@ -67,6 +67,16 @@ def test_a_core_that_plans_otherwise_is_shown_its_first_step(tmp_path, monkeypat
     assert bad.finding == "this core plans it otherwise" and "recorded:" in bad.lines
 
 
+def test_an_error_without_a_message_is_shown_by_its_line(tmp_path, monkeypatch):
+    def audit(core):
+        raise AssertionError
+
+    recording = opened(gzip.decompress(SAMPLE.read_bytes()), tmp_path)
+    monkeypatch.setattr(Core, "audit", audit)
+    (bad,) = Replay(recording).run().bad
+    assert bad.finding == "AssertionError in audit: raise AssertionError"
+
+
 def test_the_first_versions_sample_still_replays(tmp_path):
     findings = Replay(opened(gzip.decompress(SAMPLE.read_bytes()), tmp_path)).run()
     assert findings.steps > 10 and not findings.bad

@@ -59,7 +59,7 @@ class Replay:
                     core.audit()
             except Exception as error:
                 place = traceback.extract_tb(error.__traceback__)[-1]
-                finding = f"{type(error).__name__} in {place.name}: {error or place.line}"
+                finding = f"{type(error).__name__} in {place.name}: {str(error) or place.line}"
                 about = entry.step if isinstance(entry, Result) else self._next_step(entry)
                 lines = [f"while taking in {type(entry).__name__}; the latest plan was:"]
                 findings.bad.append(BadStep(about, finding, lines + _described(core, self._latest)))
