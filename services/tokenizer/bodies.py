@@ -1,4 +1,4 @@
-"""Reading a request's JSON, within limits, into types."""
+"""Reading a request's body, within limits, and its JSON into types."""
 
 import codecs
 import re
@@ -32,17 +32,21 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 
-async def read_object(request: web.Request) -> Json:
-    """The body's fields. One that is null counts as left out."""
+async def read_bytes(request: web.Request) -> bytes:
     too_large = ApiError(413, f"the body is larger than {MAX_BODY_BYTES} bytes")
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_large
     try:
-        data = await request.read()
+        return await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except (web.RequestPayloadError, HttpProcessingError):
         raise ApiError(400, "the body is cut short, or is not in its Content-Encoding") from None
+
+
+async def read_object(request: web.Request) -> Json:
+    """The body's fields. One that is null counts as left out."""
+    data = await read_bytes(request)
     try:
         fields = decoded(data.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:

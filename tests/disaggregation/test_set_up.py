@@ -15,6 +15,7 @@ from outrider.protocol.codec import encode
 from outrider.protocol.control import CacheGroups, Capacity, FullCache
 from outrider.protocol.handover import Handshake, PrefillOrder
 from outrider.protocol.shipments import Destination, Shipment
+from outrider.tokenizer.bodies import MAX_BODY_BYTES
 from outrider.tokenizer.handover import terms
 from tests.config.test_resolve import outcome
 from tests.disaggregation.conftest import DECODE, PREFILL, Pair, moved, prompt, states
@@ -137,6 +138,12 @@ def test_an_order_must_be_sound_and_without_a_key_may_name_only_this_host(pair, 
     assert pair.prefill.call(terms.PREFILL_PATH, b"junk").status == 400
     assert pair.prefill.call(terms.PREFILL_PATH, b"", headers={"Authorization": ""}).status == 401
     pair.prefill.check_well()
+
+
+@pytest.mark.parametrize("path", [terms.HANDSHAKE_PATH, terms.PREFILL_PATH])
+def test_an_order_that_cannot_be_read_is_the_callers_fault(pair, path):
+    assert pair.prefill.call(path, b"junk", headers={"Content-Encoding": "gzip"}).status == 400
+    assert pair.prefill.call(path, bytes(MAX_BODY_BYTES + 1)).status == 413
 
 
 @pytest.mark.parametrize("path", ["/generate", "/v1/completions", "/v1/chat/completions"])

@@ -17,6 +17,7 @@ from outrider.protocol.markup import Markup
 from outrider.protocol.outputs import Logprob, ReachedLength
 from outrider.protocol.scores import MAX_TOP_LOGPROBS, Scores
 from outrider.protocol.settings import differences
+from outrider.tokenizer.bodies import read_bytes
 from outrider.tokenizer.errors import ApiError, invalid
 from outrider.tokenizer.frontend import Frontend, frontend
 from outrider.tokenizer.handover import terms
@@ -59,7 +60,7 @@ class PrefillRoutes:
         return _reply(front, 0, (), choice.prompt_logprobs)
 
     async def _read(self, request: web.Request, front: Frontend) -> Handshake:
-        body, given = await request.read(), request.headers.get(terms.SIGNATURE_HEADER, "")
+        body, given = await read_bytes(request), request.headers.get(terms.SIGNATURE_HEADER, "")
         try:
             if not isinstance(handshake := decode(body), Handshake):
                 raise ProtocolError(f"expected Handshake, not {type(handshake).__name__}")
