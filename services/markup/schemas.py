@@ -1,6 +1,6 @@
-"""Looking into a JSON schema, as far as markups that write each argument apart need to."""
+"""Looking into a JSON schema and rewriting it, as far as grammars and untyped markups need to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,6 +10,8 @@ from outrider.markup.values import TYPES, to_json, type_of
 Schema = Mapping[str, Any]
 
 _LEFT_BEHIND = "$defs", "$id", "$schema"
+_HOLD_VALUES = "const", "enum"
+_HOLD_NAMES = "properties", "patternProperties", "dependentSchemas", "$defs", "definitions"
 
 
 class Brancher:
@@ -81,12 +83,8 @@ def detached(schema: Schema, root: Schema) -> Schema:
     names: dict[str, str] = {}
     references: list[str] = []
 
-    def copy(node: Any) -> Any:
-        if isinstance(node, list):
-            return [copy(item) for item in node]
-        if not isinstance(node, Mapping):
-            return node
-        copied = {key: copy(value) for key, value in node.items() if key not in _LEFT_BEHIND}
+    def relink(node: Schema) -> Schema:
+        copied = {key: value for key, value in node.items() if key not in _LEFT_BEHIND}
         if isinstance(reference := node.get("$ref"), str):
             if reference not in names:
                 names[reference] = f"d{len(names)}"
@@ -94,9 +92,25 @@ def detached(schema: Schema, root: Schema) -> Schema:
             copied["$ref"] = f"#/$defs/{names[reference]}"
         return copied
 
-    top = copy(schema)
-    definitions = {names[each]: copy(follow(each, root)) for each in references}  # It grows.
+    top = rewritten(schema, relink)
+    # The list grows meanwhile.
+    definitions = {names[each]: rewritten(follow(each, root), relink) for each in references}
     return {**top, "$defs": definitions} if definitions else dict(top)
+
+
+def rewritten(node: Any, change: Callable[[Schema], Schema]) -> Any:
+    """With every schema in it changed, outermost first. Names and constants are no keywords."""
+    if isinstance(node, list):
+        return [rewritten(item, change) for item in node]
+    if not isinstance(node, Mapping):
+        return node
+    copied = dict(change(node))
+    for key, value in copied.items():
+        if key in _HOLD_NAMES and isinstance(value, Mapping):
+            copied[key] = {name: rewritten(each, change) for name, each in value.items()}
+        elif key not in _HOLD_VALUES:
+            copied[key] = rewritten(value, change)
+    return copied
 
 
 def nodes(schema: object) -> Iterator[tuple[Schema, int]]:

@@ -131,6 +131,21 @@ def test_a_function_without_listed_parameters_may_take_any(model, name):
     assert not model.accepts(grammar, syntax_of(name).write([("set", {"a": 1})]))
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_property_or_a_constant_may_be_spelt_like_a_keyword(model, name):
+    value = {"$schema": "a", "enum": "b", "fixed": {"$id": "c"}}
+    fields = {
+        "$schema": {"type": "string"},
+        "enum": {"type": "string", "format": "path"},
+        "fixed": {"const": value["fixed"]},
+    }
+    file = {"type": "object", "properties": fields, "additionalProperties": False}
+    function = Function("save", "", {"properties": {"file": file}}, True)
+    chat = chat_of(functions=(function,), choice="required")
+    grammar = model.of(Free(), markup_of(name, functions=chat.functions), chat)
+    assert model.accepts(grammar, syntax_of(name).write([("save", {"file": value})]))
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_shape_beside_tools_allows_either(model, name):
     chat = chat_of(functions=(WEATHER, NOW))
