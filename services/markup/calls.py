@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 
 from outrider.markup.scanning import Markers
-from outrider.markup.syntaxes import Llama, Syntax, Types
+from outrider.markup.syntaxes import Syntax, Types
 from outrider.markup.values import to_json
 from outrider.protocol.markup import Call, Content, Part
 
@@ -21,7 +21,7 @@ class CallSplitter:
 
     def __init__(self, syntax: Syntax, types: Types) -> None:
         self._syntax, self._types = syntax, types
-        self._bare = isinstance(syntax, Llama)
+        self._bare = syntax.bare
         opening_quote, closing_quote = syntax.quotes
         self._in_text = Markers(syntax.opener)
         self._in_block = Markers("{" if self._bare else syntax.opener, syntax.closer, opening_quote)

@@ -4,11 +4,11 @@ import re
 from functools import partial
 
 from outrider.checkpoint.vocabulary import Vocabulary
-from outrider.markup.call_grammars import SPACED, call_grammar
+from outrider.markup.call_grammars import call_grammar
 from outrider.markup.chats import Chat, Named
 from outrider.markup.depths import check_grammar, check_schema
 from outrider.markup.errors import Rejected
-from outrider.markup.lark import ANY, Lark, one_of, quoted, regex
+from outrider.markup.lark import ANY, SPACED, Lark, one_of, quoted, regex
 from outrider.markup.shapes import (
     Choices,
     Ebnf,
@@ -20,7 +20,7 @@ from outrider.markup.shapes import (
     StructuralTag,
 )
 from outrider.markup.structural_tags import StructuralTags
-from outrider.markup.syntaxes import END_THINK, THINK, Llama, syntax_of
+from outrider.markup.syntaxes import END_THINK, THINK, syntax_of
 from outrider.protocol.markup import Markup
 
 _NEWLINES = r"/\n{1,2}/?"
@@ -69,19 +69,13 @@ class Grammars:
 
 
 def _with_calls(lark: Lark, shape: Shape, markup: Markup, chat: Chat) -> str:
-    syntax = syntax_of(markup.tools_name)
     many = chat.parallel and not isinstance(chat.choice, Named)
-    calls = call_grammar(lark, syntax, chat.callable, many)
+    calls = call_grammar(lark, syntax_of(markup.tools_name), many)
     if chat.forces_call:
-        return calls.whole
-    if not isinstance(shape, Free):
-        return one_of(calls.whole, _shaped(lark, shape))
-    # Free text, in which a call that has begun must follow its schema.
-    if isinstance(syntax, Llama):
-        text = lark.terminal(rf"/\x20?[^\s{{](?s:.*)/ & ~({ANY} {quoted(syntax.opener)} {ANY})")
-        return one_of(calls.whole, f"{text}?")
-    block = f"{lark.until(syntax.opener)} {calls.block}"
-    return f"({block})* {ANY}" if many else one_of(block, ANY)
+        return calls.alone(chat.callable)
+    if isinstance(shape, Free):
+        return calls.amid_text(chat.callable)
+    return one_of(calls.alone(chat.callable), _shaped(lark, shape))
 
 
 def _shaped(lark: Lark, shape: Shape) -> str:

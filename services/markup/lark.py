@@ -9,6 +9,8 @@ from outrider.markup.formats import with_known_formats
 
 ANY = "/(?s:.*)/"
 MAX_GRAMMAR_CHARS = 2 << 20
+# For `Lark.json`: at most one space, or one line break and an indent, between a value's parts.
+SPACED = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,24}"}
 
 
 def quoted(text: str) -> str:

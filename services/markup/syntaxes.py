@@ -19,6 +19,8 @@ class Syntax(ABC):
     closer = "</tool_call>"
     quotes = '"', '"'  # Between these, a marker is part of a value.
     tokens: tuple[str, ...] = opener, closer  # What a vocabulary may have as special tokens.
+    bare = False  # A block is a JSON object, which needs no opener.
+    untyped = False  # Values are text, which only their parameters' types can make sense of.
 
     @abstractmethod
     def read(self, block: str, types: Types) -> list[Invocation]:
@@ -49,6 +51,7 @@ class Llama(Syntax):
     opener = "<|python_tag|>"
     closer = "}"
     tokens = (opener,)
+    bare = True
 
     def read(self, block: str, types: Types) -> list[Invocation]:
         return [_json_call(block.removeprefix(";").lstrip().removeprefix(self.opener))]
@@ -59,6 +62,7 @@ class Llama(Syntax):
 
 class Mimo(Syntax):
     quotes = "<parameter=", "</parameter>"
+    untyped = True
     _FUNCTION = re.compile(r"\s*<function=([^<>]*)>(.*)</function>\s*", re.S)
     _PARAMETER = re.compile(r"\s*<parameter=([^<>]*)>(.*?)</parameter>", re.S)
 
@@ -84,6 +88,7 @@ class Glm(Syntax):
 
     quotes = "<arg_value>", "</arg_value>"
     tokens = (*Syntax.tokens, "<arg_key>", "</arg_key>", *quotes)
+    untyped = True
     _FUNCTION = re.compile(r"\s*+([^\s<]++)(.*)", re.S)
     _PARAMETER = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.S)
 

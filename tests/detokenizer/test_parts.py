@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from outrider.detokenizer.stops import WINDOW_BYTES
-from outrider.markup import check_pattern
 from outrider.markup.errors import Rejected
 from outrider.markup.parsing import joined
+from outrider.markup.patterns import check_pattern
 from outrider.protocol.base import int32
 from outrider.protocol.markup import Call, Content, Reasoning
 from outrider.protocol.outputs import ReachedLength, StoppedByString
