@@ -56,6 +56,11 @@ class PageCounts(Record, frozen=True):
     free_pages: Count
     cached_pages: Count  # Held by the prefix cache alone.
 
+    @property
+    def used_pages(self) -> int:
+        """Held by requests."""
+        return self.total_pages - self.free_pages - self.cached_pages
+
 
 class Work(Record, frozen=True):
     """Totals since the start. A draft that follows a rejected one counts as drafted."""

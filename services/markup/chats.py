@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.markup.errors import Rejected
 from outrider.markup.schemas import parameter_types
 from outrider.markup.syntaxes import END_THINK, THINK, syntax_of
@@ -62,14 +61,13 @@ class Rendered:
 
 
 class ChatFormat:
-    def __init__(
-        self, settings: Settings, vocabulary: Vocabulary, special_tokens: Mapping[str, str]
-    ) -> None:
+    def __init__(self, settings: Settings, special_tokens: Mapping[str, str]) -> None:
         source = settings.chat_template
         self._tools_name = settings.tool_call_parser
         self._reasoning_name = settings.reasoning_parser
         self._template = ChatTemplate(source, special_tokens)
-        self._tooling = Tooling(self._template, source, syntax_of(self._tools_name, source))
+        self._syntax = syntax_of(self._tools_name, source)
+        self._tooling = Tooling(self._template, source, self._syntax)
 
     def render(self, chat: Chat) -> Rendered:
         self._check(chat)
@@ -95,8 +93,8 @@ class ChatFormat:
         return Markup("open" if begun else "possible", "none", ())
 
     def _tool(self, function: Function) -> Tool:
-        untyped = self._tools_name in ("mimo", "glm")
-        return Tool(function.name, parameter_types(function.parameters) if untyped else {})
+        types = parameter_types(function.parameters) if self._syntax.untyped else {}
+        return Tool(function.name, types)
 
     def _check(self, chat: Chat) -> None:
         names = [function.name for function in chat.functions]

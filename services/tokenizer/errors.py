@@ -1,15 +1,16 @@
 """Errors that clients see, in OpenAI's shape on every route but Anthropic's."""
 
 import logging
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import structlog
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 
 INTERNAL = "internal error; the server's log has the details"
 STOPPING = "the server is stopping"
+CLIENT_LEFT = 499  # A status that only counts and traces show.
 ANTHROPIC_PATH = "/v1/messages"
 _ANTHROPIC_KINDS = {
     401: "authentication_error",
@@ -55,9 +56,7 @@ def without_request_bytes(record: logging.LogRecord) -> bool:
 
 
 @web.middleware
-async def as_json(
-    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
-) -> web.StreamResponse:
+async def as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     headers = {}
     try:
         return await handler(request)
@@ -67,7 +66,7 @@ async def as_json(
         error = ApiError(raised.status, f"{raised.reason}: {request.method} {request.path[:200]}")
         headers = {name: value for name, value in raised.headers.items() if name == "Allow"}
     except ConnectionError:
-        return web.Response(status=499)  # The client has left.
+        return web.Response(status=CLIENT_LEFT)
     except Exception:
         log.exception("A request failed", path=request.path)
         error = ApiError(500, INTERNAL)

@@ -106,4 +106,4 @@ def format_of(template, tools="hermes", reasoning="think", special_tokens=None):
     settings = SimpleNamespace(
         chat_template=template, tool_call_parser=tools, reasoning_parser=reasoning
     )
-    return ChatFormat(settings, None, special_tokens or {})
+    return ChatFormat(settings, special_tokens or {})

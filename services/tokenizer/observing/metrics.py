@@ -42,7 +42,7 @@ _BY_ENGINE_TYPE: Mapping[str, GroupMeasures] = {
 
 def token_usage(group: GroupStatus) -> float:
     """Of the fullest pool. Pages that only the prefix cache holds count as unused."""
-    return max(1 - (pool.free_pages + pool.cached_pages) / pool.total_pages for pool in group.kv)
+    return max(pool.used_pages / pool.total_pages for pool in group.kv)
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,14 +178,11 @@ class Metrics(Collector):
 
 
 def _of_a_group(page: int) -> GroupMeasures:
-    def used_pages(group: GroupStatus) -> int:
-        return group.kv[0].total_pages - group.kv[0].free_pages - group.kv[0].cached_pages
-
     return {
         "num_running_reqs": ("Requests in a slot.", lambda g: g.running),
         "num_queue_reqs": ("Requests that wait.", lambda g: g.waiting),
         "token_usage": ("Share of the KV pool that requests hold.", token_usage),
-        "num_used_tokens": ("KV that requests hold.", lambda g: page * used_pages(g)),
+        "num_used_tokens": ("KV that requests hold.", lambda g: page * g.kv[0].used_pages),
         "max_total_num_tokens": ("The KV pool.", lambda g: page * g.kv[0].total_pages),
         "kv_available_tokens": ("Free KV.", lambda g: page * g.kv[0].free_pages),
         "kv_evictable_tokens": ("KV of cached prefixes.", lambda g: page * g.kv[0].cached_pages),

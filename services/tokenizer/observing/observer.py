@@ -12,10 +12,10 @@ from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.logs import request_ids
 from outrider.protocol.outputs import Failed
 from outrider.protocol.settings import OtlpExport, Settings
-from outrider.tokenizer.errors import INTERNAL, STOPPING, ApiError
+from outrider.tokenizer.errors import CLIENT_LEFT, INTERNAL, STOPPING, ApiError
 from outrider.tokenizer.observing.tallies import Tallies
 from outrider.tokenizer.observing.tracers import Attributes, IdsOnly, Tracer
-from outrider.tokenizer.observing.visits import CLIENT_LEFT, Ended, Visit
+from outrider.tokenizer.observing.visits import Ended, Visit
 
 PROMPT_TOKENS = 2048  # The last so many are shown, since a chat's start is the same for all.
 VISIT = web.RequestKey("visit", Visit)

@@ -19,7 +19,6 @@ from outrider.tokenizer.generation import Choice, Generation
 from outrider.tokenizer.observing.tracers import ROOT_NAME, Attributes, Span, Trace, Tracer
 
 MOST_CHOICES = 4  # With spans of their own. The root's counts cover them all.
-CLIENT_LEFT = 499
 _PLAIN = "/generate", "/v1/completions", "/disaggregation/prefill"
 _ROLES = {
     StageName.PREFILL: Role.WORKER,
@@ -39,7 +38,6 @@ _FINISH_REASONS = {
 class Visit:
     def __init__(self, route: str, headers: Mapping[str, str], tracer: Tracer) -> None:
         self.route = route
-        self.headers = headers
         self.start_us = time.time_ns() // 1000
         self.generation = Generation()
         self.trace: Trace = tracer.begin(headers, self.start_us)

@@ -17,7 +17,7 @@ from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.generation import Choice, Piece
 from outrider.tokenizer.jobs import Length, Prompt, TopCount
 from outrider.tokenizer.routes import conversing, openai
-from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, ToolName
+from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, Text, ToolName
 from outrider.tokenizer.shapes import read_shape
 
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -31,10 +31,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "chat_template": (),
 }
 ROLES = ("system", "developer", "user", "assistant", "tool")
-
-
-class _Text(Struct):
-    text: str
 
 
 class _Refusal(Struct):
@@ -51,7 +47,7 @@ class _EarlierCall(Struct):
     id: str = ""
 
 
-_PARTS: dict[str, type[_Text | _Refusal]] = {"text": _Text, "refusal": _Refusal}
+_PARTS: dict[str, type[Text | _Refusal]] = {"text": Text, "refusal": _Refusal}
 
 
 class _Message(Struct):
@@ -169,7 +165,7 @@ def _plain(given: Json, path: str, calls: conversing.EarlierCalls) -> Json:
 
 def _text(given: Json, path: str) -> str:
     part = typed_as_named(given, _PARTS, path)
-    return part.text if isinstance(part, _Text) else part.refusal
+    return part.text if isinstance(part, Text) else part.refusal
 
 
 def _call(given: Json, path: str, calls: conversing.EarlierCalls) -> Json:
@@ -181,6 +177,7 @@ def _call(given: Json, path: str, calls: conversing.EarlierCalls) -> Json:
 class _ChatDialect:
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    lifts_prompt_logprobs = True
 
     def __init__(self, vocabulary: Vocabulary, fields: ChatFields) -> None:
         self._vocabulary = vocabulary

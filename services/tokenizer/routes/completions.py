@@ -89,6 +89,7 @@ def _spelt(vocabulary: Vocabulary, ids: list[int]) -> _Echo:
 
 class _CompletionDialect:
     reply_object = chunk_object = "text_completion"
+    lifts_prompt_logprobs = False
 
     def __init__(self, vocabulary: Vocabulary, echoes: Sequence[_Echo], top: int | None) -> None:
         """`echoes` has one for each choice. `top` is None for no logprobs."""

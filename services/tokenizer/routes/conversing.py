@@ -2,15 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
-from itertools import groupby
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
 from outrider.markup.chats import Chat, Function, Named
-from outrider.protocol.markup import Call, Content, Part, Reasoning
-from outrider.tokenizer.bodies import Json, decoded
+from outrider.tokenizer.bodies import Json, decoded, typed_as_named
 from outrider.tokenizer.errors import invalid
 
 MAX_MESSAGES = 8192
@@ -21,6 +19,10 @@ _TURN_S = 0.002
 
 T = TypeVar("T")
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class Text(Struct):
+    text: str
 
 
 class TemplateFields(Struct, kw_only=True):
@@ -42,6 +44,13 @@ def role_of(given: str, roles: Sequence[str], path: str) -> str:
     if (role := given.lower()) not in roles:
         raise invalid(f"{path}.role", f"expected one of {', '.join(roles)}")
     return "system" if role == "developer" else role
+
+
+def text_of(given: str | list[Json], kinds: Mapping[str, type[Text]], path: str) -> str:
+    """Of content that may come in parts, each with one of these as its `type`."""
+    if isinstance(given, str):
+        return given
+    return "\n".join(typed_as_named(p, kinds, f"{path}[{i}]").text for i, p in enumerate(given))
 
 
 class EarlierCalls:
@@ -98,14 +107,3 @@ def chat_of(
         continue_final_message=continues,
         separate_reasoning=template.separate_reasoning,
     )
-
-
-def joined(parts: Sequence[Part]) -> list[Part]:
-    """With each run of reasoning, or of content, as one."""
-    whole: list[Part] = []
-    for kind, run in groupby(parts, type):
-        if kind is Call:
-            whole += run
-        elif text := "".join(part.text for part in run if not isinstance(part, Call)):
-            whole.append(Reasoning(text) if kind is Reasoning else Content(text))
-    return whole

@@ -15,8 +15,8 @@ from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.observing.metrics import token_usage
 from outrider.tokenizer.observing.tallies import COUNTERS, TRANSFER_COUNTERS
 from outrider.tokenizer.replies import json_reply
-from outrider.tokenizer.routes.control import prefill_instances
 from outrider.tokenizer.routes.health import check_health
+from outrider.tokenizer.routes.info import prefill_instances
 
 PATH = "/dashboard"
 SCRIPTS = "elements.js", "charts.js", "requests.js", "chat.js", "page.js"

@@ -23,7 +23,7 @@ from outrider.tokenizer.jobs import Length, Logprobs, Prompt, RequestId, Samplin
 from outrider.tokenizer.observing.observer import VISIT
 from outrider.tokenizer.replies import event_stream, json_reply
 from outrider.tokenizer.routes import conversing, openai
-from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, ToolName
+from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, Text, ToolName
 from outrider.tokenizer.routes.messages_out import MessageWriter
 from outrider.tokenizer.shapes import Format, read_shape
 from outrider.tokenizer.sharing import Name
@@ -38,11 +38,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _BILLING = "x-anthropic-billing-header:"
 
 
-class _Text(Struct):
-    text: str
-
-
-_TEXTS = {"text": _Text}
+_TEXTS = {"text": Text}
 _Texts = Annotated[list[Annotated[Json, shaped_like(_TEXTS)]], Meta(max_length=MAX_PARTS)]
 
 
@@ -61,8 +57,8 @@ class _ToolResult(Struct):
     content: str | _Texts = ""
 
 
-_BLOCKS: dict[str, type[_Text | _Thought | _ToolUse | _ToolResult]] = {
-    "text": _Text,
+_BLOCKS: dict[str, type[Text | _Thought | _ToolUse | _ToolResult]] = {
+    "text": Text,
     "thinking": _Thought,
     "redacted_thinking": _Thought,
     "tool_use": _ToolUse,
@@ -156,7 +152,7 @@ async def count_tokens(request: web.Request) -> web.Response:
 
 async def _conversation(body: Json) -> Conversation:
     fields = typed(body, ConversationFields)
-    system = _joined(fields.system, "system")
+    system = conversing.text_of(fields.system, _TEXTS, "system")
     if system.startswith(_BILLING):
         system = system.partition("\n")[2]
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
@@ -199,7 +195,7 @@ def _turns(message: _Message, path: str) -> list[Json]:
     texts = []
     for index, given in enumerate(message.content):
         match typed_as_named(given, _BLOCKS, place := f"{path}.content[{index}]"):
-            case _Text(text):
+            case Text(text):
                 texts.append(text)
             case _Thought(thinking):
                 turn["reasoning_content"] = turn.get("reasoning_content", "") + thinking
@@ -207,14 +203,8 @@ def _turns(message: _Message, path: str) -> list[Json]:
                 call = conversing.earlier_call(call_id, name, arguments)
                 turn.setdefault("tool_calls", []).append(call)
             case _ToolResult(call_id, content):
-                result = _joined(content, f"{place}.content")
+                result = conversing.text_of(content, _TEXTS, f"{place}.content")
                 turns.append({"role": "tool", "tool_call_id": call_id, "content": result})
     if texts or len(turn) > 1 or not turns:
         turns.append(turn | {"content": "\n".join(texts)})
     return turns
-
-
-def _joined(given: str | list[Json], path: str) -> str:
-    if isinstance(given, str):
-        return given
-    return "\n".join(typed_as_named(b, _TEXTS, f"{path}[{i}]").text for i, b in enumerate(given))

@@ -4,11 +4,11 @@ from collections.abc import AsyncIterator, Iterator
 
 from msgspec import Raw
 
+from outrider.markup.parsing import joined
 from outrider.protocol.markup import Call, Content, Part, Reasoning
 from outrider.protocol.outputs import Aborted, ReachedLength, StoppedByString
 from outrider.tokenizer.bodies import Json
 from outrider.tokenizer.generation import Choice
-from outrider.tokenizer.routes.conversing import joined
 
 
 class MessageWriter:

@@ -69,6 +69,7 @@ class OpenAIFields(SamplingFields, kw_only=True):
 class Dialect(Protocol):
     reply_object: str
     chunk_object: str
+    lifts_prompt_logprobs: bool  # A whole reply has them beside its choices too.
 
     def opening(self) -> list[Json]:
         """The chunks' own fields that each choice's stream starts with."""
@@ -104,7 +105,7 @@ async def reply(
         choices = await generation.finished()
     entries = await render(choices, lambda choice: writer.entry(choice, choice.whole()))
     whole = {**head, "choices": entries, "usage": _usage(choices, fields.n)}
-    if fields.prompt_logprobs is not None and dialect.reply_object == "chat.completion":
+    if fields.prompt_logprobs is not None and dialect.lifts_prompt_logprobs:
         whole["prompt_logprobs"] = (await render(choices[:1], writer.prompt_logprobs))[0]
     return json_reply(whole)
 

@@ -16,7 +16,7 @@ from outrider.tokenizer.jobs import Length, Logprobs, Prompt, RequestId, Samplin
 from outrider.tokenizer.observing.observer import VISIT
 from outrider.tokenizer.replies import event_stream, json_reply
 from outrider.tokenizer.routes import conversing, openai
-from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
+from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, Text
 from outrider.tokenizer.routes.responses_out import ResponseWriter
 from outrider.tokenizer.routes.responses_tools import FUNCTIONS, TOOLS, Tools, qualified
 from outrider.tokenizer.shapes import Format, read_shape
@@ -31,12 +31,8 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class _Text(Struct):
-    text: str
-
-
 _TEXTS = dict.fromkeys(
-    ("input_text", "output_text", "text", "reasoning_text", "summary_text"), _Text
+    ("input_text", "output_text", "text", "reasoning_text", "summary_text"), Text
 )
 _Texts = Annotated[list[Annotated[Json, shaped_like(_TEXTS)]], Meta(max_length=MAX_PARTS)]
 
@@ -182,7 +178,7 @@ def _add(messages: list[Json], given: Json, path: str, calls: conversing.Earlier
     match typed_as_named(given, _ITEMS, path, "message"):
         case _Message(named, content):
             role = conversing.role_of(named, ("user", "assistant", "system", "developer"), path)
-            text = _joined(content, f"{path}.content")
+            text = conversing.text_of(content, _TEXTS, f"{path}.content")
             if role == "assistant":
                 turn({"content"})["content"] = text
             elif role == "system" and len(messages) == 1 and messages[0]["role"] == role:
@@ -190,7 +186,9 @@ def _add(messages: list[Json], given: Json, path: str, calls: conversing.Earlier
             else:
                 messages.append({"role": role, "content": text})
         case _Thought(content, summary):
-            text = _joined(content, f"{path}.content") or _joined(summary, f"{path}.summary")
+            text = conversing.text_of(content, _TEXTS, f"{path}.content") or conversing.text_of(
+                summary, _TEXTS, f"{path}.summary"
+            )
             turn({"reasoning_content", "content", "tool_calls"})["reasoning_content"] = text
         case _Call(call_id, name, arguments, namespace):
             call = calls.read(call_id, qualified(namespace, name), arguments)
@@ -199,11 +197,5 @@ def _add(messages: list[Json], given: Json, path: str, calls: conversing.Earlier
             call = conversing.earlier_call(call_id, qualified(namespace, name), {"input": text})
             turn(set()).setdefault("tool_calls", []).append(call)
         case _CallOutput(call_id, output):
-            text = _joined(output, f"{path}.output")
+            text = conversing.text_of(output, _TEXTS, f"{path}.output")
             messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
-
-
-def _joined(given: str | list[Json], path: str) -> str:
-    if isinstance(given, str):
-        return given
-    return "\n".join(typed_as_named(p, _TEXTS, f"{path}[{i}]").text for i, p in enumerate(given))

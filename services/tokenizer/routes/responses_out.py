@@ -4,11 +4,11 @@ import itertools
 import time
 from collections.abc import AsyncIterator, Iterator
 
+from outrider.markup.parsing import joined
 from outrider.protocol.markup import Call, Content, Part, Reasoning
 from outrider.protocol.outputs import Aborted, ReachedLength
 from outrider.tokenizer.bodies import Json
 from outrider.tokenizer.generation import Choice
-from outrider.tokenizer.routes.conversing import joined
 from outrider.tokenizer.routes.responses_tools import Tools
 
 _STREAMED = {Content: "output_text", Reasoning: "reasoning_text"}

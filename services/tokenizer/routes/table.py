@@ -16,6 +16,7 @@ from outrider.tokenizer.routes import (
     experts,
     generate,
     health,
+    info,
     messages,
     metrics,
     profiles,
@@ -82,8 +83,8 @@ def _generating() -> list[Route]:
 def _informing() -> list[Route]:
     kind, stored = Kind.INFORMS, "Always 404: no response is stored"
     return [
-        Route("GET", "/v1/models", control.models, kind, "The served model, in a list"),
-        Route("GET", "/v1/models/{name:.+}", control.model, kind, "The served model"),
+        Route("GET", "/v1/models", info.models, kind, "The served model, in a list"),
+        Route("GET", "/v1/models/{name:.+}", info.model, kind, "The served model"),
         Route(
             "POST", "/v1/messages/count_tokens", messages.count_tokens, kind,
             "Count a conversation's tokens", (messages.ConversationFields,), (described.Counted,),
@@ -120,13 +121,13 @@ def _operating() -> list[Route]:
         return route(methods, paths, control.refused(reason), f"Always 400: {reason}")
 
     return [
-        route("GET", "/server_info /get_server_info", control.server_info, "Settings and state"),
-        route("GET", "/model_info /get_model_info", control.model_info, "Paths and architecture"),
+        route("GET", "/server_info /get_server_info", info.server_info, "Settings and state"),
+        route("GET", "/model_info /get_model_info", info.model_info, "Paths and architecture"),
         Route(
-            "GET", "/v1/loads", control.loads, Kind.OPERATES, "Each DP group's load",
+            "GET", "/v1/loads", info.loads, Kind.OPERATES, "Each DP group's load",
             query={"dp_rank": "integer"},
         ),
-        route("GET", "/get_load", control.old_loads, "Each DP group's load, as a list"),
+        route("GET", "/get_load", info.old_loads, "Each DP group's load, as a list"),
         Route(
             "GET POST", "/flush_cache /reset_prefix_cache", control.flush_cache, Kind.OPERATES,
             "Empty the prefix cache", query={"timeout": "number"},
