@@ -95,7 +95,7 @@ class Submit(Tagged, frozen=True):
 
     @staticmethod
     def plain(key: int, prompt: Int32, sampling: Sampling, rules: OutputRules) -> "Submit":
-        """Likewise for tools, on one DP group."""
+        """For tools that drive the scheduler's core themselves, with one DP group."""
         request = prompt, len(prompt), sampling, Steering.none(), rules, Delivered.nothing(), False
         return Submit(key, str(key), 0, 0, *request, (0,), "", "", 0, Local(), {})
 

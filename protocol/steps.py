@@ -94,7 +94,7 @@ class Plan(Tagged, frozen=True):
     header: Header
     release: Int32
     admit: tuple[Admit, ...]
-    pages: tuple[Pages, ...]  # One for each cache group, in the order of `Ready`.
+    pages: tuple[Pages, ...]  # One for each cache group, as `CacheGroups.in_order` has them.
     chunks: tuple[Chunk, ...]
     decodes: Int32  # Slots; each is `verify_k + 1` positions wide, and then drafts.
 

@@ -66,7 +66,8 @@ class Detokenizer:
                 stages = *output.timeline.stages(output.admitted, tokens.sent_us), own
                 deltas[output.opened.origin].append(self.outputs.pop(key).take(stages))
                 log.debug("Request finished", **request_ids(output.opened.rid, output.opened.trace))
-                if isinstance(output.state, StoppedByString | Failed):  # It sees other ends.
+                # The scheduler sees every other end for itself.
+                if isinstance(output.state, StoppedByString | Failed):
                     stops.append(Stop(key))
             elif output.unsent_tokens >= self._stream_interval:
                 deltas[output.opened.origin].append(output.take(()))

@@ -1,1 +1,1 @@
-"""The scheduler: queues, pages, the prefix cache and plans. Only `service` does I/O."""
+"""The scheduler: queues, pages, the prefix cache and plans. Its `core` does no I/O."""
