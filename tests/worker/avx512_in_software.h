@@ -20,6 +20,29 @@ inline __m256i _mm256_loadu_si256(const void* p) {
   __builtin_memcpy(&v, p, sizeof v);
   return v;
 }
+inline void _mm256_storeu_si256(void* p, __m256i v) { __builtin_memcpy(p, &v, sizeof v); }
+inline __m512i _mm512_castsi256_si512(__m256i a) {
+  __m512i v = -1 + __m512i{};
+  __builtin_memcpy(&v, &a, sizeof a);
+  return v;
+}
+inline __m512i _mm512_permutex2var_epi16(__m512i a, __m512i order, __m512i b) {
+  return (__m512i)__builtin_shuffle((Words)a, (Words)b, (Words)order);
+}
+inline __m256i _mm512_cvtneps_pbh(__m512 a) {
+  const __m512bh bits = (__m512bh)a, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const __m512bh flushed = (bits & 0x7f800000) == 0 ? bits >> 16 & 0x8000 : rounded;
+  return (__m256i)__builtin_convertvector(a != a ? bits >> 16 | 0x40 : flushed, HalfWords);
+}
+enum { _MM_FROUND_TO_NEG_INF = 1, _MM_FROUND_NO_EXC = 8 };
+inline __m512 _mm512_reduce_ps(__m512 a, int) {  // Only ever downwards, to a whole number.
+  for (int i = 0; i < 16; ++i) a[i] = std::isinf(a[i]) ? 0 : a[i] - std::floor(a[i]);
+  return a;
+}
+inline __m512 _mm512_scalef_ps(__m512 a, __m512 b) {
+  for (int i = 0; i < 16; ++i) a[i] *= std::exp2(std::floor(b[i]));
+  return a;
+}
 inline __m512i _mm512_set1_epi32(int32_t x) { return x + __m512i{}; }
 inline __m512i _mm512_add_epi32(__m512i a, __m512i b) { return a + b; }
 inline __m512i _mm512_slli_epi32(__m512i a, int count) { return (__m512i)((__m512bh)a << count); }

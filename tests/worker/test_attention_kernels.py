@@ -19,7 +19,7 @@ RAGGED = [{1: 131, 2: 1, 3: 16}, {3: 1, 1: 130, 2: 0}, {}, {2: 5, 1: 1, 3: 1}]
 
 def attend(
     kernels, steps, dtype, page_size=16, heads=(6, 2, 24), padding=0, edit=lambda qkv: None,
-    window=None, first=0,
+    window=None, first=0, rounded=False,
 ):  # fmt: skip
     """Each slot's outputs, in order of position. A window comes with all else that MiMo has."""
     q_heads, kv_heads, dim = heads
@@ -45,6 +45,8 @@ def attend(
         v[len(v) - padding :] = torch.nan
         rotary, gain = Rotary(table, interleaved=window == 1), 0.7 if window else 1.0
         q = kernels.rotate_and_store(q, k, v, norms, rotary, gain, cache, batch)
+        if rounded:
+            q = (q * 0.4 * cache.key_scale).bfloat16().float() / (0.4 * cache.key_scale)
         *rows, rest = kernels.attend(q, cache, batch, 0.4, sinks).split([*widths.values(), padding])
         assert not rest.any()
         for slot, row in zip(widths, rows, strict=True):
@@ -65,7 +67,29 @@ CASES = [
 ]
 
 
+def check_paired_attention(kernels, page_size, heads, window):
+    """Queries are rounded to bfloat16, and so are weights, which moves each term by 2^-8 at most."""
+
+    def run(kernels, **options):
+        dtype = torch.bfloat16
+        outputs = attend(kernels, RAGGED, dtype, page_size, heads, 2, window=window, **options)
+        return torch.cat(list(outputs.values()))
+
+    sizes = run(REFERENCE, rounded=True, edit=lambda qkv: qkv[:, :, -heads[1] :].abs_())
+    errors = run(kernels, rounded=True) - run(REFERENCE, rounded=True)
+    assert (errors.abs() <= 2e-5 + (2**-8 + 2e-4) * sizes).all()
+    assert abs((errors / sizes).mean()) < 1e-4
+
+    def level(qkv):  # Every key then weighs the same.
+        qkv[:, :, : heads[0]] = 0
+
+    if not window:  # Beside a sink, that weight is not 1.
+        assert_close(run(kernels, edit=level), run(REFERENCE, edit=level), atol=2e-5, rtol=1e-4)
+
+
 def check_attention(kernels, dtype, page_size, heads, window):
+    if kernels.variant == "avx512bf16" and dtype == torch.bfloat16:
+        return check_paired_attention(kernels, page_size, heads, window)
     ours, theirs = (
         attend(k, RAGGED, dtype, page_size, heads, 2, window=window) for k in (kernels, REFERENCE)
     )
@@ -92,6 +116,37 @@ def test_attention_does_not_depend_on_chunks_pages_or_neighbours(native, dtype, 
         assert torch.equal(
             attend(native, steps, dtype, page_size, padding=1, window=window)[1], whole
         )
+
+
+@pytest.mark.parametrize("page_size", [16, 5])
+@pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_rows_that_share_pages_get_what_each_would_alone(native, dtype, window, page_size):
+    rows, kv_heads, dim = 24, 2, 24
+    state, shape = paged_state(rows, CONTEXT, page_size), CacheShape(kv_heads, dim, dim, 0, window)
+    cache = native.allocate_cache((rows + 1) * (CONTEXT + page_size), shape, dtype)
+    rotary = Rotary(rotations(dim, 10000.0, Unscaled(), CONTEXT), interleaved=False)
+
+    def store(widths, seed):
+        batch = next_batch(native, state, widths)
+        q, k, v = (noise(len(batch.positions), kv_heads, dim, seed=seed + i) for i in range(3))
+        return native.rotate_and_store(q, k, v, None, rotary, 1.0, cache, batch), batch
+
+    for slot in range(1, rows + 1):  # Two families, whose members share up to two blocks of keys.
+        eldest, pages = 2 - slot % 2, (135, 270, 270, 100, 270)[slot % 5] // page_size
+        if slot != eldest:
+            state.page_table[0, slot, :pages] = state.page_table[0, eldest, :pages]
+            state.computed[slot] = pages * page_size
+        store({slot: 280 if slot == eldest else slot}, seed=3 * slot)
+    widths = {slot: 1 + slot % 3 for slot in range(1, rows + 1)}
+    q, batch = store(widths, seed=100)
+    together = native.attend(q, cache, batch, 0.4, None).split([*widths.values()])
+    for (slot, width), own, theirs in zip(
+        widths.items(), q.split([*widths.values()]), together, strict=True
+    ):
+        state.computed[slot] -= width
+        alone = native.attend(own, cache, next_batch(native, state, {slot: width}), 0.4, None)
+        assert torch.equal(alone, theirs)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])

@@ -2,8 +2,6 @@
 //
 // Softmax runs over blocks of keys at fixed positions, so prefill and decode do the same arithmetic.
 
-constexpr Int kKeyBlock = 128;
-constexpr Int kBlockPanels = kKeyBlock / kPanel;
 constexpr Int kTaskQueries = 12 * kTileRows;  // Query vectors that share one pass over the keys.
 
 struct Attend {
@@ -21,47 +19,6 @@ struct Attend {
   Int rows, tokens, heads;
 };
 
-// Where one KV head's keys and values lie, for a block of a row's positions.
-template <class W>
-struct KeyBlock {
-  const W* panels[kBlockPanels];
-  const W* values[kKeyBlock];
-
-  // Keys that do not fill a group of slots in order are first copied to a panel in `spare`.
-  void locate(const Attend& a, const int32_t* pages, Int head, Int start, Int count, W* spare) {
-    const Int width = a.cache.width();
-    Int slots[kKeyBlock];
-    for (Int i = 0, page = start / a.page_size, at = start % a.page_size; i < count; ++i) {
-      slots[i] = pages[page] * a.page_size + at;
-      const bool follows = i > 0 && at > 0 && slots[i] % kPanel != 0;
-      values[i] = follows ? values[i - 1] + width : a.cache.value_row<W>(slots[i], head);
-      if (++at == a.page_size) ++page, at = 0;
-    }
-    for (Int p = 0; p < kBlockPanels; ++p) {
-      const Int* group = slots + p * kPanel;
-      const Int keys = std::min<Int>(kPanel, count - p * kPanel);
-      if (keys <= 0) {  // A wide tile still reads it, and its scores are masked.
-        panels[p] = panels[0];
-        continue;
-      }
-      bool in_place = group[0] % kPanel == 0;
-      for (Int i = 1; i < keys; ++i) in_place &= group[i] == group[0] + i;
-      panels[p] = in_place ? a.cache.key_panel<W>(group[0], head)
-                           : copy(a.cache, head, group, keys, spare + p * panel_size<W>(a.cache.dim));
-    }
-  }
-
-  static const W* copy(const Cache& cache, Int head, const Int* slots, Int keys, W* panel) {
-    constexpr int kStep = kInterleave<W>;
-    for (Int i = 0; i < keys; ++i) {
-      const W* from = cache.key_panel<W>(slots[i], head) + slots[i] % kPanel * kStep;
-      for (Int d = 0; d < cache.dim; d += kStep)
-        std::memcpy(panel + d * kPanel + i * kStep, from + d * kPanel, kStep * sizeof(W));
-    }
-    return panel;
-  }
-};
-
 // The keys of a block that a query sees.
 struct Span {
   Int from, to;
@@ -73,7 +30,8 @@ struct Softmax {
   float peak;
 
   // Turns a block's scores into weights, and rescales what earlier blocks left in `sums`.
-  INLINE void add_block(float* scores, Span seen, float* sums, Int width) {
+  template <class V>
+  INLINE void add_block(float* scores, Span seen, typename V::Number* weights, float* sums, Int width) {
     if (seen.from >= seen.to) return;
     const Int begin = seen.from / kLanes * kLanes, end = round_up(seen.to, kLanes);
     for (Int i = begin; i < seen.from; ++i) scores[i] = -kInfinity;
@@ -88,124 +46,200 @@ struct Softmax {
       peak = raised;
     }
     Vec sum = total;
-    for (Int i = begin; i < end; i += kLanes) {
-      const Vec weights = exp(load(scores + i) - raised);
-      store(scores + i, weights);
-      sum += weights;
-    }
+    for (Int i = begin; i < end; i += kLanes) sum += V::weigh(load(scores + i) - raised, weights + i);
     total = sum;
   }
 };
 
-// sums[R, width] += weights[R, from .. to] times those keys' values, from column `column` on.
-template <int R, int P, class W>
-void add_values(const float* weights, const W* const* values, Int from, Int to, float* sums,
-                Int width, Int column = 0) {
-  for (; column + P * kPanel <= width; column += P * kPanel) {
-    Tile<R, P> tile;
-    tile.load_from(sums + column, width);
-    for (Int key = from; key < to; ++key) {
-      const W* row = values[key] + column;
-      tile.add(weights + key, kKeyBlock, [&](int c) { return load(row + c * kLanes); });
-    }
-    tile.store_to(sums + column, width);
-  }
-  if constexpr (P > 1) add_values<R, 1>(weights, values, from, to, sums, width, column);
-}
+// The tokens first .. first + count, all of one row.
+struct Tokens {
+  const int32_t* pages;
+  Int first, count, position;
 
-// One KV head's queries for the tokens first .. first + count of one row.
-template <class W>
-void attend_tokens(const Attend& a, Int row, Int head, Int first, Int count) {
-  const Int dim = a.cache.dim, width = a.cache.width(), group = a.heads / a.cache.heads;
-  const Int queries = count * group, position = a.positions[first];
-  const Int floats = queries * (round_up(dim, kPanel) + width) + kTileRows * kKeyBlock;
-  auto* softmax = static_cast<Softmax*>(scratch(queries * sizeof(Softmax) + floats * sizeof(float) +
-                                                kBlockPanels * panel_size<W>(dim) * sizeof(W)));
-  float* q = reinterpret_cast<float*>(softmax + queries);
-  float* sums = q + queries * round_up(dim, kPanel);
-  float* scores = sums + queries * width;
-  W* spare = reinterpret_cast<W*>(q + floats);
-  const auto head_of = [&](Int i) { return head * group + i % group; };
-  const auto place = [&](Int i) { return (first + i / group) * a.heads + head_of(i); };
+  Int end() const { return position + count; }
+};
 
-  std::fill_n(sums, queries * width, 0.0f);
-  for_row_tiles(queries, [&](Int top, Int height) {  // Each tile's queries lie as [dim][height].
-    for (Int r = 0; r < height; ++r) {
-      const float* from = a.q + place(top + r) * dim;
-      for (Int d = 0; d < dim; ++d) q[top * dim + d * height + r] = from[d] * float(a.scale);
-      softmax[top + r] = a.sinks ? Softmax{Vec{1}, a.sinks[head_of(top + r)]}
-                                 : Softmax{Vec{}, -kInfinity};
-    }
-  });
+// One KV head's queries for some tokens. If those are of several rows, they have their first
+// `shared` keys in common, which are read once.
+struct AttendTask {
+  const Tokens* parts;
+  Int part_count, shared, head;
 
-  KeyBlock<W> block;
-  const int32_t* pages = a.page_table + a.slots[row] * a.table_stride;
   // Pages that the window has left belong to others by now. They are read, but their scores masked.
-  const Int oldest = std::max<Int>(0, position + 1 - a.window) / kKeyBlock * kKeyBlock;
-  for (Int start = oldest; start < position + count; start += kKeyBlock) {
-    block.locate(a, pages, head, start, std::min(kKeyBlock, position + count - start), spare);
-    for_row_tiles(queries, [&](Int top, auto height) {
-      constexpr int R = decltype(height)::value, P = tile_panels(R);
-      Span seen[R];
-      for (int r = 0; r < R; ++r) {
-        const Int end = position + (top + r) / group + 1 - start;
-        const Int from = std::max(end - a.window, a.first_key - start);
-        seen[r] = {std::clamp<Int>(from, 0, kKeyBlock), std::clamp<Int>(end, 0, kKeyBlock)};
+  Int oldest(const Attend& a) const {
+    return std::max<Int>(0, parts[0].position + 1 - a.window) / kKeyBlock * kKeyBlock;
+  }
+
+  Stretch keys(const Attend& a, Int part, Int start) const {
+    return {parts[part].pages, a.page_size, head, start, std::min(parts[part].end() - start, kKeyBlock)};
+  }
+};
+
+// A task's queries, and their sums so far. It lives in the thread's scratch memory.
+template <class W>
+class Queries {
+  using V = Values<W>;
+  using Number = typename V::Number;
+
+ public:
+  Queries(const Attend& attend, const AttendTask& task)
+      : a(attend), dim_(a.cache.dim), width_(a.cache.width()) {
+    const Int group = a.heads / a.cache.heads;
+    for (Int p = 0; p < task.part_count; ++p) count_ += task.parts[p].count * group;
+    const Int floats = count_ * (round_up(dim_, kPanel) + width_) + 2 * kTileRows * kKeyBlock;
+    const Int spare = kBlockPanels * panel_size<W>(dim_) + V::kRoomRows * width_;
+    each_ = static_cast<Query*>(scratch(count_ * sizeof(Query) + floats * sizeof(float) + spare * sizeof(W)));
+    sums_ = reinterpret_cast<float*>(each_ + count_);
+    scores_ = sums_ + count_ * width_;
+    weights_ = reinterpret_cast<Number*>(scores_ + kTileRows * kKeyBlock);
+    q_ = reinterpret_cast<Number*>(scores_ + 2 * kTileRows * kKeyBlock);
+    spare_ = reinterpret_cast<W*>(sums_ + floats);
+
+    std::fill_n(sums_, count_ * width_, 0.0f);
+    for (Int p = 0, i = 0; p < task.part_count; ++p) {
+      const Tokens& part = task.parts[p];
+      for (Int t = 0; t < part.count; ++t) {
+        for (Int head = task.head * group; head < (task.head + 1) * group; ++head, ++i) {
+          const Softmax start = a.sinks ? Softmax{Vec{1}, a.sinks[head]} : Softmax{Vec{}, -kInfinity};
+          each_[i] = {start, (part.first + t) * a.heads + head, part.position + t + 1};
+          scale_to(q_ + i * dim_, a.q + each_[i].place * dim_, dim_, a.scale);
+        }
       }
-      for (Int p = seen[0].from / (P * kPanel) * P; p * kPanel < seen[R - 1].to; p += P) {
+    }
+  }
+
+  // Adds a block of keys to the queries first .. first + count, whose spans must not move backwards.
+  void see(const Stretch& keys, Int first, Int count, const Stretch& next) {
+    KeyBlock<W> block;
+    V values;
+    Lookahead ahead(a.cache, next, W{});
+    block.locate(a.cache, keys, spare_);
+    values.open(block.values, keys.count, width_, spare_ + kBlockPanels * panel_size<W>(dim_), ahead);
+    for_row_tiles(count, [&](Int top, auto height) {
+      add_tile<decltype(height)::value>(first + top, keys.start, block, values, ahead);
+    });
+    ahead.finish();
+  }
+
+  void write() const {
+    const Int value_dim = a.cache.value_dim;
+    for (Int i = 0; i < count_; ++i) {
+      const float share = float(a.gain) / sum_lanes(each_[i].softmax.total);
+      scale_to(a.out + each_[i].place * value_dim, sums_ + i * width_, value_dim, share);
+    }
+  }
+
+  Int count() const { return count_; }
+
+ private:
+  struct Query {
+    Softmax softmax;
+    Int place, end;  // Among the step's query vectors, and past the last key that it sees.
+  };
+
+  template <int R>
+  void add_tile(Int top, Int start, const KeyBlock<W>& block, const V& values, Lookahead& ahead) {
+    constexpr int P = tile_panels(R);
+    Span seen[R];
+    for (int r = 0; r < R; ++r) {
+      const Int end = each_[top + r].end - start, from = std::max(end - a.window, a.first_key - start);
+      seen[r] = {std::clamp<Int>(from, 0, kKeyBlock), std::clamp<Int>(end, 0, kKeyBlock)};
+    }
+    for (Int p = seen[0].from / (P * kPanel) * P; p * kPanel < seen[R - 1].to; p += P) {
+      ahead.beside<P>([&](const auto& fetch) {
         Tile<R, P> tile;
         tile.clear();
-        if (top == 0) {  // The first tile brings the block in from memory.
-          const W *keys[P], *values[P];
-          for (int i = 0; i < P; ++i) {
-            keys[i] = block.panels[(p + P + i) % kBlockPanels];
-            values[i] = block.panels[p + i] + kPanel * dim;
-          }
-          tile.multiply(q, 1, R, block.panels + p, dim, [&](Int at) {
-            UNROLL for (int i = 0; i < P; ++i) prefetch(keys[i] + at), prefetch(values[i] + at);
-          });
-        } else {
-          tile.multiply(q + top * dim, 1, R, block.panels + p, dim, [&](Int) {});
-        }
-        tile.store_to(scores + p * kPanel, kKeyBlock);
-      }
-      float* out = sums + top * width;
-      for (int r = 0; r < R; ++r)
-        softmax[top + r].add_block(scores + r * kKeyBlock, seen[r], out + r * width, width);
-      // No query touches a value that it does not see: a zero weight would not hide a NaN.
-      const Span all{seen[R - 1].from, std::max(seen[R - 1].from, seen[0].to)};
-      const auto alone = [&](int r, Int from, Int to) {
-        if (from >= to) return;
-        const float* weights = scores + r * kKeyBlock;
-        add_values<1, tile_panels(1)>(weights, block.values, from, to, out + r * width, width);
-      };
-      for (int r = 0; r < R; ++r) alone(r, seen[r].from, std::min(all.from, seen[r].to));
-      add_values<R, P>(scores, block.values, all.from, all.to, out, width);
-      for (int r = 0; r < R; ++r) alone(r, all.to, seen[r].to);
-    });
+        tile.multiply(q_ + top * dim_, dim_, 1, block.panels + p, dim_, fetch);
+        tile.store_to(scores_ + p * kPanel, kKeyBlock);
+      });
+    }
+    float* sums = sums_ + top * width_;
+    for (int r = 0; r < R; ++r) {
+      each_[top + r].softmax.template add_block<V>(scores_ + r * kKeyBlock, seen[r], weights_ + r * kKeyBlock,
+                                                   sums + r * width_, width_);
+    }
+    const Int common = round_up(seen[R - 1].from, V::kGrain);
+    const Span all{common, std::max(common, seen[0].to / V::kGrain * V::kGrain)};
+    const auto alone = [&](int r, Int from, Int to) {
+      if (from >= to) return;
+      const Number* weights = weights_ + r * kKeyBlock;
+      add_values<1, tile_panels(1)>(values, weights, from, to, sums + r * width_, width_, ahead);
+    };
+    for (int r = 0; r < R; ++r) alone(r, seen[r].from, std::min(all.from, seen[r].to));
+    add_values<R, P>(values, weights_, all.from, all.to, sums, width_, ahead);
+    for (int r = 0; r < R; ++r) alone(r, all.to, seen[r].to);
   }
 
-  for (Int i = 0; i < queries; ++i) {
-    const float share = float(a.gain) / sum_lanes(softmax[i].total);
-    float* to = a.out + place(i) * a.cache.value_dim;
-    for (Int d = 0; d < a.cache.value_dim; ++d) to[d] = sums[i * width + d] * share;
+  const Attend& a;
+  const Int dim_, width_;
+  Int count_ = 0;
+  Query* each_;
+  float *sums_, *scores_;
+  Number *weights_, *q_;
+  W* spare_;
+};
+
+// `later` is the block that this thread is likely to need once the task is done.
+template <class W>
+void attend_task(const Attend& a, const AttendTask& task, const Stretch& later) {
+  Queries<W> queries(a, task);
+  for (Int start = 0; start < task.shared; start += kKeyBlock)
+    queries.see(task.keys(a, 0, start), 0, queries.count(), task.keys(a, 0, start + kKeyBlock));
+  const Int own = std::max(task.shared, task.oldest(a));
+  for (Int p = 0, first = 0; p < task.part_count; ++p) {
+    const Int count = task.parts[p].count * (a.heads / a.cache.heads), end = task.parts[p].end();
+    const Stretch after = p + 1 < task.part_count ? task.keys(a, p + 1, own) : later;
+    for (Int start = own; start < end; start += kKeyBlock) {
+      const Stretch next = start + kKeyBlock < end ? task.keys(a, p, start + kKeyBlock) : after;
+      queries.see(task.keys(a, p, start), first, count, next);
+    }
+    first += count;
   }
+  queries.write();
+}
+
+// How many keys, in whole blocks, two rows hold in the same pages and see whole.
+inline Int shared_keys(const Attend& a, const Tokens& one, const Tokens& other) {
+  if (std::max(one.end(), other.end()) > a.window) return 0;
+  const Int most = std::min(one.position, other.position) / a.page_size;
+  const Int pages = std::mismatch(one.pages, one.pages + most, other.pages).first - one.pages;
+  return pages * a.page_size / kKeyBlock * kKeyBlock;
 }
 
 inline void attend(Pool& pool, const Attend& a) {
-  struct Task { Int row, head, first, count; };
-  std::vector<Task> tasks;
   const Int per_task = std::max<Int>(1, kTaskQueries * a.cache.heads / a.heads);
-  for (Int head = 0; head < a.cache.heads; ++head) {
-    for (Int row = 0; row < a.rows; ++row) {
-      for (Int first = a.offsets[row], end = a.offsets[row + 1]; first < end; first += per_task)
-        tasks.push_back({row, head, first, std::min(per_task, end - first)});
-    }
+  std::vector<Tokens> parts;
+  for (Int row = 0; row < a.rows; ++row) {
+    const int32_t* pages = a.page_table + a.slots[row] * a.table_stride;
+    for (Int first = a.offsets[row], end = a.offsets[row + 1]; first < end; first += per_task)
+      parts.push_back({pages, first, std::min(per_task, end - first), a.positions[first]});
   }
+  // Rows with a common prefix become neighbours, and join one task while every thread has some left.
+  std::sort(parts.begin(), parts.end(), [](const Tokens& one, const Tokens& other) {
+    return std::pair(one.pages[0], one.first) < std::pair(other.pages[0], other.first);
+  });
+  const Int count = parts.size(), most_parts = count * a.cache.heads / (3 * pool.threads());
+  std::vector<AttendTask> tasks;
+  for (Int p = 0; p < count; p += tasks.back().part_count) {
+    AttendTask task{&parts[p], 1, 0, 0};
+    for (Int tokens = parts[p].count; p + task.part_count < count && task.part_count < most_parts;) {
+      const Tokens& next = parts[p + task.part_count];
+      const Int shared = (tokens += next.count) <= per_task ? shared_keys(a, parts[p], next) : 0;
+      if (shared == 0 || shared < task.shared) break;
+      task.shared = task.part_count++ == 1 ? shared : task.shared;
+    }
+    tasks.push_back(task);
+  }
+  const Int per_head = tasks.size(), all = per_head * a.cache.heads;
+  const auto numbered = [&](Int i) {
+    AttendTask task = tasks[i % per_head];
+    task.head = i / per_head;
+    return task;
+  };
   with_type(a.cache.type, [&](auto w) {
-    pool.parallel(tasks.size(), [&](Int i) {
-      const Task& task = tasks[i];
-      attend_tokens<decltype(w)>(a, task.row, task.head, task.first, task.count);
+    pool.parallel(all, [&](Int i) {
+      const AttendTask next = numbered(i + 1);
+      attend_task<decltype(w)>(a, numbered(i), i + 1 < all ? next.keys(a, 0, next.oldest(a)) : Stretch{});
     });
   });
   const Int per_token = a.heads * a.cache.value_dim;

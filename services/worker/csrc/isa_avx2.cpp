@@ -12,6 +12,7 @@ constexpr bool kPairProducts = false;
 constexpr int kTileRows = 6;
 constexpr int tile_panels(int rows) { return rows == 1 ? 4 : rows <= 3 ? 2 : 1; }
 constexpr int streamed_panels(int rows) { return tile_panels(rows); }
+constexpr Int kStreamAhead = 4096;
 
 // A full tile takes all 16 registers. With the intrinsic, GCC moves sums between them, and spills.
 INLINE Vec fma(Vec a, Vec b, Vec c) {

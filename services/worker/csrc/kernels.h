@@ -6,7 +6,9 @@
 //   kTileRows           the most rows in a register tile
 //   tile_panels(rows)   its width in panels, when arithmetic is the limit: 1, 2 or 4
 //   streamed_panels     the same for a matmul of one tile, when memory is the limit
-//   kPairProducts       whether add_pair_products exists
+//   kStreamAhead        the bytes that such a tile keeps on their way from memory
+//   kPairProducts       whether it multiplies bfloat16 in pairs. If so, it also has add_pair_products,
+//                       load_interleaved, rough_exp, and a store that rounds to Bf16.
 //
 // The rule behind the same-answer promise: each output element is one chain of operations in one
 // order, whatever the row count, tile, task or thread.
@@ -21,6 +23,10 @@
 #include "matmul.h"
 
 #include "caches.h"
+
+#include "key_blocks.h"
+
+#include "value_sums.h"
 
 #include "attention.h"
 #include "experts.h"

@@ -44,7 +44,7 @@ inline void multiply_rows(const float* rows, Int count, const RowCache& cache, c
   for_row_tiles(count, [&](Int top, auto height) {
     Tile<decltype(height)::value, 1> tile;
     tile.clear();
-    tile.multiply(rows + top * cache.width(), cache.width(), 1, &queries, cache.dim, [](Int) {});
+    tile.multiply(rows + top * cache.width(), cache.width(), 1, &queries, cache.dim, [] {});
     tile.store_to(products + top * kPanel, kPanel);
   });
 }
@@ -99,7 +99,7 @@ inline void attend_heads(const AttendLatent& a, Int token, Int head) {
       UNROLL for (auto& row : tile.sums)
         UNROLL for (int c = 0; c < kPanelVectors; ++c) row[c] *= load(decay + c * kLanes);
       const float* weights = scores;
-      tile.multiply(rows + top, 1, width, &weights, count, [](Int) {});
+      tile.multiply(rows + top, 1, width, &weights, count, [] {});
       tile.store_to(sums + top * kPanel, kPanel);
     });
   }

@@ -82,7 +82,7 @@ struct Fetcher {
   INLINE Fetcher(const Matrix& m, const Strip& s, Int first, Int step_bytes) {
     for (int p = 0; p < P; ++p) panels[p] = m.panel<W>(s.panel + p);
     const Int bytes = m.size<W>() * sizeof(W);
-    ahead = s.lone ? 2048 / P : P * bytes + bytes * first / s.rows;
+    ahead = s.lone ? kStreamAhead / P : P * bytes + bytes * first / s.rows;
     pace = ceil_div(step_bytes * R, s.rows);
   }
 
@@ -100,7 +100,7 @@ void multiply_directly(const Matrix& m, const Strip& s, const X* x, Int stride, 
     Fetcher<R, P, W> fetcher(m, s, first, kInterleave<W> * kPanel * sizeof(W));
     Tile<R, P> tile;
     tile.load_from(s.bias, 0);
-    tile.multiply(x + first * stride, stride, 1, fetcher.panels, depth, [&](Int) { fetcher.step(); });
+    tile.multiply(x + first * stride, stride, 1, fetcher.panels, depth, [&] { fetcher.step(); });
     tile.store_to(s.out + first * s.out_stride, s.out_stride);
   });
 }
@@ -127,7 +127,7 @@ inline void multiply_widened(const Matrix& m, const Strip& s, const float* x, In
       Tile<decltype(height)::value, decltype(width)::value> tile;
       float* out = s.out + first * s.out_stride;
       tile.load_from(k ? out : s.bias, k ? s.out_stride : 0);
-      tile.multiply(x + first * stride + k, stride, 1, parts, count, [](Int) {});
+      tile.multiply(x + first * stride + k, stride, 1, parts, count, [] {});
       tile.store_to(out, s.out_stride);
     });
   }
@@ -209,10 +209,9 @@ void linear_as(Pool& pool, const Linear& a) {
   } else if constexpr (kPairProducts && std::is_same_v<W, Bf16>) {
     W* rounded = static_cast<W*>(scratch(vectors * depth * sizeof(W)));
     for_rows(pool, vectors, depth, [&](Int v) {
-      const float* from = a.input(v);
       W* to = rounded + v * depth;
       to[depth - 1] = W{};
-      for (Int k = 0; k < m.depth; ++k) narrow(from[k], to[k]);
+      scale_to(to, a.input(v), m.depth, 1);
     });
     for_strips(pool, a, 2 * depth, streamed_panels, [&](const Strip& s) {
       multiply_directly<W>(m, s, rounded + s.vector * depth, depth, depth);

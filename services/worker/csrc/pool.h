@@ -38,6 +38,8 @@ class Pool {
   explicit Pool(Int threads);
   ~Pool();
 
+  Int threads() const { return runs_.size(); }
+
   // Calls body(0) ... body(tasks - 1). Only one thread at a time may call this.
   template <class Body>
   void parallel(Int tasks, const Body& body) {

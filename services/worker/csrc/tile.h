@@ -71,8 +71,18 @@ struct Tile {
              [&](Vec a, Vec b, Vec sum) { return fma(a, b, sum); });
   }
 
+  // The same for x's next two values, and weights in pairs. Only where kPairProducts.
+  template <class X, class Weights>
+  INLINE void add_pairs(const X* x, Int stride, const Weights& weights) {
+    Vec w[kVectors];
+    UNROLL for (int c = 0; c < kVectors; ++c) w[c] = weights(c);
+    UNROLL for (int r = 0; r < R; ++r)
+      UNROLL for (int c = 0; c < kVectors; ++c)
+        sums[r][c] = add_pair_products(sums[r][c], x + r * stride, w[c]);
+  }
+
   // sums += x times the panels, where x's element (r, k) lies at r * stride + k * step.
-  // fetch(i) is called as element i of each panel is read, to prefetch what comes later.
+  // fetch() is called at each step, to prefetch what comes later.
   template <class X, class W, class Fetch>
   INLINE void multiply(const X* x, Int stride, Int step, const W* const* from, Int depth,
                        const Fetch& fetch) {
@@ -84,13 +94,9 @@ struct Tile {
     };
     const Int end = depth / kStep * kStep * kPanel;
     for (Int i = 0; i < end; i += kStep * kPanel, x += kStep * step) {
-      fetch(i);
+      fetch();
       if constexpr (std::is_same_v<X, Bf16>) {
-        Vec w[kVectors];
-        UNROLL for (int c = 0; c < kVectors; ++c) w[c] = (Vec)load_bits(at(i, c));
-        UNROLL for (int r = 0; r < R; ++r)
-          UNROLL for (int c = 0; c < kVectors; ++c)
-            sums[r][c] = add_pair_products(sums[r][c], x + r * stride, w[c]);
+        add_pairs(x, stride, [&](int c) { return (Vec)load_bits(at(i, c)); });
       } else if constexpr (kStep == 2) {
         add(x, stride, [&](int c) { return first_of(load_bits(at(i, c))); });
         asm("" ::: "memory");  // Load them again, rather than hold them and run out of registers.

@@ -52,6 +52,14 @@ INLINE void store(float* p, Vec v, Int left) {
   std::copy_n(lanes, left, p);
 }
 
+// to = from * scale, as floats or, where kPairProducts, as Bf16.
+template <class Number>
+INLINE void scale_to(Number* to, const float* from, Int count, float scale) {
+  Int i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i) * scale);
+  for (; i < count; ++i) narrow(from[i] * scale, to[i]);
+}
+
 INLINE void prefetch(const void* p, Int bytes_ahead = 0) {
   __builtin_prefetch((const void*)(uintptr_t(p) + bytes_ahead), 0, 2);
 }
