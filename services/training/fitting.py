@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 import structlog
@@ -50,16 +51,17 @@ def fit(
         head.start_from(samples, tables.tensors["head"])
     began -= spent
     batches = _batches(samples, BATCH_TOKENS[device.type], Random(steps))
+    narrowed = partial(torch.autocast, device.type, torch.bfloat16, _multiplies_bfloat16(device))
     while spent < seconds or not steps:
         until, losses = min(seconds, spent + SAVE_INTERVAL_S), list[float]()
         while spent < until or not losses:
-            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            with narrowed():
                 loss = _loss(head, next(batches))
             loss.backward()  # type: ignore[no-untyped-call]
             steps += 1
-            optimiser.step(
-                min(1, steps / WARM_UP_STEPS) * max(0, min(1, 1.5 * (1 - spent / seconds)))
-            )
+            gain = min(1, steps / WARM_UP_STEPS) * max(0, min(1, 1.5 * (1 - spent / seconds)))
+            with narrowed():
+                optimiser.step(gain)
             losses.append(loss.item())
             spent = time.monotonic() - began
         workspace.save("checkpoint", both.state_dict(), steps=steps, seconds=spent)
@@ -90,6 +92,11 @@ def measure(head: Head, samples: Sequence[Sample], depths: int = DEPTHS) -> Acce
             at, steps = at + runs[at] + 1, steps + 1
         rows += len(runs)
     return Acceptance([count / rows for count in reached], rows / steps, len(samples), rows)
+
+
+def _multiplies_bfloat16(device: torch.device) -> bool:
+    """A CPU with instructions for it is over twice as fast as in float32, and others far slower."""
+    return device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
 
 
 def _loss(head: Head, samples: Sequence[Sample]) -> Tensor:

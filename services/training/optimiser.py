@@ -1,7 +1,7 @@
 """Muon for the matrices and Adam for the norms, with all their state in named tensors.
 
-An hour on a CPU allows about a thousand steps, in which Muon gets much further than Adam. torch's
-own Muon works in bfloat16, which most CPUs multiply very slowly.
+An hour on a CPU allows a few thousand steps at most, in which Muon gets much further than Adam.
+torch's own Muon works in bfloat16, which most CPUs multiply very slowly.
 """
 
 import torch
