@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from outrider.protocol.base import Int32, int32, runs
-from outrider.protocol.steps import Plan
+from outrider.protocol.steps import Chunk, Plan
 from outrider.worker.kernels.interface import Peers
 
 
@@ -85,22 +86,34 @@ class Layout:
 
 def lay_out(plan: Plan, local_group: int) -> Layout:
     """Chunks, then decode rows, then padding rows of length zero in slot 0."""
-    header, chunks = plan.header, plan.chunks
-    rows, width = header.padded_rows, header.verify_k + 1
-    real = len(chunks) + len(plan.decodes)
+    header = plan.header
+    tokens = header.passes[0].group_tokens[local_group]
+    return _lay_out(
+        plan.chunks, plan.decodes.tobytes(), header.padded_rows, header.verify_k + 1, tokens
+    )
+
+
+# Most steps have the rows of the one before. On a CPU the weights have swept numpy out of the
+# caches by then, so these few calls would take 2% of a small model's step.
+@lru_cache(maxsize=8)
+def _lay_out(
+    chunks: tuple[Chunk, ...], decode_bytes: bytes, rows: int, width: int, tokens: int
+) -> Layout:
+    decodes = np.frombuffer(decode_bytes, np.int32)
+    real = len(chunks) + len(decodes)
     slots, widths, counts = np.zeros((3, rows), np.int32)
     for row, chunk in enumerate(chunks):
         slots[row], widths[row], counts[row] = chunk.slot, chunk.width, chunk.samples
-    slots[len(chunks) : real] = plan.decodes
+    slots[len(chunks) : real] = decodes
     widths[len(chunks) : real] = counts[len(chunks) : real] = width
     offsets, (owners, places) = _offsets(widths), runs(counts)
     leads = places + 1 - counts[owners]
     samples = np.zeros((3, len(owners) + (rows - real) * width), np.int32)
     samples[:, : len(owners)] = slots[owners], offsets[owners + 1] - 1 + leads, leads
-    tokens = header.passes[0].group_tokens[local_group]
     shape = Shape(rows, tokens, samples.shape[1], int(widths.max(initial=width)))
     assert offsets[-1] <= tokens, "the header counts fewer tokens than the rows hold"
     packed = np.concatenate([slots, offsets, _offsets(counts), *samples])
+    packed.flags.writeable = slots.flags.writeable = counts.flags.writeable = False
     return Layout(shape, packed, slots[:real], counts[:real])
 
 
@@ -108,12 +121,18 @@ def lay_out_drafts(plan: Plan, widths: Sequence[int]) -> tuple[DraftShape, Int32
     """Decode rows, then padding rows. A row that is still fresh from its prefill does not draft."""
     header = plan.header
     shape = DraftShape(header.padded_rows - len(plan.chunks), tuple(widths[: header.draft_k]))
-    slots = np.zeros(shape.rows, np.int32)
-    slots[: len(plan.decodes)] = plan.decodes
+    return shape, _pack_drafts(shape, plan.decodes.tobytes())
+
+
+@lru_cache(maxsize=8)
+def _pack_drafts(shape: DraftShape, decode_bytes: bytes) -> Int32:
+    slots = np.frombuffer(decode_bytes.ljust(4 * shape.rows, b"\0"), np.int32)
     steps, parts = _offsets(np.minimum(slots, 1)), [slots]
     for lead, width in enumerate(shape.widths, 1):
         parts += steps * width, np.full(shape.rows, lead, np.int32)
-    return shape, np.concatenate(parts)
+    packed: Int32 = np.concatenate(parts)
+    packed.flags.writeable = False
+    return packed
 
 
 def _offsets(counts: Int32) -> Int32:

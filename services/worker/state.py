@@ -50,6 +50,7 @@ class Slots:
     def __init__(self, state: RowState, transfers: Transfers) -> None:
         self.state = state
         self._transfers = transfers
+        self._page_tables = state.page_table.unbind()
         self.admissions = np.zeros(len(state.computed), np.int64)
         self.top_counts = np.zeros(len(state.computed), np.int32)
         self.scored_ids: dict[int, Int32] = {}  # Of the slots that have any.
@@ -60,7 +61,7 @@ class Slots:
             self.scored_ids.pop(slot, None)
         if plan.admit:
             self._admit(plan.admit)
-        for table, new in zip(self.state.page_table, plan.pages, strict=True):
+        for table, new in zip(self._page_tables, plan.pages, strict=True):
             if len(new.slots):
                 slots, indices, pages = self._transfers.upload(
                     np.stack([new.slots, new.indices, new.pages])

@@ -68,7 +68,7 @@ CASES = [
 
 
 def check_paired_attention(kernels, page_size, heads, window):
-    """Queries are rounded to bfloat16, and so are weights, which moves each term by 2^-8 at most."""
+    """Queries are rounded to bfloat16, and so are weights, which moves a term by 2^-8 at most."""
 
     def run(kernels, **options):
         dtype = torch.bfloat16
