@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from outrider.protocol.models import ModelSpec
 
+LONGEST_MATCH = 12  # Unless a flag says otherwise, a longer repeat counts as this long.
+
 
 class NoDrafter(Struct, frozen=True, tag="NONE"):
     pass
@@ -36,10 +38,11 @@ class EagleSpec(HeadSpec, frozen=True, tag="EAGLE"):
     pass
 
 
-class Eagle3Spec(HeadSpec, frozen=True, tag="EAGLE3"):
+class Eagle3Spec(HeadSpec, frozen=True, tag="EAGLE3", omit_defaults=True):
     draft_vocab_size: int
     taps: tuple[int, ...]  # It reads the target's residual stream after this many layers.
     norm_before_residual: bool
+    repeats: NgramSpec | None = None  # Matches that are trusted over the head, if any are.
 
 
 DrafterSpec = NoDrafter | NgramSpec | MtpSpec | EagleSpec | Eagle3Spec

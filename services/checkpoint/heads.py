@@ -1,7 +1,7 @@
 """The `config.json` of an EAGLE or EAGLE-3 head, and whether it fits its target."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -14,10 +14,11 @@ from outrider.checkpoint.shards import tensor_names
 from outrider.checkpoint.spec import read_spec
 from outrider.errors import UserError
 from outrider.protocol.base import Positive
-from outrider.protocol.drafters import Eagle3Spec, EagleSpec
+from outrider.protocol.drafters import LONGEST_MATCH, Eagle3Spec, EagleSpec, NgramSpec
 from outrider.protocol.models import ModelSpec
 
 FORMAT_KEY, FORMAT_VERSION = "outrider_head_version", 1  # In the heads that Outrider trains.
+REPEATS_KEY = "outrider_shortest_repeat"
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 _OTHER_MATHS = "norm_before_fc", "fc_norm", "norm_output", "layernorms", "parallel_drafting"
 
@@ -28,6 +29,7 @@ class _Extras(msgspec.Struct):
     norm_before_residual: bool = False
     use_aux_hidden_state: bool = True
     eagle_aux_hidden_state_layer_ids: tuple[int, ...] = ()
+    outrider_shortest_repeat: Annotated[int, msgspec.Meta(ge=0, le=LONGEST_MATCH)] = 0
 
 
 def read_head(path: str, revision: str, target: ModelSpec, int8: bool) -> EagleSpec | Eagle3Spec:
@@ -75,7 +77,9 @@ def read_head(path: str, revision: str, target: ModelSpec, int8: bool) -> EagleS
     if extras.draft_vocab_size > model.vocab_size:
         raise UserError(f"{source}: draft_vocab_size is more than vocab_size")
     taps = _taps(extras, TAPS_KEY in config, len(target.layers), path)
-    details = extras.draft_vocab_size, taps, extras.norm_before_residual
+    shortest = extras.outrider_shortest_repeat
+    repeats = NgramSpec(shortest, LONGEST_MATCH) if shortest else None
+    details = extras.draft_vocab_size, taps, extras.norm_before_residual, repeats
     return Eagle3Spec(path, str(folder), model, int8, *details)
 
 

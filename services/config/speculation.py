@@ -10,6 +10,7 @@ from outrider.config.arguments import Arguments, with_object
 from outrider.config.flags import Flag
 from outrider.errors import UserError
 from outrider.protocol.drafters import (
+    LONGEST_MATCH,
     DrafterSpec,
     HeadSpec,
     MtpSpec,
@@ -20,7 +21,6 @@ from outrider.protocol.drafters import (
 from outrider.protocol.models import LayerSpec, ModelSpec
 
 USUAL_STEPS, USUAL_NGRAM_STEPS = 3, 7
-USUAL_MATCHES = 1, 12
 
 _VLLM_KEYS: Mapping[str, Flag[Any]] = {
     "method": flags.SPECULATIVE_ALGORITHM,
@@ -141,8 +141,8 @@ def _steps(args: Arguments, usual: int) -> int:
 def _ngram(args: Arguments) -> NgramSpec:
     unused = flags.DRAFT_PATH, flags.DRAFT_REVISION, flags.DRAFT_QUANTIZATION, flags.MULTI_LAYER
     _refuse(args, unused, "contradicts NGRAM, which has no weights")
-    shortest = args.get(flags.NGRAM_SHORTEST, USUAL_MATCHES[0])
-    longest = args.get(flags.NGRAM_LONGEST, max(shortest, USUAL_MATCHES[1]))
+    shortest = args.get(flags.NGRAM_SHORTEST, 1)
+    longest = args.get(flags.NGRAM_LONGEST, max(shortest, LONGEST_MATCH))
     if shortest > longest:
         raise UserError(f"{flags.NGRAM_SHORTEST.name} {shortest} is above the largest, {longest}")
     return NgramSpec(shortest, longest)

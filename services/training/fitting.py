@@ -1,8 +1,7 @@
-"""The second part of a run: fitting the head to the answers, and measuring it on held-out ones."""
+"""The second part of a run: fitting the head to the answers."""
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from random import Random
 
@@ -11,26 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from outrider.training.acceptance import DEPTHS, measure
 from outrider.training.gathering import TEMPERATURE, Corpus
 from outrider.training.head import Design, Head
 from outrider.training.optimiser import Optimiser
 from outrider.training.workspace import Sample, Workspace
 
-DEPTHS = 3
 BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
 WARM_UP_STEPS = 10
 STAND_IN = 8  # Of the tokens that a batch never finds likely, one stands for this many.
 SAVE_INTERVAL_S = 60
 
 log = structlog.get_logger()
-
-
-@dataclass(frozen=True, slots=True)
-class Acceptance:
-    by_position: list[float]  # How often the drafts up to each position are all right.
-    tokens_per_step: float
-    answers: int
-    tokens: int
 
 
 def fit(
@@ -73,25 +64,6 @@ def fit(
             held_out_accuracy=round(measure(head, corpus.part(True)[:8], 1).by_position[0], 3),
         )
     return head
-
-
-@torch.no_grad()
-def measure(head: Head, samples: Sequence[Sample], depths: int = DEPTHS) -> Acceptance:
-    """What a server that always drafts so many tokens would accept of these greedy answers."""
-    reached, rows, steps = [0] * depths, 0, 0
-    for sample in samples:
-        answer = sample.tokens[sample.prompt_length :].to(head.outputs.device)
-        right = answer.new_zeros(len(answer) - 1)  # Drafts that are right, from each token.
-        for depth, guesses in enumerate(head.guess([sample], depths, thinned=False)):
-            drafts = head.vocabulary[F.linear(guesses.final, head.outputs).argmax(1)]
-            run = right[: len(drafts)]
-            run += (run == depth) & (drafts == answer[guesses.targets])
-            reached[depth] += int((right > depth).sum())
-        at, runs = 0, right.tolist()
-        while at < len(runs):
-            at, steps = at + runs[at] + 1, steps + 1
-        rows += len(runs)
-    return Acceptance([count / rows for count in reached], rows / steps, len(samples), rows)
 
 
 def _multiplies_bfloat16(device: torch.device) -> bool:

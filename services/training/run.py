@@ -9,11 +9,13 @@ from pathlib import Path
 import msgspec
 import torch
 
+from outrider.checkpoint.heads import REPEATS_KEY
 from outrider.checkpoint.shards import sampled_digest
 from outrider.errors import UserError
 from outrider.protocol.settings import Settings
+from outrider.training.acceptance import REPEAT_LENGTHS, Acceptance, measure
 from outrider.training.answering import Answerer
-from outrider.training.fitting import Acceptance, fit, measure
+from outrider.training.fitting import fit
 from outrider.training.gathering import gather
 from outrider.training.head import Design
 from outrider.training.workspace import Workspace, save_tensors, writing
@@ -52,10 +54,10 @@ def train(settings: Settings, prompts: list[list[int]], output: Path, budget: Bu
     seconds = max(1, (1 - ENDING_SHARE) * budget.seconds - corpus.seconds)
     with torch.enable_grad():
         head = fit(workspace, corpus, design, KernelChoice.of(settings, 0).device, seconds)
-    acceptance = measure(head, corpus.part(held_out=True))
+    acceptance = measure(head, corpus.part(held_out=True), repeats=REPEAT_LENGTHS)
     save_tensors(output / "model.safetensors", head.published(), {"format": "pt"})
     for name, content in (
-        ("config", design.config(settings.model)),
+        ("config", design.config(settings.model) | {REPEATS_KEY: acceptance.shortest_repeat}),
         ("report", asdict(acceptance)),
     ):
         with writing(path := output / f"{name}.json"):

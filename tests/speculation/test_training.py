@@ -3,14 +3,19 @@
 import json
 import signal
 import subprocess
+from dataclasses import replace
 from functools import partial
+from random import Random
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from outrider.errors import UserError
+from outrider.protocol.base import int32
+from outrider.protocol.drafters import LONGEST_MATCH
 from outrider.training import fitting, prompts
+from outrider.training.acceptance import REPEAT_LENGTHS, _repeats, measure
 from outrider.training.answering import Answerer
 from outrider.training.command import train_draft
 from outrider.training.gathering import gather
@@ -25,6 +30,7 @@ from tests.support.engine import Engine, settings_for
 from tests.support.families import save_checkpoint
 from tests.support.messages import submit
 from tests.support.server import OUTRIDER, run_outrider, wait_until
+from tests.worker.cases import REFERENCE, ints, state_with
 
 FIXED = "--disable-cuda-graph", "--disable-overlap-schedule", "--disable-radix-cache"
 
@@ -54,7 +60,7 @@ def trained(targets):
     torch.manual_seed(0)
     head = Head(design, (tables := answerer.tables())["embedding"])
     head.start_from(rest, tables["head"])
-    before, optimiser = fitting.measure(head, held_out), Optimiser(head)
+    before, optimiser = measure(head, held_out), Optimiser(head)
     for step in range(60):
         fitting._loss(head, rest[step % 12 :: 12]).backward()
         optimiser.step(1 - step / 60)
@@ -83,7 +89,7 @@ def test_the_head_in_training_is_the_published_one(trained):
 
 def test_it_learns_and_the_server_accepts_what_the_report_says(trained, tmp_path):
     target, head, held_out, before, config = trained
-    report = fitting.measure(head, held_out)
+    report = measure(head, held_out)
     assert before.by_position[0] < 0.05 and report.by_position[0] > 0.25
     folder = save_head(tmp_path, config, {n: t.detach() for n, t in head.published().items()})
     engine = Engine(target.folder, "--speculative-draft-model-path", folder, PINNED)
@@ -91,6 +97,51 @@ def test_it_learns_and_the_server_accepts_what_the_report_says(trained, tmp_path
     assert [a.tokens for a in answers] == [sample.tokens[2:].tolist() for sample in held_out]
     steps = [1 + accepted for answer in answers for _, accepted in answer.steps[2:]]
     assert sum(steps) / len(steps) == pytest.approx(report.tokens_per_step, rel=0.08)
+
+
+def test_the_report_counts_repeats_as_the_kernels_find_them():
+    tokens = int32(Random(0).choices(range(3), k=60) * 2)
+    lengths, right = _repeats(tokens)
+    assert set(right) == {False, True} and lengths.max() == LONGEST_MATCH
+    for last in range(1, len(tokens) - 1):
+        state = state_with(tokens[: last + 1].tolist(), context=128)
+        REFERENCE.propose_repeats(state, ints([1]), 1, int(lengths[last]) + 1, LONGEST_MATCH)
+        assert state.drafts[1] == 0
+        REFERENCE.propose_repeats(state, ints([1]), 1, int(lengths[last]), LONGEST_MATCH)
+        assert state.drafts[1] == 1
+        assert (state.tokens[1, last + 1] == tokens[last + 1]) == right[last]
+
+
+def test_repeats_overrule_the_head_at_every_depth_and_change_no_answer(trained, tmp_path):
+    target, head, _, _, config = trained
+    tensors = {name: tensor.detach() for name, tensor in head.published().items()}
+    folder = save_head(tmp_path, config | {"outrider_shortest_repeat": 1}, tensors)
+    flags = "--speculative-draft-model-path", folder, PINNED
+    engine, overruled = Engine(target.folder, *flags, "--disable-cuda-graph"), set()
+    propose = engine.runner._drafter.propose
+
+    def watched(logits, state, step, lead):
+        propose(logits, state, step, lead)
+        for row, slot in zip(logits, step.slots.tolist(), strict=True):
+            *history, draft = state.tokens[slot, : state.computed[slot] + lead + 1].tolist()
+            alone = state_with(history, context=400)
+            REFERENCE.propose_repeats(alone, ints([1]), 1, 1, LONGEST_MATCH)
+            assert draft == (alone.tokens[1, len(history)] if alone.drafts[1] else row.argmax())
+            overruled.add((lead, bool(alone.drafts[1])))
+
+    engine.runner._drafter.propose = watched
+    request = submit(0, Random(0).sample(range(512), 250), 40)
+    expected = Engine(target.folder).run(request)
+    assert engine.run(request) == expected == Engine(target.folder, *flags).run(request)
+    assert len(overruled) == 6
+
+
+def test_the_report_picks_the_repeats_that_help(trained):
+    _, head, (sample, *_), _, _ = trained
+    looping = replace(sample, tokens=sample.tokens[:4].repeat(8)[: len(sample.tokens)])
+    alone, best = measure(head, [looping]), measure(head, [looping], repeats=REPEAT_LENGTHS)
+    assert (alone.shortest_repeat, best.shortest_repeat > 0) == (0, True)
+    assert best.tokens_per_step > max(3, alone.tokens_per_step)
 
 
 def test_the_command_goes_on_after_it_is_killed(targets, tmp_path):
@@ -115,7 +166,8 @@ def test_the_command_goes_on_after_it_is_killed(targets, tmp_path):
         load_file(output / "model.safetensors"),
     )
     assert tensors["t2d"].sum() == len(tensors["d2t"]) == config["draft_vocab_size"] < 512
-    assert json.loads((output / "report.json").read_text())["answers"] > 0
+    report = json.loads((output / "report.json").read_text())
+    assert report["answers"] > 0 and report["shortest_repeat"] == config["outrider_shortest_repeat"]
     engine = Engine(target.folder, "--speculative-draft-model-path", output, PINNED)
     assert engine.run(submit(0, [5, 6])) == Engine(target.folder).run(submit(0, [5, 6]))
 

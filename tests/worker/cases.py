@@ -48,3 +48,11 @@ def next_batch(kernels, state, widths, padding=0):
     offsets = ints(accumulate([*widths.values(), *[0] * padding], initial=0))
     tokens, widest = sum(widths.values()) + padding, max([1, *widths.values()])
     return kernels.advance(state, slots, offsets, tokens, widest)
+
+
+def state_with(*histories, context=40):
+    """Slots from 1 on, each before its last token."""
+    state = paged_state(len(histories), context, 16)
+    for slot, history in enumerate(histories, 1):
+        state.tokens[slot, : len(history)], state.computed[slot] = ints(history), len(history) - 1
+    return state

@@ -5,15 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.worker.cases import REFERENCE, ints, next_batch, noise, paged_state
-
-
-def state_with(*histories, context=40):
-    """Slots from 1 on, each before its last token."""
-    state = paged_state(len(histories), context, 16)
-    for slot, history in enumerate(histories, 1):
-        state.tokens[slot, : len(history)], state.computed[slot] = ints(history), len(history) - 1
-    return state
+from tests.worker.cases import REFERENCE, ints, next_batch, noise, paged_state, state_with
 
 
 def test_a_row_keeps_its_samples_up_to_the_first_that_is_not_its_draft(kernels):
@@ -62,9 +54,17 @@ def test_the_longest_and_then_the_latest_match_is_repeated(
 ):
     for each in (kernels, REFERENCE):
         state = state_with(history)
-        state.drafts[1] = 2
         each.propose_repeats(state, ints([1, 0]), 3, shortest, longest)
         assert state.tokens[1, len(history) :][: state.drafts[1]].tolist() == drafts
+
+
+@pytest.mark.parametrize(("shortest", "drafts"), [(2, [1, 2, 3, 4]), (3, [1, 2, 8])])
+def test_a_repeat_follows_the_kept_drafts_or_leaves_the_row_alone(kernels, shortest, drafts):
+    for each in (kernels, REFERENCE):
+        state = state_with([1, 2, 3, 4, 9])
+        state.tokens[1, 5:8], state.drafts[1] = ints([1, 2, 8]), 3
+        each.propose_repeats(state, ints([1]), 2, shortest, 4, kept=2)
+        assert state.tokens[1, 5:][: state.drafts[1]].tolist() == drafts
 
 
 def test_repeats_in_long_random_histories(kernels):

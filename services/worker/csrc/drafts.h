@@ -49,12 +49,12 @@ struct ProposeRepeats {
   History history;
   int32_t* drafts;
   const int32_t* slots;
-  Int count, shortest, longest, rows;
+  Int count, kept, shortest, longest, rows;
 };
 
 inline void propose_repeats(Pool&, const ProposeRepeats& a) {
   for (Int row = 0; row < a.rows; ++row) {
-    const Int slot = a.slots[row], last = a.history.computed[slot];
+    const Int slot = a.slots[row], last = a.history.computed[slot] + a.kept;
     int32_t* tokens = a.history.tokens + slot * a.history.stride;
     Int best = 0, best_end = 0;
     for (Int end = last - 1; end >= 0 && best < a.longest; --end) {
@@ -63,8 +63,9 @@ inline void propose_repeats(Pool&, const ProposeRepeats& a) {
         ++length;
       if (length > best) best = length, best_end = end;
     }
-    a.drafts[slot] = best >= a.shortest ? a.count : 0;
-    for (Int lead = 1; lead <= a.drafts[slot]; ++lead) tokens[last + lead] = tokens[best_end + lead];
+    if (best < a.shortest) continue;
+    a.drafts[slot] = a.kept + a.count;
+    for (Int lead = 1; lead <= a.count; ++lead) tokens[last + lead] = tokens[best_end + lead];
   }
 }
 

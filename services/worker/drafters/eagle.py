@@ -11,7 +11,7 @@ from outrider.protocol.drafters import Eagle3Spec, EagleSpec
 from outrider.protocol.models import GroupedSpec, LayerSpec, ModelSpec
 from outrider.worker.decoder import Block, Decoder, build_mlp
 from outrider.worker.drafters.interface import Drafter
-from outrider.worker.drafters.learnt import Chained, Prediction
+from outrider.worker.drafters.learnt import Chained, Overruled, Prediction
 from outrider.worker.drafters.taps import Taps
 from outrider.worker.kernels.interface import Batch
 from outrider.worker.layers.attention import GroupedAttention
@@ -28,7 +28,8 @@ def eagle_drafter(scope: Scope, target: Decoder, spec: EagleSpec) -> Drafter:
 def eagle3_drafter(scope: Scope, target: Decoder, spec: Eagle3Spec) -> Drafter:
     head = Eagle3Head(replace(scope, first_key=1), target, spec)
     taps = Taps(scope.kernels, target, spec.taps)
-    return Chained(scope, [head], lambda _: head.fuse(taps.take()), spec.model.hidden_size)
+    parts = scope, [head], lambda _: head.fuse(taps.take()), spec.model.hidden_size
+    return Overruled(*parts, spec.repeats) if spec.repeats else Chained(*parts)
 
 
 class EagleHead:

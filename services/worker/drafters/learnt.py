@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from outrider.protocol.drafters import NgramSpec
 from outrider.worker.kernels.interface import Batch, RowState
 from outrider.worker.layers.scope import Scope
 from outrider.worker.layout import DraftPass
@@ -74,6 +75,28 @@ class Chained(_Learnt):
             prediction = head(states, batch)
             self.propose(head.logits(prediction.final), state, step, lead + 1)
             carried.append(prediction.carried)
+
+
+class Overruled(Chained):
+    """Where the text repeats an earlier stretch, what followed that replaces the head's draft.
+
+    A briefly trained head does not learn to copy, and it lacks the rarer tokens altogether.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        heads: Sequence[Head],
+        features: Callable[[Tensor], Tensor],
+        width: int,
+        repeats: NgramSpec,
+    ) -> None:
+        super().__init__(scope, heads, features, width)
+        self._lengths = repeats.shortest, repeats.longest
+
+    def propose(self, logits: Tensor, state: RowState, step: DraftPass, lead: int) -> None:
+        super().propose(logits, state, step, lead)
+        self.kernels.propose_repeats(state, step.slots, 1, *self._lengths, kept=lead - 1)
 
 
 class Layered(_Learnt):

@@ -381,9 +381,10 @@ class Kernels(Storage, Queue, Protocol):
         """Makes each token its slot's last draft, at position `computed + lead`."""
 
     def propose_repeats(
-        self, state: RowState, slots: Tensor, count: int, shortest: int, longest: int
+        self, state: RowState, slots: Tensor, count: int, shortest: int, longest: int, kept: int = 0
     ) -> None:
         """Drafts what followed the longest, and then the latest, earlier match of a row's ending.
 
-        A match that is near the end goes on into its own drafts. A row with none gets no drafts.
+        The ending includes the row's first `kept` drafts, and these follow them. A match that is
+        near the end goes on into its own drafts. A row with none is left as it was.
         """

@@ -302,9 +302,9 @@ class NativeKernels(PanelStorage):
         self._call("propose", *_history(state), state.drafts, slots, token_ids, lead, len(slots))
 
     def propose_repeats(
-        self, state: RowState, slots: Tensor, count: int, shortest: int, longest: int
+        self, state: RowState, slots: Tensor, count: int, shortest: int, longest: int, kept: int = 0
     ) -> None:
-        rules = count, shortest, longest
+        rules = count, kept, shortest, longest
         self._call("propose_repeats", *_history(state), state.drafts, slots, *rules, len(slots))
 
     def _batch(

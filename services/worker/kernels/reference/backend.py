@@ -270,10 +270,10 @@ class ReferenceKernels(PlainStorage):
         state.drafts[slots] = lead
 
     def propose_repeats(
-        self, state: RowState, slots: Tensor, count: int, shortest: int, longest: int
+        self, state: RowState, slots: Tensor, count: int, shortest: int, longest: int, kept: int = 0
     ) -> None:
         for slot in slots.tolist():
-            propose_repeats(state, slot, count, shortest, longest)
+            propose_repeats(state, slot, count, shortest, longest, kept)
 
 
 def _weights(matrix: Matrix, group: int, rows: slice | Tensor = _ALL) -> Tensor:

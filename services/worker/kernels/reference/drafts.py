@@ -14,8 +14,10 @@ def accept(state: RowState, slot: int, sampled: Tensor) -> tuple[int, int, int]:
     return first, right + 1, drafted
 
 
-def propose_repeats(state: RowState, slot: int, count: int, shortest: int, longest: int) -> None:
-    last = int(state.computed[slot])
+def propose_repeats(
+    state: RowState, slot: int, count: int, shortest: int, longest: int, kept: int
+) -> None:
+    last = int(state.computed[slot]) + kept
     tokens = state.tokens[slot, : last + 1].tolist()
 
     def match_length(end: int) -> int:
@@ -23,6 +25,7 @@ def propose_repeats(state: RowState, slot: int, count: int, shortest: int, longe
         return next((n for n in range(most) if tokens[end - n] != tokens[last - n]), most)
 
     length, end = max(((match_length(end), end) for end in range(last)), default=(0, 0))
-    state.drafts[slot] = count if length >= shortest else 0
-    for lead in range(1, 1 + int(state.drafts[slot])):
-        state.tokens[slot, last + lead] = state.tokens[slot, end + lead]
+    if length >= shortest:
+        state.drafts[slot] = kept + count
+        for lead in range(1, 1 + count):
+            state.tokens[slot, last + lead] = state.tokens[slot, end + lead]

@@ -263,10 +263,10 @@ class TritonKernels(GpuStorage):
         self._launch(drafts.propose, (-(-len(slots) // block),), *arguments, BLOCK=block)
 
     def propose_repeats(
-        self, state: RowState, slots: Tensor, count: int, shortest: int, longest: int
+        self, state: RowState, slots: Tensor, count: int, shortest: int, longest: int, kept: int = 0
     ) -> None:
         options = {"SHORTEST": shortest, "LONGEST": longest, "BLOCK": 1024}
-        arguments = *_history(state), state.drafts, slots, count
+        arguments = *_history(state), state.drafts, slots, count, kept
         self._launch(drafts.propose_repeats, (len(slots),), *arguments, **options)
 
     def _batch(

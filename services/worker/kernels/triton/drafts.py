@@ -47,14 +47,15 @@ def propose(
     tl.store(drafts + slot, lead, inside)
 
 
-@triton.jit(do_not_specialize=["slots", "count"])
+@triton.jit(do_not_specialize=["slots", "count", "kept"])
 def propose_repeats(
     history: Pointer, history_stride: Value, computed: Pointer, drafts: Pointer,
-    slots: Pointer, count: Value, SHORTEST: constexpr, LONGEST: constexpr, BLOCK: constexpr,
+    slots: Pointer, count: Value, kept: Value,
+    SHORTEST: constexpr, LONGEST: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     """A match ranks as its length above its end, in one word."""
     slot = tl.load(slots + tl.program_id(0)).to(tl.int64)
-    tokens, last = history + slot * history_stride, tl.load(computed + slot)
+    tokens, last = history + slot * history_stride, tl.load(computed + slot) + kept
     ranks = tl.zeros((BLOCK,), tl.int64)
     for start in range(0, last, BLOCK):
         end = start + tl.arange(0, BLOCK)
@@ -70,7 +71,7 @@ def propose_repeats(
     lane = tl.arange(0, LANES)
     repeated = tl.load(tokens + end + 1 + lane % tl.maximum(last - end, 1), lane < drafted)
     tl.store(tokens + last + 1 + lane, repeated, lane < drafted)
-    tl.store(drafts + slot, drafted)
+    tl.store(drafts + slot, kept + drafted, drafted > 0)
 
 
 @triton.jit(do_not_specialize=["tokens"])
