@@ -34,7 +34,7 @@ def test_any_mix_of_rows_and_padding_is_laid_out_in_order():
         decodes, verify_k, draft_k = slots[cut:], random.randint(0, 3), random.randint(0, 3)
         plan = plan_of(chunks, decodes, padding, False, verify_k, draft_k)
         layout = lay_out(plan, 0)
-        inputs = layout.shape.unpack(torch.from_numpy(layout.packed))
+        inputs = layout.shape.unpack(torch.tensor(layout.packed))
 
         rest = [verify_k + 1] * len(decodes) + [0] * padding
         counts = [int(chunk.samples) for chunk in chunks] + rest
@@ -66,7 +66,7 @@ def test_every_group_lays_out_what_its_peers_expect_of_it(monkeypatch):
     def checking(worker, plan):
         header, index = plan.header, worker._dp_group % len(plan.header.passes[0].group_tokens)
         layout = lay_out(plan, index)
-        inputs = layout.shape.unpack(torch.from_numpy(layout.packed))
+        inputs = layout.shape.unpack(torch.tensor(layout.packed))
         shape, packed = lay_out_drafts(plan, worker._limits.speculation.widths)
         drafts = shape.unpack(torch.from_numpy(packed), header.passes[1:])
         sizes = [*layout.shape.pass_tokens, *shape.pass_tokens]
