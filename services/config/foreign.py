@@ -106,6 +106,12 @@ REFUSED: Mapping[str, str] = {
     "choose the GPU with --base-gpu-id or CUDA_VISIBLE_DEVICES": "--device-ids",
     "a prompt that is too long is refused, never cut": "--allow-auto-truncate",
     "the tokenizer is always loaded; token ids are accepted as prompts": "--skip-tokenizer-init",
+    "there are no LoRA adapters; merge one into the checkpoint": """
+        --enable-lora --lora-paths --lora-modules --max-lora-rank --max-loras
+        --max-loras-per-batch""",
+    "this server only generates text from text": """
+        --is-embedding --enable-multimodal --limit-mm-per-prompt""",
+    "ranks are not pinned to NUMA nodes": "--numa-node",
 }
 
 
