@@ -29,11 +29,12 @@ class Peer(Protocol):
 
 
 def answer_tasks(open_peer: Callable[[Path, int, str], Peer]) -> None:
-    """The first task of each shape finds the setting that later ones use."""
+    """The first task of each shape finds the setting that later ones use. Lengths count roughly."""
     peer, best = open_peer(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]), dict[Any, Setting]()
     for line in sys.stdin:
         task = Task(**json.loads(line))
-        shape = len(task.prompts), len(task.shared), len(task.prompts[0]), task.output_tokens
+        lengths = len(task.shared), len(task.prompts[0]), task.output_tokens
+        shape = len(task.prompts), *(length.bit_length() for length in lengths)
         if shape in best:
             seconds = peer.seconds(task, best[shape])
         else:

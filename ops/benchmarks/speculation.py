@@ -14,8 +14,9 @@ from typing import Any
 import msgspec
 from safetensors.torch import load_file, save_file
 
-from ops.benchmarks.timers import over_http
-from outrider.bench.workloads import WARM_UP, WORKLOADS
+from ops.benchmarks.timers import Timer, over_http, peer
+from outrider.bench.workloads import WARM_UP, WORKLOADS, Workload
+from outrider.checkpoint import hub
 from outrider.checkpoint.generation import special_tokens
 from outrider.launch.background import BackgroundServer, background_server
 from outrider.markup.templates import ChatTemplate
@@ -43,8 +44,9 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--head", required=True, type=Path, help="from outrider train-draft")
     names = [*TASKS, *WORKLOADS]
-    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--workloads", nargs="*", choices=names, default=names)
     parser.add_argument("--repeat", type=int, default=3, help="rounds for each request")
+    parser.add_argument("--peer-python", help="has llama-cpp-python: adds llama.cpp to `chat`")
     args, flags = parser.parse_known_args()
     with ExitStack() as stack:
         useless = _scrambled(args.head, Path(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -69,6 +71,25 @@ def main() -> None:
             plain = seconds.pop("none")
             cells = (f"{plain / own:.2f}{notes.get(who, '')}" for who, own in seconds.items())
             print(f"{name:<10}{tokens / plain:>8.1f}", *(f"{c:>13}" for c in cells), flush=True)
+        if args.peer_python:
+            with peer(args.peer_python, "llama", hub.fetch_model(args.model), settings) as llama:
+                _beside_llama(servers["EAGLE3"], llama, settings, args.repeat)
+
+
+def _beside_llama(server: BackgroundServer, llama: Timer, settings: Settings, repeat: int) -> None:
+    """llama.cpp gets as many tokens in and out as each chat has. Each keeps its fastest run."""
+    ours = theirs = tokens = 0.0
+    llama(WARM_UP)
+    for prompt in PROMPTS["chats"]:
+        body, rounds = _request([prompt], GREEDY, settings), []
+        for _ in range(repeat):
+            seconds, (reply,) = _timed(server, body)
+            lengths = reply["meta_info"]["prompt_tokens"], len(reply["output_ids"])
+            rounds.append((seconds, llama(Workload(1, 0, *lengths))))
+        ours, theirs = ours + min(r[0] for r in rounds), theirs + min(r[1] for r in rounds)
+        tokens += lengths[1]
+    rates = f"{tokens / ours:.1f} tok/s, and llama.cpp {tokens / theirs:.1f}"
+    print(f"chat with EAGLE3: {rates}: {theirs / ours:.2f} times")
 
 
 Measured = tuple[int, dict[str, float], dict[str, str]]
@@ -81,12 +102,10 @@ def _workload(servers: Servers, settings: Settings, name: str, repeat: int) -> M
 
 
 def _task(servers: Servers, settings: Settings, name: str, repeat: int) -> Measured:
-    template = ChatTemplate(settings.chat_template, special_tokens(Path(settings.tokenizer_folder)))
-    (requests, sampling), opening = TASKS[name], {"add_generation_prompt": True}
+    requests, sampling = TASKS[name]
     seconds, steps, tokens = dict.fromkeys(servers, 0.0), dict.fromkeys(servers, 0), 0
     for number, prompts in enumerate(requests):
-        texts = [template.render([{"role": "user", "content": p}], opening) for p in prompts]
-        body = {"text": texts, "sampling_params": sampling}
+        body = _request(prompts, sampling, settings)
         rounds = [
             {who: _timed(servers[who], body) for who in _turns(servers, number + n)}
             for n in range(repeat)
@@ -102,6 +121,13 @@ def _task(servers: Servers, settings: Settings, name: str, repeat: int) -> Measu
             seconds[who] += typical[who]
             steps[who] += sum(reply["meta_info"].get("spec_verify_ct", 0) for reply in replies)
     return tokens, seconds, {who: f" ({tokens / n:.2f})" for who, n in steps.items() if n}
+
+
+def _request(prompts: Sequence[str], sampling: Mapping[str, float], settings: Settings) -> object:
+    template = ChatTemplate(settings.chat_template, special_tokens(Path(settings.tokenizer_folder)))
+    opening = {"add_generation_prompt": True}
+    texts = [template.render([{"role": "user", "content": p}], opening) for p in prompts]
+    return {"text": texts, "sampling_params": sampling}
 
 
 def _turns(servers: Servers, round_number: int) -> list[str]:
