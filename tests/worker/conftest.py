@@ -1,3 +1,5 @@
+import fcntl
+import os
 import platform
 import re
 import shutil
@@ -33,8 +35,15 @@ def sanitized_runner(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def arm_runner(tmp_path_factory):
+    """It takes a minute to compile, so the workers of a parallel run share one."""
     compiler, emulator = require("aarch64-linux-gnu-g++"), require("qemu-aarch64")
-    return [emulator, build(compiler, tmp_path_factory.mktemp("arm") / "runner", "-static")]
+    own = tmp_path_factory.getbasetemp()
+    runner = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "arm-runner"
+    with runner.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not runner.exists():
+            build(compiler, runner, "-static")
+    return [emulator, runner]
 
 
 @pytest.fixture(params=[*INSTRUCTION_SETS, *SANITIZED])
