@@ -10,6 +10,10 @@
 #include <thread>
 #include <vector>
 
+#if defined(__AMX_BF16__)
+#include "../../services/worker/csrc/amx.h"
+#endif
+
 namespace {
 
 // Each multiplication is {an instruction that adds to %0, the products that it takes for a lane}.
@@ -71,6 +75,26 @@ double best_seconds(int threads, const Body& body) {
      }                                                                                          \
    }))
 
+// X is the type of a tile's inputs. Zero without a matrix unit.
+#if defined(__AMX_BF16__)
+template <class X>
+double tile_rate(int threads) {
+  using namespace outrider::amx;
+  constexpr long kTileRounds = kRounds / 8;
+  if (!ask_for_tiles()) return 0;
+  return 2.0 * 4 * 16 * 16 * (64 / sizeof(X)) * kTileRounds * threads / best_seconds(threads, [](int) {
+    shape_tiles({16, 16, 16, 16, 16, 16, 16, 16});
+    for (long round = 0; round < kTileRounds; ++round) {
+      multiply_tiles<0, 4, 6, X>(), multiply_tiles<1, 4, 7, X>();
+      multiply_tiles<2, 5, 6, X>(), multiply_tiles<3, 5, 7, X>();
+    }
+  });
+}
+#define TILE_RATE(threads, X) tile_rate<X>(threads)
+#else
+#define TILE_RATE(threads, X) 0.0
+#endif
+
 // Some CPUs read several streams faster than one, and some gain from a prefetch.
 template <int kStreams, int kAhead>
 double bandwidth(int threads, const char* data) {
@@ -106,5 +130,6 @@ int main(int, char** words) {
                                 bandwidth<4, 512>(threads, data)});
   const double floats = RATE(threads, FLOATS), halves = RATE(threads, HALVES);
   std::printf("{\"bytes_per_s\": %g, \"float_ops\": %g, \"half_ops\": %g, \"byte_ops\": %g}\n", read,
-              floats, std::max(floats, halves), RATE(threads, BYTES));
+              floats, std::max({floats, halves, TILE_RATE(threads, outrider::Bf16)}),
+              std::max(RATE(threads, BYTES), TILE_RATE(threads, int8_t)));
 }

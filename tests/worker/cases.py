@@ -14,6 +14,7 @@ from outrider.worker.state import new_state
 HOST = torch.device("cpu")
 REFERENCE = ReferenceKernels(HOST, torch.float32)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+PAIRING = "avx512bf16", "amx"  # These round to bfloat16 whatever multiplies bfloat16 numbers.
 
 
 def interpreted(dtype=torch.float32, deterministic=False):

@@ -13,21 +13,23 @@ from tests.support.programs import require
 from tests.worker.cases import interpreted
 from tests.worker.remote import ROOT, RemoteExecutor, build
 
-INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512bf16", "neon"]
+INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512bf16", "amx", "neon"]
+IN_SOFTWARE = ["avx512", "avx512bf16", "amx"]
 ON_X86 = platform.machine() == "x86_64"
 SANITIZED = [pytest.param(f"{name}-sanitized", marks=pytest.mark.slow) for name in INSTRUCTION_SETS]
 
 
 @pytest.fixture(scope="session")
 def sanitized_runner(tmp_path_factory):
-    """Where the CPU lacks AVX-512, software stands in for it."""
+    """Software stands in for AMX, and for AVX-512 where the CPU lacks it."""
     flags = "-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
     folder = tmp_path_factory.mktemp("sanitized")
     sources = shutil.copytree(ROOT / "services/worker/csrc", folder / "csrc")
+    shutil.copy(Path(__file__).with_name("amx_in_software.h"), sources / "amx.h")
     if "avx512bf16" not in library.instruction_sets(library.load_installed()):
         flags += ("-D__builtin_cpu_supports(feature)=true", "-Wno-psabi")
         shim = Path(__file__).with_name("avx512_in_software.h")
-        for path in sources.glob("isa_avx512*.cpp"):
+        for path in (sources / f"isa_{name}.cpp" for name in IN_SOFTWARE):
             code = re.sub(r"BEGIN_TARGET.*|END_TARGET", "", path.read_text())
             path.write_text(code.replace("<immintrin.h>", f'"{shim}"'))
     return build(require("g++"), folder / "runner", *flags, sources=list(sources.glob("*.cpp")))
@@ -64,7 +66,8 @@ def kernels(request):
 def open_native(request):
     name, _, sanitized = request.param.partition("-")
     installed = library.load_installed()
-    if name in library.instruction_sets(installed) or (sanitized and "512" in name and ON_X86):
+    in_software = sanitized and name in IN_SOFTWARE and ON_X86
+    if name in library.instruction_sets(installed) or in_software:
         if not sanitized:
             yield NativeKernels(library.Executor(installed, name, threads=3))
             return

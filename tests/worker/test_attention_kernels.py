@@ -10,7 +10,15 @@ from outrider.protocol.models import Unscaled
 from outrider.worker.formats import FP8
 from outrider.worker.kernels.interface import CacheShape, HeadNorms, Rotary
 from outrider.worker.rope import rotations
-from tests.worker.cases import DTYPES, REFERENCE, interpreted, next_batch, noise, paged_state
+from tests.worker.cases import (
+    DTYPES,
+    PAIRING,
+    REFERENCE,
+    interpreted,
+    next_batch,
+    noise,
+    paged_state,
+)
 
 CONTEXT = 300
 # Each step maps slots to widths: prefill across key blocks, mixed with decodes and empty rows.
@@ -56,7 +64,7 @@ def attend(
 
 FORMS = [
     (16, (6, 2, 24), None), (1, (2, 2, 64), None), (24, (7, 1, 6), None), (64, (4, 1, 128), None),
-    (16, (3, 1, 24), 129), (5, (2, 1, 24), 17), (1, (1, 1, 24), 1),
+    (16, (3, 1, 24), 129), (5, (2, 1, 24), 17), (1, (1, 1, 24), 1), (5, (3, 1, 96), 40),
 ]  # fmt: skip
 TYPES = [*DTYPES, FP8]
 # Interpreting is slow, so each form meets one type by default, and the rest with `-m slow`.
@@ -88,7 +96,7 @@ def check_paired_attention(kernels, page_size, heads, window):
 
 
 def check_attention(kernels, dtype, page_size, heads, window):
-    if kernels.variant == "avx512bf16" and dtype == torch.bfloat16:
+    if kernels.variant in PAIRING and dtype == torch.bfloat16:
         return check_paired_attention(kernels, page_size, heads, window)
     ours, theirs = (
         attend(k, RAGGED, dtype, page_size, heads, 2, window=window) for k in (kernels, REFERENCE)
@@ -108,21 +116,20 @@ def test_triton_attention_matches_the_reference(dtype, page_size, heads, window)
 
 
 @pytest.mark.parametrize("window", [None, 3, 129])
-@pytest.mark.parametrize("dtype", TYPES)
-def test_attention_does_not_depend_on_chunks_pages_or_neighbours(native, dtype, window):
-    whole = attend(native, [{1: 262}], dtype, window=window)[1]
+@pytest.mark.parametrize(("dtype", "dim"), [*((each, 24) for each in TYPES), (torch.bfloat16, 64)])
+def test_attention_does_not_depend_on_chunks_pages_or_neighbours(native, dtype, dim, window):
+    options = {"heads": (6, 2, dim), "window": window}
+    whole = attend(native, [{1: 262}], dtype, **options)[1]
     decoded = [{1: 120}, *[{2: 2, 1: 1}] * 12, {1: 123}, *[{1: 1}] * 7]
     for steps, page_size in [(RAGGED, 16), (decoded, 16), ([{1: 97}, {1: 165}], 1), (RAGGED, 5)]:
-        assert torch.equal(
-            attend(native, steps, dtype, page_size, padding=1, window=window)[1], whole
-        )
+        assert torch.equal(attend(native, steps, dtype, page_size, padding=1, **options)[1], whole)
 
 
 @pytest.mark.parametrize("page_size", [16, 5])
 @pytest.mark.parametrize("window", [None, 200])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_rows_that_share_pages_get_what_each_would_alone(native, dtype, window, page_size):
-    rows, kv_heads, dim = 24, 2, 24
+    rows, kv_heads, dim = 24, 2, 32
     state, shape = paged_state(rows, CONTEXT, page_size), CacheShape(kv_heads, dim, dim, 0, window)
     cache = native.allocate_cache((rows + 1) * (CONTEXT + page_size), shape, dtype)
     rotary = Rotary(rotations(dim, 10000.0, Unscaled(), CONTEXT), interleaved=False)
@@ -149,17 +156,29 @@ def test_rows_that_share_pages_get_what_each_would_alone(native, dtype, window, 
         assert torch.equal(alone, theirs)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
-def test_a_token_that_is_not_finite_spoils_only_those_after_it(kernels, dtype):
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.bfloat16, 24), (torch.bfloat16, 64), (FP8, 24)])
+def test_a_token_that_is_not_finite_spoils_only_those_after_it(kernels, dtype, dim):
     def spoil(qkv):
         qkv[1, 130] = float("nan")
 
     steps = [{1: 135, 2: 1}, {2: 1, 1: 1}]
-    clean = attend(kernels, steps, dtype, heads=(3, 1, 24))
-    spoilt = attend(kernels, steps, dtype, heads=(3, 1, 24), edit=spoil)
+    clean = attend(kernels, steps, dtype, heads=(3, 1, dim))
+    spoilt = attend(kernels, steps, dtype, heads=(3, 1, dim), edit=spoil)
     assert spoilt[1][130:].isnan().all()
     assert torch.equal(spoilt[1][:130], clean[1][:130])
     assert torch.equal(spoilt[2], clean[2])
+
+
+@pytest.mark.parametrize("dim", [24, 64])
+def test_a_token_that_is_not_finite_is_forgotten_once_the_window_has_left_it(native, dim):
+    def spoil(qkv):
+        qkv[1, 35] = float("nan")
+
+    steps, options = [{1: 60}, {1: 1}], {"heads": (3, 1, dim), "window": 9}
+    clean = attend(native, steps, torch.bfloat16, **options)[1]
+    spoilt = attend(native, steps, torch.bfloat16, edit=spoil, **options)[1]
+    assert spoilt[35:44].isnan().all()
+    assert torch.equal(spoilt[44:], clean[44:])
 
 
 @pytest.mark.parametrize("window", [None, 9])

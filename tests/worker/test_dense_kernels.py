@@ -6,26 +6,26 @@ from torch.testing import assert_close
 
 from outrider.worker.formats import FP8, INT8, NVFP4, Rows, block_fp8, plain
 from outrider.worker.kernels.interface import pack
-from tests.worker.cases import DTYPES, REFERENCE, ints, noise, packed
+from tests.worker.cases import DTYPES, PAIRING, REFERENCE, ints, noise, packed
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 32), (301, 77)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 32), (301, 77), (70, 96)])
 def test_linear_matches_at_every_tile_height(kernels, dtype, outputs, inputs):
     weight, bias = noise(outputs, inputs).to(dtype), noise(outputs, seed=1)
     matrix = packed(kernels, weight, bias)
-    for rows in [*range(14), 40]:
+    for rows in [*range(14), 17, 40]:
         x = noise(rows, inputs + 3, seed=rows)[:, 3:]
-        rounds = kernels.variant == "avx512bf16" and dtype == torch.bfloat16
+        rounds = kernels.variant in PAIRING and dtype == torch.bfloat16
         seen = x.to(dtype) if rounds else x
         expected = seen.double() @ weight.double().T + bias
         assert_close(kernels.linear(x, matrix), expected.float(), atol=2e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_row_of_a_matmul_does_not_depend_on_the_others(native, dtype):
-    # So deep that the rows are cut into several blocks.
-    matrix, x = packed(native, noise(70, 3001).to(dtype)), noise(67, 3001, seed=1)
+@pytest.mark.parametrize("depth", [3001, 6400])  # The rows are cut into several blocks.
+def test_a_row_of_a_matmul_does_not_depend_on_the_others(native, dtype, depth):
+    matrix, x = packed(native, noise(70, depth).to(dtype)), noise(67, depth, seed=1)
     whole = native.linear(x, matrix)
     for start, rows in [(66, 1), (5, 2), (9, 3), (0, 4), (1, 5), (2, 6), (3, 7), (20, 16), (4, 39)]:
         span = slice(start, start + rows)
@@ -79,6 +79,14 @@ def test_quantised_matrices(kernels, format):
     for count in [0, 1] if kernels.variant == "interpreter" else range(9):
         assert torch.equal(kernels.linear(x[5 : 5 + count], matrix), whole[5 : 5 + count])
     assert_close(kernels.embed(matrix, ids), weight[ids])
+
+
+@pytest.mark.parametrize("depth", [64, 576, 1216])
+def test_many_rows_of_int8_get_what_each_would_alone(native, depth):
+    matrix, x = pack(native, uneven(70, depth, INT8), bias=noise(70)), noise(35, depth)
+    x[0], x[1] = 1, -1  # The largest inputs.
+    alone = torch.cat([native.linear(row[None], matrix) for row in x])
+    assert torch.equal(native.linear(x, matrix), alone)
 
 
 @pytest.mark.parametrize(("format", "error"), [(block_fp8(), 0.04), (NVFP4, 0.12), (INT8, 0.01)])

@@ -2,8 +2,6 @@
 //
 // Softmax runs over blocks of keys at fixed positions, so prefill and decode do the same arithmetic.
 
-constexpr Int kTaskQueries = 12 * kTileRows;  // Query vectors that share one pass over the keys.
-
 struct Attend {
   const float* q;  // [tokens, heads, dim]
   Cache cache;
@@ -17,11 +15,6 @@ struct Attend {
   double scale, gain;  // Of the scores, and of the output.
   float* out;          // [tokens, heads, cache.value_dim]
   Int rows, tokens, heads;
-};
-
-// The keys of a block that a query sees.
-struct Span {
-  Int from, to;
 };
 
 // A query's softmax so far: its weights are exp(score - peak), and `total` sums them by lane.
@@ -76,9 +69,9 @@ struct AttendTask {
 };
 
 // A task's queries, and their sums so far. It lives in the thread's scratch memory.
-template <class W>
+template <class V>
 class Queries {
-  using V = Values<W>;
+  using W = typename V::Stored;
   using Number = typename V::Number;
 
  public:
@@ -86,13 +79,13 @@ class Queries {
       : a(attend), dim_(a.cache.dim), width_(a.cache.width()) {
     const Int group = a.heads / a.cache.heads;
     for (Int p = 0; p < task.part_count; ++p) count_ += task.parts[p].count * group;
-    const Int floats = count_ * (round_up(dim_, kPanel) + width_) + 2 * kTileRows * kKeyBlock;
+    const Int floats = count_ * (round_up(dim_, kPanel) + width_) + 2 * V::kRows * kKeyBlock;
     const Int spare = kBlockPanels * panel_size<W>(dim_) + V::kRoomRows * width_;
     each_ = static_cast<Query*>(scratch(count_ * sizeof(Query) + floats * sizeof(float) + spare * sizeof(W)));
     sums_ = reinterpret_cast<float*>(each_ + count_);
     scores_ = sums_ + count_ * width_;
-    weights_ = reinterpret_cast<Number*>(scores_ + kTileRows * kKeyBlock);
-    q_ = reinterpret_cast<Number*>(scores_ + 2 * kTileRows * kKeyBlock);
+    weights_ = reinterpret_cast<Number*>(scores_ + V::kRows * kKeyBlock);
+    q_ = reinterpret_cast<Number*>(scores_ + 2 * V::kRows * kKeyBlock);
     spare_ = reinterpret_cast<W*>(sums_ + floats);
 
     std::fill_n(sums_, count_ * width_, 0.0f);
@@ -111,13 +104,10 @@ class Queries {
   // Adds a block of keys to the queries first .. first + count, whose spans must not move backwards.
   void see(const Stretch& keys, Int first, Int count, const Stretch& next) {
     KeyBlock<W> block;
-    V values;
     Lookahead ahead(a.cache, next, W{});
     block.locate(a.cache, keys, spare_);
-    values.open(block.values, keys.count, width_, spare_ + kBlockPanels * panel_size<W>(dim_), ahead);
-    for_row_tiles(count, [&](Int top, auto height) {
-      add_tile<decltype(height)::value>(first + top, keys.start, block, values, ahead);
-    });
+    products_.open(block.values, keys.count, width_, spare_ + kBlockPanels * panel_size<W>(dim_), ahead);
+    V::for_tiles(count, [&](Int top, auto rows) { add_tile(first + top, rows, keys.start, block, ahead); });
     ahead.finish();
   }
 
@@ -137,39 +127,23 @@ class Queries {
     Int place, end;  // Among the step's query vectors, and past the last key that it sees.
   };
 
-  template <int R>
-  void add_tile(Int top, Int start, const KeyBlock<W>& block, const V& values, Lookahead& ahead) {
-    constexpr int P = tile_panels(R);
-    Span seen[R];
-    for (int r = 0; r < R; ++r) {
+  template <class Rows>
+  void add_tile(Int top, Rows rows, Int start, const KeyBlock<W>& block, Lookahead& ahead) {
+    Span seen[V::kRows];
+    for (int r = 0; r < rows; ++r) {
       const Int end = each_[top + r].end - start, from = std::max(end - a.window, a.first_key - start);
       seen[r] = {std::clamp<Int>(from, 0, kKeyBlock), std::clamp<Int>(end, 0, kKeyBlock)};
     }
-    for (Int p = seen[0].from / (P * kPanel) * P; p * kPanel < seen[R - 1].to; p += P) {
-      ahead.beside<P>([&](const auto& fetch) {
-        Tile<R, P> tile;
-        tile.clear();
-        tile.multiply(q_ + top * dim_, dim_, 1, block.panels + p, dim_, fetch);
-        tile.store_to(scores_ + p * kPanel, kKeyBlock);
-      });
-    }
+    products_.score(rows, seen, q_ + top * dim_, dim_, block.panels, scores_, ahead);
     float* sums = sums_ + top * width_;
-    for (int r = 0; r < R; ++r) {
+    for (int r = 0; r < rows; ++r) {
       each_[top + r].softmax.template add_block<V>(scores_ + r * kKeyBlock, seen[r], weights_ + r * kKeyBlock,
                                                    sums + r * width_, width_);
     }
-    const Int common = round_up(seen[R - 1].from, V::kGrain);
-    const Span all{common, std::max(common, seen[0].to / V::kGrain * V::kGrain)};
-    const auto alone = [&](int r, Int from, Int to) {
-      if (from >= to) return;
-      const Number* weights = weights_ + r * kKeyBlock;
-      add_values<1, tile_panels(1)>(values, weights, from, to, sums + r * width_, width_, ahead);
-    };
-    for (int r = 0; r < R; ++r) alone(r, seen[r].from, std::min(all.from, seen[r].to));
-    add_values<R, P>(values, weights_, all.from, all.to, sums, width_, ahead);
-    for (int r = 0; r < R; ++r) alone(r, all.to, seen[r].to);
+    products_.sum(rows, seen, weights_, sums, width_, ahead);
   }
 
+  V products_;
   const Attend& a;
   const Int dim_, width_;
   Int count_ = 0;
@@ -180,9 +154,9 @@ class Queries {
 };
 
 // `later` is the block that this thread is likely to need once the task is done.
-template <class W>
+template <class V>
 void attend_task(const Attend& a, const AttendTask& task, const Stretch& later) {
-  Queries<W> queries(a, task);
+  Queries<V> queries(a, task);
   for (Int start = 0; start < task.shared; start += kKeyBlock)
     queries.see(task.keys(a, 0, start), 0, queries.count(), task.keys(a, 0, start + kKeyBlock));
   const Int own = std::max(task.shared, task.oldest(a));
@@ -206,8 +180,9 @@ inline Int shared_keys(const Attend& a, const Tokens& one, const Tokens& other) 
   return pages * a.page_size / kKeyBlock * kKeyBlock;
 }
 
-inline void attend(Pool& pool, const Attend& a) {
-  const Int per_task = std::max<Int>(1, kTaskQueries * a.cache.heads / a.heads);
+template <class V>
+void attend_with(Pool& pool, const Attend& a) {
+  const Int per_task = std::max<Int>(1, V::kTaskQueries * a.cache.heads / a.heads);
   std::vector<Tokens> parts;
   for (Int row = 0; row < a.rows; ++row) {
     const int32_t* pages = a.page_table + a.slots[row] * a.table_stride;
@@ -236,12 +211,14 @@ inline void attend(Pool& pool, const Attend& a) {
     task.head = i / per_head;
     return task;
   };
-  with_type(a.cache.type, [&](auto w) {
-    pool.parallel(all, [&](Int i) {
-      const AttendTask next = numbered(i + 1);
-      attend_task<decltype(w)>(a, numbered(i), i + 1 < all ? next.keys(a, 0, next.oldest(a)) : Stretch{});
-    });
+  pool.parallel(all, [&](Int i) {
+    const AttendTask next = numbered(i + 1);
+    attend_task<V>(a, numbered(i), i + 1 < all ? next.keys(a, 0, next.oldest(a)) : Stretch{});
   });
   const Int per_token = a.heads * a.cache.value_dim;
   std::fill(a.out + a.offsets[a.rows] * per_token, a.out + a.tokens * per_token, 0.0f);
+}
+
+inline void attend(Pool& pool, const Attend& a) {
+  with_type(a.cache.type, [&](auto w) { attend_with<RegisterProducts<decltype(w)>>(pool, a); });
 }

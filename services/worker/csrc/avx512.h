@@ -1,4 +1,4 @@
-// The primitives that both AVX-512 variants share.
+// The primitives that the AVX-512 variants share.
 
 using Vec = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));

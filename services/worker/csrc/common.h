@@ -11,6 +11,7 @@
 #include <cstring>
 #include <functional>
 #include <limits>
+#include <string_view>
 #include <type_traits>
 #include <vector>
 
@@ -46,11 +47,28 @@ struct Kernel {
   Int words;
 };
 
+template <class Arguments, void (*kernel)(Pool&, const Arguments&)>
+void unpack(Pool& pool, const void* words) {
+  Arguments arguments;
+  std::memcpy(&arguments, words, sizeof arguments);
+  kernel(pool, arguments);
+}
+
+#define KERNEL(name, Arguments) Kernel{#name, unpack<Arguments, name>, sizeof(Arguments) / 8}
+
 struct KernelTable {
   const Kernel* kernels;
   Int count;
+  const KernelTable* base = nullptr;  // It has the kernels that this one lacks.
+
+  const Kernel* find(std::string_view name) const {
+    for (Int i = 0; i < count; ++i)
+      if (name == kernels[i].name) return kernels + i;
+    return base ? base->find(name) : nullptr;
+  }
 };
 
+namespace amx { extern const KernelTable table; bool usable(); }
 namespace avx512bf16 { extern const KernelTable table; }
 namespace avx512 { extern const KernelTable table; }
 namespace avx2 { extern const KernelTable table; }

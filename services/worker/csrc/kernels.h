@@ -28,6 +28,8 @@
 
 #include "value_sums.h"
 
+#include "block_products.h"
+
 #include "attention.h"
 #include "experts.h"
 #include "latent.h"
@@ -36,14 +38,6 @@
 #include "drafts.h"
 #include "sampling.h"
 
-template <class Arguments, void (*kernel)(Pool&, const Arguments&)>
-void unpack(Pool& pool, const void* words) {
-  Arguments arguments;
-  std::memcpy(&arguments, words, sizeof arguments);
-  kernel(pool, arguments);
-}
-
-#define KERNEL(name, Arguments) Kernel{#name, unpack<Arguments, name>, sizeof(Arguments) / 8}
 constexpr Kernel kKernels[] = {
     KERNEL(linear, Linear),
     KERNEL(embed, Embed),
@@ -73,6 +67,5 @@ constexpr Kernel kKernels[] = {
     KERNEL(score_tokens, ScoreTokens),
     KERNEL(exchange, Exchange),
 };
-#undef KERNEL
 
 const KernelTable table{kKernels, sizeof kKernels / sizeof(Kernel)};

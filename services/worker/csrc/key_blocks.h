@@ -3,6 +3,11 @@
 constexpr Int kKeyBlock = 128;
 constexpr Int kBlockPanels = kKeyBlock / kPanel;
 
+// The keys of a block that a query sees.
+struct Span {
+  Int from, to;
+};
+
 // The positions start .. start + count of one row.
 struct Stretch {
   const int32_t* pages;

@@ -1,6 +1,4 @@
 // The C interface, which Python loads with ctypes.
-#include <string_view>
-
 #include "common.h"
 
 namespace outrider {
@@ -22,6 +20,7 @@ std::vector<InstructionSet> runnable() {
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool has_bf16 =
       has_avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
+  if (has_bf16 && amx::usable()) sets.push_back({"amx", &amx::table});
   if (has_bf16) sets.push_back({"avx512bf16", &avx512bf16::table});
   if (has_avx512) sets.push_back({"avx512", &avx512::table});
   if (has_avx2) sets.push_back({"avx2", &avx2::table});
@@ -48,10 +47,8 @@ const char* outrider_instruction_set(Int index) {
 // Null unless that set has a kernel of that name which takes that many words.
 const outrider::Kernel* outrider_kernel(const char* set, const char* name, Int words) {
   for (const auto& [set_name, table] : outrider::runnable()) {
-    for (Int i = 0; std::string_view(set) == set_name && i < table->count; ++i) {
-      const outrider::Kernel& kernel = table->kernels[i];
-      if (std::string_view(name) == kernel.name && kernel.words == words) return &kernel;
-    }
+    const outrider::Kernel* kernel = std::string_view(set) == set_name ? table->find(name) : nullptr;
+    if (kernel && kernel->words == words) return kernel;
   }
   return nullptr;
 }

@@ -24,13 +24,23 @@ struct Strip {
 };
 
 constexpr int kWidePanels = tile_panels(kTileRows);
-constexpr Int kMaxBlockRows = 24 * kTileRows;
+constexpr Int kMaxBlockRows = 256;
+
+// The shape of a product's tasks. A thread keeps a block of rows in its L2 cache while the panels
+// stream past.
+struct Cut {
+  Int tile_rows, block_rows, panels;
+  int (*lone_panels)(int rows);
+};
+
+inline Cut register_cut(Int row_bytes, int lone_panels(int)) {
+  const Int fitting = std::clamp<Int>((200 << 10) / row_bytes, 8 * kTileRows, 24 * kTileRows);
+  return {kTileRows, fitting, kWidePanels, lone_panels};
+}
 
 template <class Body>
-void for_strips(Pool& pool, const Linear& a, Int row_bytes, int lone_panels(int), const Body& body) {
+void for_strips(Pool& pool, const Linear& a, const Cut& cut, const Body& body) {
   struct Product { Int end_task, group, vector, rows, block_rows, panels, strips; };
-  // A thread keeps a block of rows in its L2 cache while the panels stream past.
-  const Int fitting = std::clamp<Int>((200 << 10) / row_bytes, 8 * kTileRows, kMaxBlockRows);
   const Int columns = a.matrix.columns;
   std::vector<Product> products;
   Int tasks = 0;
@@ -38,8 +48,8 @@ void for_strips(Pool& pool, const Linear& a, Int row_bytes, int lone_panels(int)
     const Int vector = a.offsets ? a.offsets[group] : group * a.rows;
     const Int rows = a.offsets ? a.offsets[group + 1] - vector : a.rows;
     if (rows == 0) continue;
-    const Int block_rows = round_up(ceil_div(rows, ceil_div(rows, fitting)), kTileRows);
-    const Int panels = rows <= kTileRows ? lone_panels(rows) : kWidePanels;
+    const Int block_rows = round_up(ceil_div(rows, ceil_div(rows, cut.block_rows)), cut.tile_rows);
+    const Int panels = rows <= cut.tile_rows ? cut.lone_panels(rows) : cut.panels;
     const Int strips = ceil_div(columns, panels * kPanel);
     tasks += ceil_div(rows, block_rows) * strips;
     products.push_back({tasks, group, vector, rows, block_rows, panels, strips});
@@ -53,7 +63,7 @@ void for_strips(Pool& pool, const Linear& a, Int row_bytes, int lone_panels(int)
     const Int vector = p.vector + top, left = panel * kPanel, stride = a.heads * columns;
     float* out = a.out + vector % a.rows * stride + vector / a.rows * columns + left;
     Strip strip{vector, std::min(p.block_rows, p.rows - top), p.group * a.matrix.panels() + panel,
-                p.rows <= kTileRows, a.matrix.bias + left, out, stride};
+                p.rows <= cut.tile_rows, a.matrix.bias + left, out, stride};
     alignas(64) float edge[kMaxBlockRows][kMaxTilePanels * kPanel];  // For a strip that overhangs.
     const bool overhangs = left + p.panels * kPanel > columns;
     if (overhangs) strip.out = edge[0], strip.out_stride = kMaxTilePanels * kPanel;
@@ -203,7 +213,7 @@ void linear_as(Pool& pool, const Linear& a) {
         scales[v * blocks + b] = quantise(a.input(v) + k, count, inputs + v * depth + k);
       }
     });
-    for_strips(pool, a, 2 * depth, streamed_panels, [&](const Strip& s) {
+    for_strips(pool, a, register_cut(2 * depth, streamed_panels), [&](const Strip& s) {
       multiply_int8(m, s, inputs + s.vector * depth, scales + s.vector * blocks);
     });
   } else if constexpr (kPairProducts && std::is_same_v<W, Bf16>) {
@@ -213,11 +223,12 @@ void linear_as(Pool& pool, const Linear& a) {
       to[depth - 1] = W{};
       scale_to(to, a.input(v), m.depth, 1);
     });
-    for_strips(pool, a, 2 * depth, streamed_panels, [&](const Strip& s) {
+    for_strips(pool, a, register_cut(2 * depth, streamed_panels), [&](const Strip& s) {
       multiply_directly<W>(m, s, rounded + s.vector * depth, depth, depth);
     });
   } else {
-    for_strips(pool, a, 4 * depth, kPlain<W> ? streamed_panels : tile_panels, [&](const Strip& s) {
+    const Cut cut = register_cut(4 * depth, kPlain<W> ? streamed_panels : tile_panels);
+    for_strips(pool, a, cut, [&](const Strip& s) {
       const float* x = a.input(s.vector);
       if constexpr (kPlain<W>) {
         if (s.rows <= 6 * kTileRows) return multiply_directly<W>(m, s, x, a.row_stride, m.depth);
