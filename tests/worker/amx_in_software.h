@@ -30,6 +30,9 @@ void load_tile(const X* from, Int stride) {
 }
 
 template <int T, class X>
+void stream_tile(const X* from, Int stride) { load_tile<T>(from, stride); }
+
+template <int T, class X>
 void store_tile(X* to, Int stride) {
   assert(tiles[T].rows);
   for (int r = 0; r < tiles[T].rows; ++r) std::memcpy(to + r * stride, tiles[T].bytes[r], 64);

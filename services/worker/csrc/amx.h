@@ -40,6 +40,12 @@ INLINE void load_tile(const X* from, Int stride) {
   asm volatile("tileloadd (%1,%2), %%tmm%c0" : : "i"(T), "r"(from), "r"(stride * sizeof(X)) : "memory");
 }
 
+// The same, sparing the L1 cache.
+template <int T, class X>
+INLINE void stream_tile(const X* from, Int stride) {
+  asm volatile("tileloaddt1 (%1,%2), %%tmm%c0" : : "i"(T), "r"(from), "r"(stride * sizeof(X)) : "memory");
+}
+
 template <int T, class X>
 INLINE void store_tile(X* to, Int stride) {
   asm volatile("tilestored %%tmm%c0, (%1,%2)" : : "i"(T), "r"(to), "r"(stride * sizeof(X)) : "memory");

@@ -10,23 +10,22 @@ inline Cut unit_cut(Int tile_rows, Int row_bytes) {
 // Rows an odd number of cache lines apart spread over all the sets of the L1 cache.
 constexpr Int spread_bytes(Int bytes) { return (ceil_div(bytes, 64) | 1) * 64; }
 
-// Prefetches a strip's two panels as Fetcher does, in `steps` equal parts.
+// Prefetches the next strip in `steps` equal parts. These CPUs read several streams faster than one.
 class StripAhead {
  public:
-  StripAhead(const void* panel, Int panel_bytes, bool lone, Int steps)
-      : at_((const char*)panel), bytes_(panel_bytes), lines_(ceil_div(panel_bytes / 64, steps)),
-        offset_(lone ? std::min<Int>(kStreamAhead / kUnitPanels, panel_bytes) : panel_bytes) {}
+  StripAhead(const void* panel, Int panel_bytes, Int steps)
+      : at_((const char*)panel + kUnitPanels * panel_bytes), due_(at_),
+        stream_bytes_(kUnitPanels * panel_bytes / kStreams), pace_(ceil_div(stream_bytes_, steps)) {}
 
   INLINE void step() {
-    for (Int i = 0; i < lines_; ++i, offset_ += 64) {
-      const Int offset = offset_ < bytes_ ? offset_ : offset_ + bytes_;  // On to the next strip.
-      prefetch(at_, offset), prefetch(at_, offset + bytes_);
-    }
+    for (due_ += pace_; at_ < due_; at_ += 64)
+      UNROLL for (int i = 0; i < kStreams; ++i) prefetch(at_, i * stream_bytes_);
   }
 
  private:
-  const char* at_;
-  Int bytes_, lines_, offset_;
+  static constexpr int kStreams = 8;
+  const char *at_, *due_;
+  Int stream_bytes_, pace_;
 };
 
 template <bool kLower>
@@ -35,13 +34,13 @@ INLINE void multiply_halves(const Bf16* x, Int stride, const Bf16* panel, Int de
   load_tile<0>(s.bias, 0), load_tile<1>(s.bias + kPanel, 0);
   if constexpr (kLower) load_tile<2>(s.bias, 0), load_tile<3>(s.bias + kPanel, 0);
   for (Int k = 0; k < depth; k += kUnitDepth) {
-    load_tile<4>(x + k, stride);
+    stream_tile<4>(x + k, stride);
     load_tile<6>(panel + k * kPanel, kUnitDepth);
     multiply_tiles<0, 4, 6, Bf16>();
     load_tile<7>(panel + (depth + k) * kPanel, kUnitDepth);
     multiply_tiles<1, 4, 7, Bf16>();
     if constexpr (kLower) {
-      load_tile<5>(x + kUnitRows * stride + k, stride);
+      stream_tile<5>(x + kUnitRows * stride + k, stride);
       multiply_tiles<2, 5, 6, Bf16>(), multiply_tiles<3, 5, 7, Bf16>();
     }
     ahead.step();
@@ -60,7 +59,7 @@ inline void linear_bf16(Pool& pool, const Linear& a) {
   for_rows(pool, vectors, depth, [&](Int v) { scale_to(rounded + v * stride, a.input(v), depth, 1); });
   for_strips(pool, a, unit_cut(kRows, 2 * depth), [&](const Strip& s) {
     const Bf16* panel = a.matrix.panel<Bf16>(s.panel);
-    StripAhead ahead(panel, 2 * depth * kPanel, s.lone, ceil_div(s.rows, kRows) * depth / kUnitDepth);
+    StripAhead ahead(panel, 2 * depth * kPanel, ceil_div(s.rows, kRows) * depth / kUnitDepth);
     for (Int first = 0; first < s.rows; first += kRows) {
       const Int rows = std::min(kRows, s.rows - first), upper = std::min(rows, kUnitRows);
       if (first == 0 || rows < kRows) shape_halves(upper, rows - upper);
@@ -78,7 +77,7 @@ constexpr Int kByteDepth = 2 * kUnitDepth, kByteStretch = 1024;
 
 inline bool suits_int8(const Linear& a) {
   const Matrix& m = a.matrix;
-  return a.rows * a.heads > 3 * a.groups && m.depth % kByteDepth == 0 && m.block % kByteDepth == 0 &&
+  return a.rows * a.heads > 2 * kTileRows * a.groups && m.depth % kByteDepth == 0 && m.block % kByteDepth == 0 &&
          kByteStretch % m.block == 0;
 }
 
@@ -94,37 +93,43 @@ using ByteStretch = int8_t[kUnitPanels][kByteStretch * kPanel];  // Each panel i
 INLINE void multiply_bytes(const Matrix& m, Int panel, const SplitInputs& x, Int rows, Int start, Int end,
                            const ByteStretch& quads, float (*sums)[kUnitPanels * kPanel], StripAhead& ahead) {
   const Int blocks = ceil_div(m.depth, m.block);
-  for (Int block = start / m.block, k = start; k < end; ++block) {
+  Ints parts[2][kUnitRows][4];  // One block's sums are scaled while the unit works on the next.
+  const auto scale = [&](Int block) __attribute__((always_inline)) {
+    const float* scales = (const float*)m.scales + (panel * blocks + block) * kPanel;
+    const Vec weight_scales[] = {load(scales), load(scales + blocks * kPanel)};
+    for (Int r = 0; r < rows; ++r) {
+      const Ints* own = parts[block % 2][r];
+      const float x_scale = x.scales[r * blocks + block];
+      UNROLL for (int p = 0; p < kUnitPanels; ++p) {
+        const Vec sum = __builtin_convertvector(own[p] * 256 + own[2 + p], Vec);
+        store(sums[r] + p * kPanel, fma(sum, weight_scales[p] * x_scale, load(sums[r] + p * kPanel)));
+      }
+    }
+  };
+  Int block = start / m.block;
+  for (Int k = start; k < end; ++block) {
     clear_tile<0>(), clear_tile<1>(), clear_tile<2>(), clear_tile<3>();
     for (const Int stop = std::min(end, k + m.block); k < stop; k += kByteDepth) {
-      load_tile<4>(x.high + k, x.stride);
+      stream_tile<4>(x.high + k, x.stride);
       load_tile<6>(quads[0] + (k - start) * kPanel, kByteDepth);
       multiply_tiles<0, 4, 6, int8_t>();
       load_tile<7>(quads[1] + (k - start) * kPanel, kByteDepth);
       multiply_tiles<1, 4, 7, int8_t>();
-      load_tile<5>(x.high + m.depth + k, x.stride);
+      stream_tile<5>(x.high + m.depth + k, x.stride);
       multiply_tiles<2, 5, 6, uint8_t>(), multiply_tiles<3, 5, 7, uint8_t>();
       ahead.step();
     }
-    Ints parts[kUnitRows][4];
-    store_tile<0>(parts[0], 4), store_tile<1>(parts[0] + 1, 4);
-    store_tile<2>(parts[0] + 2, 4), store_tile<3>(parts[0] + 3, 4);
-    const float* scales = (const float*)m.scales + (panel * blocks + block) * kPanel;
-    const Vec weight_scales[] = {load(scales), load(scales + blocks * kPanel)};
-    for (Int r = 0; r < rows; ++r) {
-      UNROLL for (int p = 0; p < kUnitPanels; ++p) {
-        const Vec sum = __builtin_convertvector(parts[r][p] * 256 + parts[r][2 + p], Vec);
-        float* to = sums[r] + p * kPanel;
-        store(to, fma(sum, weight_scales[p] * x.scales[r * blocks + block], load(to)));
-      }
-    }
+    if (block * m.block > start) scale(block - 1);
+    Ints* to = parts[block % 2][0];
+    store_tile<0>(to, 4), store_tile<1>(to + 1, 4), store_tile<2>(to + 2, 4), store_tile<3>(to + 3, 4);
   }
+  scale(block - 1);
 }
 
 inline void multiply_split(const Matrix& m, const Strip& s, const SplitInputs& x) {
   const Int blocks = ceil_div(m.depth, m.block), tiles = ceil_div(s.rows, kUnitRows);
   const int8_t* panel = m.panel<int8_t>(s.panel);
-  StripAhead ahead(panel, m.depth * kPanel, false, (tiles + 1) * m.depth / kByteDepth);
+  StripAhead ahead(panel, m.depth * kPanel, (tiles + 1) * m.depth / kByteDepth);
   for (Int i = 0; i < kUnitPanels * blocks; ++i) prefetch(m.int8_scales(s.panel + kUnitPanels, 0), 64 * i);
   alignas(64) ByteStretch quads;
   alignas(64) float sums[kUnitRows][kUnitPanels * kPanel];

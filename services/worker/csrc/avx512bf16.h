@@ -4,8 +4,6 @@
 
 // What multiplies bfloat16 weights, keys or values is rounded to bfloat16 too, and taken in pairs.
 constexpr bool kPairProducts = true;
-constexpr int streamed_panels(int) { return 1; }  // One sequential read for each thread.
-constexpr Int kStreamAhead = 6144;
 
 INLINE Vec add_pair_products(Vec sum, const Bf16* pair, Vec weight_pairs) {
   int32_t both;

@@ -8,6 +8,9 @@ namespace outrider::avx512bf16 {
 
 #include "avx512bf16.h"
 
+constexpr int streamed_panels(int) { return 1; }  // One sequential read for each thread.
+constexpr Int kStreamAhead = 6144;
+
 #include "kernels.h"
 
 }  // namespace outrider::avx512bf16
