@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 
 import structlog
@@ -98,12 +99,16 @@ def _fetch(
     if os.path.isdir(cached) and complete(cached):
         return cached
 
-    from huggingface_hub import model_info, snapshot_download
+    from huggingface_hub import hf_hub_download, model_info, snapshot_download
 
     try:
         # Asked first, since a download would wait for a silent hub for ever.
-        model_info(source, revision=revision, timeout=ANSWER_TIMEOUT_S)
+        listed = model_info(source, revision=revision, timeout=ANSWER_TIMEOUT_S).siblings or []
         log.info("Downloading", model=source, files=" ".join(patterns))
+        # A mirror may describe a newer commit than it holds, so one file's commit decides.
+        names = [file.rfilename for file in listed if "/" not in file.rfilename]
+        for name in [n for n in names if any(fnmatch(n, each) for each in patterns)][:1]:
+            revision = Path(hf_hub_download(source, name, revision=revision)).parent.name
         return Path(snapshot_download(source, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # The hub client raises its own, OS and HTTP library errors.
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
