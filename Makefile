@@ -92,6 +92,7 @@ $(VENV)/.tests: $(VENV)/.serves
 # llama.cpp compiles for this CPU, for minutes. No wheel cached on another CPU may stand in.
 $(PEER_VENV)/.installed:
 	$(PYTHON) -m venv $(PEER_VENV)
+	CXXFLAGS='-include $(CURDIR)/ops/benchmarks/tile_config.h' \
 	$(PEER_VENV)/bin/pip install --no-cache-dir llama-cpp-python==0.3.38 gguf==0.19.0
 	touch $@
 
