@@ -5,6 +5,7 @@ Each size gets a new server.
 """
 
 import argparse
+import ctypes
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from outrider.protocol.settings import Settings
 STREAMS, PROMPTS = Workload(256, 0, 128, 384), Workload(64, 0, 8000, 2)
 FILLING, CACHE_TOKENS = Workload(128, 0, 4096, 2), 1 << 19
 LONG_MODEL = '{"max_position_embeddings": 100000}'
+PR_SET_THP_DISABLE = 41
 MODEL_CASES = {
     "streams": (Workload(16, 0, 32, 32), Workload(160, 0, 32, 32)),
     "prompt length": (Workload(1, 0, 800, 1), Workload(1, 0, 8000, 1)),
@@ -38,6 +40,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags are the server's.")
     parser.add_argument("model")
     args, flags = parser.parse_known_args()
+    # The servers inherit it. The first huge page of each layer's cache would hide a small run's KV.
+    if ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+        parser.error("cannot turn huge pages off")
 
     def services(workload: Workload, kv_tokens: int, fill: bool = False) -> Cost:
         longer = "--context-length", "100000", "--json-model-override-args", LONG_MODEL
