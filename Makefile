@@ -90,8 +90,9 @@ $(VENV)/.tests: $(VENV)/.serves
 	touch $@
 
 # llama.cpp compiles for this CPU, for minutes. No wheel cached on another CPU may stand in.
-$(PEER_VENV)/.installed:
+$(PEER_VENV)/.installed: ops/benchmarks/tile_config.h
 	$(PYTHON) -m venv $(PEER_VENV)
+	$(PEER_VENV)/bin/pip uninstall -qy llama-cpp-python
 	CXXFLAGS='-include $(CURDIR)/ops/benchmarks/tile_config.h' \
 	$(PEER_VENV)/bin/pip install --no-cache-dir llama-cpp-python==0.3.38 gguf==0.19.0
 	touch $@

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatch
 from pathlib import Path
 
 import structlog
@@ -103,12 +102,11 @@ def _fetch(
 
     try:
         # Asked first, since a download would wait for a silent hub for ever.
-        listed = model_info(source, revision=revision, timeout=ANSWER_TIMEOUT_S).siblings or []
+        about = model_info(source, revision=revision, timeout=ANSWER_TIMEOUT_S)
         log.info("Downloading", model=source, files=" ".join(patterns))
         # A mirror may describe a newer commit than it holds, so one file's commit decides.
-        names = [file.rfilename for file in listed if "/" not in file.rfilename]
-        for name in [n for n in names if any(fnmatch(n, each) for each in patterns)][:1]:
-            revision = Path(hf_hub_download(source, name, revision=revision)).parent.name
+        if patterns[0] in (file.rfilename for file in about.siblings or []):
+            revision = Path(hf_hub_download(source, patterns[0], revision=revision)).parent.name
         return Path(snapshot_download(source, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # The hub client raises its own, OS and HTTP library errors.
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]

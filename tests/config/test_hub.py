@@ -17,7 +17,7 @@ FILES = {
 
 
 class LaggingMirror(BaseHTTPRequestHandler):
-    """It describes the main branch as a commit that it does not hold."""
+    """It describes the main branch as a commit that it does not hold, which has one more file."""
 
     def do_GET(self):
         path = self.path.partition("?")[0]
@@ -26,7 +26,7 @@ class LaggingMirror(BaseHTTPRequestHandler):
             body = FILES[name]
             headers["ETag"] = f'"{hashlib.sha1(body).hexdigest()}"'
         elif "/revision/" in path:
-            siblings = [{"rfilename": each} for each in FILES]
+            siblings = [{"rfilename": each} for each in ("chat_template.jinja", *FILES)]
             about = {"id": "a/b", "sha": NEWER if name == "main" else name, "siblings": siblings}
             body = json.dumps(about).encode()
         elif path.endswith(f"/tree/{HELD}"):

@@ -193,6 +193,16 @@ def test_a_draft_layer_sees_nothing_before_its_first_key(kernels, window):
     assert_close([ours[1][3:], ours[2][3:]], [theirs[1][3:], theirs[2][3:]], atol=2e-5, rtol=1e-4)
 
 
+def test_keys_before_the_first_change_no_bit(native):
+    def spoil(qkv):
+        qkv[:, :3] = float("nan")
+
+    steps, options = [{1: 2, 2: 20}, {1: 4, 2: 1}], {"heads": (3, 1, 64), "first": 3}
+    clean = attend(native, steps, torch.bfloat16, **options)
+    spoilt = attend(native, steps, torch.bfloat16, edit=spoil, **options)
+    assert all(torch.equal(spoilt[slot][3:], clean[slot][3:]) for slot in (1, 2))
+
+
 def test_advance_and_peek(kernels):
     def run(kernels):
         state = paged_state(3, CONTEXT, 5, groups=2)

@@ -89,6 +89,14 @@ def test_many_rows_of_int8_get_what_each_would_alone(native, depth):
     assert torch.equal(native.linear(x, matrix), alone)
 
 
+@pytest.mark.parametrize("format", [plain(torch.bfloat16), INT8], ids=lambda format: format.name)
+@pytest.mark.parametrize("tokens", [1, 19])
+def test_each_head_gets_what_its_matrix_alone_would_give(native, format, tokens):
+    heads, x = [uneven(70, 64, format, seed) for seed in range(3)], noise(tokens, 3, 64)
+    alone = [native.linear(x[:, head], pack(native, rows)) for head, rows in enumerate(heads)]
+    assert torch.equal(native.linear_by_head(x, pack(native, *heads)), torch.stack(alone, 1))
+
+
 @pytest.mark.parametrize(("format", "error"), [(block_fp8(), 0.04), (NVFP4, 0.12), (INT8, 0.01)])
 def test_quantising_keeps_the_weights(format, error):
     weight = noise(40, 208)
