@@ -1,7 +1,7 @@
 """Each drafter's speed over that without speculation. The servers take turns at every request."""
 
 import argparse
-import shutil
+import json
 import statistics
 import tempfile
 import time
@@ -18,6 +18,7 @@ from ops.benchmarks.timers import Timer, over_http, peer
 from outrider.bench.workloads import WARM_UP, WORKLOADS, Workload
 from outrider.checkpoint import hub
 from outrider.checkpoint.generation import special_tokens
+from outrider.checkpoint.heads import REPEATS_KEY
 from outrider.launch.background import BackgroundServer, background_server
 from outrider.markup.templates import ChatTemplate
 from outrider.protocol.settings import Settings
@@ -156,7 +157,8 @@ def _scrambled(head: Path, folder: Path) -> Path:
     tensors = load_file(head / "model.safetensors")
     tensors["lm_head.weight"] = tensors["lm_head.weight"].flip(0)
     save_file(tensors, folder / "model.safetensors")
-    shutil.copy(head / "config.json", folder)
+    config = json.loads((head / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {REPEATS_KEY: 0}))
     return folder
 
 
