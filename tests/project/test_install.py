@@ -14,12 +14,19 @@ from tests.support.programs import require
 from tests.support.server import Server
 
 ROOT = Path(__file__).parents[2]
+FOLDERS = "docs", "ops", "protocol", "services", "tests"
 
 
 @pytest.fixture
 def source(tmp_path):
-    litter = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
-    return shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=litter)
+    """Other folders of the checkout may hold gigabytes: a model, or a head's samples."""
+    litter = shutil.ignore_patterns(".*", "*.so", "__pycache__")
+    others = {path.name for path in ROOT.iterdir() if path.is_dir()} - set(FOLDERS)
+
+    def left_out(folder, names):
+        return litter(folder, names) | (others if Path(folder) == ROOT else set())
+
+    return shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=left_out)
 
 
 def install_and_serve(requirement, folder, model, **environment):
