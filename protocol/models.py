@@ -56,6 +56,7 @@ class GroupedSpec(Struct, frozen=True, tag="grouped"):
     value_gain: float = 1.0
     sinks: bool = False
     window: int | None = None  # The keys that a query sees, with its own. None: all before it.
+    scale: float | None = None  # Multiplies the attention scores. None: 1 / sqrt(key_dim).
 
     @property
     def cached_values(self) -> int:
@@ -135,6 +136,7 @@ class ExpertsSpec(Struct, frozen=True, tag="experts"):
     shared_width: int
     routing: Routing
     choice_bias: bool  # The router has a bias that counts in choosing, and not in weighting.
+    stacked: bool = False  # The checkpoint has 3-D tensors that hold all the experts' matrices.
 
     def activations(self, hidden: int) -> int:
         return self.routing.chosen * (3 * self.width + hidden) + 3 * self.shared_width
@@ -146,6 +148,7 @@ class ExpertsSpec(Struct, frozen=True, tag="experts"):
 class LayerSpec(Struct, frozen=True):
     attention: GroupedSpec | LatentSpec
     mlp: MlpSpec | ExpertsSpec
+    mlp_name: str = "mlp"  # The MLP's module in the checkpoint's tensor names.
 
 
 def has_experts(layers: Iterable[LayerSpec]) -> bool:
@@ -185,6 +188,9 @@ class ModelSpec(Struct, frozen=True):
     mtp: MtpLayout | None = None  # None: the family has no such layers.
     quantisation: Quantisation = Quantisation()
     extras: dict[str, Any] = {}  # For a plug-in's own values, which must be JSON.
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0  # Scales what each attention and MLP adds to the stream.
+    logits_multiplier: float = 1.0
 
     @property
     def matrix_parameters(self) -> int:

@@ -55,6 +55,17 @@ def _mimo(heads: int, kv_heads: int, key_dim: int, value_dim: int, window: int) 
     }  # fmt: skip
 
 
+def _granite(embedding: float, residual: float, attention: float, logits: float) -> Config:
+    return {
+        "embedding_multiplier": embedding, "residual_multiplier": residual,
+        "attention_multiplier": attention, "logits_scaling": logits,
+    }  # fmt: skip
+
+
+def _granite_experts(count: int, chosen: int, width: int) -> Config:
+    return _experts(count, chosen, width, num_local_experts=count, intermediate_size=width)
+
+
 _FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 _NVFP4 = {"quantization_config": {"quant_algo": "NVFP4", "ignore": ["*_a_proj*", "*_b_proj"]}}
 
@@ -66,9 +77,15 @@ def _tiny(family: str, *parts: Config, head_dim: int = 64) -> Config:
 
 
 _TINY_LATENT = _latent(64, 64, 32, 16, 32) | _experts(8, 2, 32, n_group=2, topk_group=1)
+_TINY_GRANITE = _granite(3.0, 0.7, 0.2, 1.5)
 TINY: Mapping[str, Config] = {
     **{family: _tiny(family) for family in ("llama", "qwen2", "qwen3")},
     "qwen3_moe": _tiny("qwen3_moe", _experts(8, 2, 32)),
+    "granite": _tiny("granite", _TINY_GRANITE),
+    # As in the published model, no number of ranks divides the vocabulary.
+    "granitemoe": _tiny(
+        "granitemoe", _TINY_GRANITE, _granite_experts(8, 2, 32), {"vocab_size": 515}
+    ),
     "deepseek_v3": _tiny("deepseek_v3", _TINY_LATENT),
     "deepseek_v32": _tiny("deepseek_v32", _TINY_LATENT, _indexer(8, 32, 16)),
     "glm_moe_dsa": _tiny("glm_moe_dsa", _TINY_LATENT, _indexer(8, 32, 16)),
@@ -101,6 +118,9 @@ REAL: Mapping[str, Config] = {
     ),
     "Qwen3-30B-A3B": _config("qwen3_moe", 1, 2048, 6144, 32, 4, 128, 151936, 40960)
     | _experts(128, 8, 768, norm_topk_prob=True),
+    "Granite-3.1-1B-A400M": _config("granitemoe", 1, 1024, 512, 16, 8, 64, 49155, 131072)
+    | _granite(12.0, 0.22, 1 / 64, 6.0) | _granite_experts(32, 8, 512)
+    | {"tie_word_embeddings": True},
     "DeepSeek-R1": _DEEPSEEK | _FP8,
     "DeepSeek-V3.1-NVFP4": _DEEPSEEK | _NVFP4,
     "DeepSeek-V3.2": _DEEPSEEK | _FP8 | _indexer(64, 128, 2048) | {"model_type": "deepseek_v32"},

@@ -11,7 +11,7 @@ from torch import Tensor
 from outrider.protocol.models import ExpertsSpec, GroupedSpec, LayerSpec, MlpSpec, ModelSpec
 from outrider.worker.kernels.interface import Batch
 from outrider.worker.layers.attention import GroupedAttention
-from outrider.worker.layers.basic import GatedMLP, Residual, RMSNorm
+from outrider.worker.layers.basic import GatedMLP, Residual, RMSNorm, scaler
 from outrider.worker.layers.experts import MixtureOfExperts
 from outrider.worker.layers.latent import LatentAttention
 from outrider.worker.layers.scope import Scope
@@ -57,11 +57,13 @@ class Block:
             else LatentAttention(scope / "self_attn", hidden, layer.attention, eps)
         )
         self.mlp_norm = RMSNorm(scope / mlp_norm, hidden, eps)
-        self.mlp = build_mlp(scope / "mlp", hidden, layer.mlp)
+        self.mlp = build_mlp(scope / layer.mlp_name, hidden, layer.mlp)
+        self.residual_multiplier = spec.residual_multiplier
 
     def __call__(self, stream: Residual, batch: Batch) -> None:
-        stream.add(self.attention(stream.normed(self.attention_norm), batch))
-        stream.add(self.mlp(stream.normed(self.mlp_norm), batch))
+        multiplier = self.residual_multiplier
+        stream.add(self.attention(stream.normed(self.attention_norm), batch), multiplier)
+        stream.add(self.mlp(stream.normed(self.mlp_norm), batch), multiplier)
 
 
 class Decoder:
@@ -74,12 +76,15 @@ class Decoder:
         self.norm = RMSNorm(body / "norm", hidden, spec.norm_eps)
         tied = spec.tied_embeddings
         self.head = self.embedding if tied else token_table(scope, "lm_head", vocab, hidden)
+        self._scale_embeddings = scaler(scope.kernels, spec.embedding_multiplier)
+        self._scale_for_logits = scaler(scope.kernels, spec.logits_multiplier)
 
     def hidden_states(self, batch: Batch) -> Tensor:
-        stream = Residual(self.embedding.look_up(batch.token_ids))
+        stream = Residual(self._scale_embeddings(self.embedding.look_up(batch.token_ids)))
         for block in self.blocks:
             block(stream, batch)
         return stream.normed(self.norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
+        # The head is linear, and its input is far narrower than its output.
+        return self.head(self._scale_for_logits(hidden))

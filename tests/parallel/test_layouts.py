@@ -21,8 +21,9 @@ LAYOUTS = [(2, 1, 1), (4, 2, 4), (8, 2, 8)]
 SMALL_STEPS = "--chunked-prefill-size", 32, "--cuda-graph-bs", 1, 4
 # Each family, layout and kind of MTP is met here, and every combination with `-m slow`.
 COVERING = {
-    *((family, LAYOUTS[i], False) for i, family in enumerate(DENSE)),
+    *((family, LAYOUTS[i % len(LAYOUTS)], False) for i, family in enumerate(DENSE)),
     ("qwen3_moe", (8, 2, 8), False),
+    ("granitemoe", (4, 2, 4), False),
     ("deepseek_v3", (2, 1, 1), True),
     ("deepseek_v32", (4, 2, 4), False),
     ("glm_moe_dsa", (8, 2, 8), True),

@@ -23,16 +23,20 @@ SIZES = {
 }
 
 
-def write_checkpoint(folder, model_type, dtype=torch.bfloat16, shard_size="1GB", **fields):
+def write_checkpoint(
+    folder, model_type, dtype=torch.bfloat16, shard_size="1GB", published_names=True, **fields
+):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | fields))
     # The usual initial values (zero biases, unit norms, flat attention) would hide mistakes.
     for name, tensor in model.named_parameters():
-        scale = 1.5 * tensor.shape[1] ** -0.5 if tensor.dim() == 2 else 0.3
+        scale = 1.5 * tensor.shape[-1] ** -0.5 if tensor.dim() > 1 else 0.3
         tensor.data.normal_(1.0 if "norm" in name else 0.0, scale)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(dtype).save_pretrained(
+        folder, max_shard_size=shard_size, save_original_format=published_names
+    )
     write_tokenizer(folder)
     return folder
 

@@ -36,12 +36,21 @@ DEEPSEEK = MLA | dict(
                       beta_fast=32, beta_slow=1, mscale=1.0, mscale_all_dim=1.0),
 )
 INDEXER = dict(index_n_heads=16, index_head_dim=128, index_topk=16)
+GRANITE = dict(
+    embedding_multiplier=1.5, residual_multiplier=0.8, attention_multiplier=0.15,
+    logits_scaling=1.25,
+)
 FAMILIES = {
     "qwen3_moe": dict(
         architectures=["Qwen3MoeForCausalLM"], num_hidden_layers=3, num_experts=EXPERTS,
         num_key_value_heads=4, head_dim=128, rms_norm_eps=1e-6, rope_theta=1000000,
         rope_scaling=None, sliding_window=None, use_sliding_window=False, decoder_sparse_step=1,
         mlp_only_layers=[],
+    ),
+    "granitemoe": GRANITE | dict(
+        architectures=["GraniteMoeForCausalLM"], num_hidden_layers=3, num_local_experts=EXPERTS,
+        intermediate_size=128, num_key_value_heads=4, head_dim=64, rms_norm_eps=1e-6,
+        rope_theta=1500000, rope_scaling=None,
     ),
     "deepseek_v3": DEEPSEEK | dict(architectures=["DeepseekV3ForCausalLM"]),
     "deepseek_v32": DEEPSEEK | INDEXER | dict(architectures=["DeepseekV32ForCausalLM"]),
@@ -68,8 +77,8 @@ DENSE = {
         architectures=[f"{family.title()}ForCausalLM"], num_hidden_layers=4, num_key_value_heads=4,
         head_dim=32, intermediate_size=256, rms_norm_eps=1e-6, rope_theta=10000,
         mlp_only_layers=[0, 1, 2, 3],
-    )
-    for family in ("llama", "qwen2", "qwen3")
+    ) | (GRANITE if family == "granite" else {})
+    for family in ("llama", "qwen2", "qwen3", "granite")
 }
 # fmt: on
 
@@ -106,6 +115,13 @@ class Drawn:
             self.mlp(f"{name}.experts.{expert}", width)
         if shared := self.config.get("n_shared_experts"):
             self.mlp(f"{name}.shared_experts", shared * width)
+
+    def stacked_moe(self, name):
+        width = self.config["intermediate_size"]
+        self.linear(f"{name}.router.layer", EXPERTS, HIDDEN)
+        self.normal(f"{name}.input_linear.weight", EXPERTS, 2 * width, HIDDEN, std=HIDDEN**-0.5)
+        std = self.branch_gain / width**0.5
+        self.normal(f"{name}.output_linear.weight", EXPERTS, HIDDEN, width, std=std)
 
     def grouped_attention(self, name, window):
         c = self.config
@@ -157,8 +173,10 @@ class Drawn:
             sparse = c["moe_layer_freq"][index]
         else:
             self.grouped_attention(f"{name}.self_attn", window=False)
-            sparse = index not in c["mlp_only_layers"]
-        if sparse:
+            sparse = index not in c.get("mlp_only_layers", ())
+        if c["model_type"] == "granitemoe":
+            self.stacked_moe(f"{name}.block_sparse_moe")
+        elif sparse:
             self.moe(f"{name}.mlp")
         else:
             self.mlp(f"{name}.mlp", c["intermediate_size"])

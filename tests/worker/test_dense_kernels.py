@@ -41,13 +41,14 @@ def test_embedding_reads_a_packed_matrix_back(kernels, dtype):
 
 @pytest.mark.parametrize("rows", [0, 1, 150])
 @pytest.mark.parametrize("width", [2, 64, 77])
-def test_norms(kernels, rows, width):
+@pytest.mark.parametrize("multiplier", [1.0, 0.25])
+def test_norms(kernels, rows, width, multiplier):
     weight, x = noise(width, seed=1), noise(rows, 5, width) * 30
     assert_close(kernels.rms_norm(x[:, 1], weight, 1e-5), REFERENCE.rms_norm(x[:, 1], weight, 1e-5))
     ours, theirs = x[:, 4].clone(), x[:, 4].clone()
     assert_close(
-        kernels.add_rms_norm(x[:, 0], ours, weight, 0.5),
-        REFERENCE.add_rms_norm(x[:, 0], theirs, weight, 0.5),
+        kernels.add_rms_norm(x[:, 0], ours, weight, 0.5, multiplier),
+        REFERENCE.add_rms_norm(x[:, 0], theirs, weight, 0.5, multiplier),
     )
     assert torch.equal(ours, theirs)
 

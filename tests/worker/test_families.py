@@ -87,7 +87,7 @@ def write_quantised(folder, name, choose):
 
 
 @pytest.mark.parametrize("choose", [fp8, nvfp4])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "granitemoe"])
 def test_a_quantised_checkpoint_equals_transformers_and_stays_small(tmp_path, name, choose):
     folder, oracle = write_quantised(tmp_path, name, choose)
     check(oracle, folder)

@@ -21,6 +21,12 @@ def rope(kind, **fields):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **fields}}
 
 
+GRANITE = {
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 1.5,
+}
 CHECKPOINTS = {
     "llama": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True}),
@@ -28,6 +34,9 @@ CHECKPOINTS = {
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
     "qwen2": ("qwen2", {"dtype": torch.float32}),
     "qwen3": ("qwen3", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
+    "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granitemoe": ("granitemoe", GRANITE | {"tie_word_embeddings": True}),
+    "granitemoe-renamed": ("granitemoe", GRANITE | {"published_names": False}),
     "linear": ("llama", rope("linear", factor=4.0)),
     "dynamic": ("llama", rope("dynamic", factor=2.0)),
     "llama3": (

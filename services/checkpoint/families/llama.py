@@ -14,7 +14,9 @@ from outrider.protocol.models import (
 )
 
 
-class _Dense(Common, kw_only=True):
+class LlamaConfig(Common, kw_only=True):
+    """The keys of Llama's config, which the families derived from it share."""
+
     num_key_value_heads: Positive | None = None
     head_dim: Positive | None = None
     mlp_bias: bool = False
@@ -35,7 +37,7 @@ class _Dense(Common, kw_only=True):
         return self.model([layer] * self.num_hidden_layers)
 
 
-class _Qwen3Moe(_Dense, kw_only=True):
+class _Qwen3Moe(LlamaConfig, kw_only=True):
     num_experts: Positive
     num_experts_per_tok: Positive
     moe_intermediate_size: Positive
@@ -45,18 +47,18 @@ class _Qwen3Moe(_Dense, kw_only=True):
 
 
 def read_llama(fields: Fields) -> ModelSpec:
-    config = _Dense.read(fields)
+    config = LlamaConfig.read(fields)
     attention = config.attention(config.attention_bias, config.attention_bias)
     return config.dense(attention, config.mlp_bias)
 
 
 def read_qwen2(fields: Fields) -> ModelSpec:
-    config = _Dense.read(fields)
+    config = LlamaConfig.read(fields)
     return config.dense(config.attention(qkv_bias=True, output_bias=False))
 
 
 def read_qwen3(fields: Fields) -> ModelSpec:
-    config = _Dense.read({"head_dim": 128, **fields})
+    config = LlamaConfig.read({"head_dim": 128, **fields})
     bias = config.attention_bias
     return config.dense(config.attention(bias, bias, qk_norm=True))
 

@@ -31,6 +31,7 @@ inline void rms_norm(Pool& pool, const RmsNorm& a) {
 struct AddRmsNorm {
   const float* update;  // [rows, width]
   Int stride;
+  double multiplier;
   float* residual;  // Updated in place.
   const float* weight;
   double eps;
@@ -43,7 +44,8 @@ inline void add_rms_norm(Pool& pool, const AddRmsNorm& a) {
     const Int width = a.width;
     float* residual = a.residual + row * width;
     const float* update = a.update + row * a.stride;
-    for (Int i = 0; i < width; ++i) residual[i] += update[i];
+    const float multiplier = a.multiplier;
+    for (Int i = 0; i < width; ++i) residual[i] += multiplier * update[i];
     normalise(residual, a.weight, width, a.eps, a.out + row * width);
   });
 }

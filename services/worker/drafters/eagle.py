@@ -1,5 +1,6 @@
 """EAGLE and EAGLE-3 heads (Li et al., 2024 and 2025), under their published tensor names."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -77,8 +78,8 @@ class Eagle3Head:
         self.layer = _FirstLayer(layer, spec.model, joined=2)
         self.norm = RMSNorm(body / "norm", hidden, eps)
         alike = spec.draft_vocab_size == spec.model.vocab_size and hidden == theirs
-        self.output = (
-            target.head
+        self.output: Callable[[Tensor], Tensor] = (
+            target.logits
             if alike and not scope.has("lm_head.weight")
             else token_table(scope, "lm_head", spec.draft_vocab_size, hidden)
         )

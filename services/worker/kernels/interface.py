@@ -254,8 +254,10 @@ class Kernels(Storage, Queue, Protocol):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 
-    def add_rms_norm(self, update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Adds `update` to `residual` in place, and returns the sum's norm."""
+    def add_rms_norm(
+        self, update: Tensor, residual: Tensor, weight: Tensor, eps: float, multiplier: float = 1.0
+    ) -> Tensor:
+        """Adds `multiplier * update` to `residual` in place, and returns the sum's norm."""
 
     def silu_mul(self, x: Tensor) -> Tensor:
         """silu(first half of the columns) * the second half."""

@@ -17,6 +17,7 @@ class GroupedAttention:
     ) -> None:
         """Its input is `joined` vectors of `hidden` values, side by side."""
         self.kernels, self.spec = scope.kernels, spec
+        self.scale = spec.key_dim**-0.5 if spec.scale is None else spec.scale
         group, own = scope.ranks.attention, scope.own(spec.heads)
         own_kv = shared_part(spec.kv_heads, group.rank, group.size)
         parts = {
@@ -50,7 +51,7 @@ class GroupedAttention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         q = self.store(x, batch)
-        heads = self.kernels.attend(q, self.cache, batch, self.spec.key_dim**-0.5, self.sinks)
+        heads = self.kernels.attend(q, self.cache, batch, self.scale, self.sinks)
         return self.output(heads.flatten(1))
 
     def store(self, x: Tensor, batch: Batch) -> Tensor:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor
 
 from outrider.protocol.models import MlpSpec
-from outrider.worker.kernels.interface import Batch
+from outrider.worker.kernels.interface import Batch, Queue
 from outrider.worker.layers.scope import Scope
 
 
@@ -73,25 +74,38 @@ class RMSNorm:
         return self.kernels.rms_norm(x, self.weight, self.eps)
 
 
+def scaler(queue: Queue, multiplier: float) -> Callable[[Tensor], Tensor]:
+    """Makes a layer that multiplies its input by a constant, and leaves that input unchanged."""
+
+    def multiply(x: Tensor, out: Tensor) -> None:
+        torch.mul(x, multiplier, out=out)
+
+    def scale(x: Tensor) -> Tensor:
+        queue.call(multiply, x, out := queue.empty(x.shape, x.dtype))
+        return out
+
+    return scale if multiplier != 1 else lambda x: x
+
+
 class Residual:
     """The residual stream. An addition waits for the next norm, and one kernel does both."""
 
     def __init__(self, hidden: Tensor) -> None:
         self._hidden = hidden
-        self._updates: list[Tensor] = []
+        self._pending: tuple[Tensor, float] | None = None  # An update and its multiplier.
         self._watchers: list[Callable[[Tensor], None]] = []
 
-    def add(self, update: Tensor) -> None:
-        assert not self._updates, "two additions without a norm between them"
-        self._updates.append(update)
+    def add(self, update: Tensor, multiplier: float = 1.0) -> None:
+        assert self._pending is None, "two additions without a norm between them"
+        self._pending = update, multiplier
 
     def normed(self, norm: RMSNorm) -> Tensor:
-        hidden, updates = self._hidden, self._updates
-        out = (
-            norm.kernels.add_rms_norm(updates.pop(), hidden, norm.weight, norm.eps)
-            if updates
-            else norm(hidden)
-        )
+        hidden = self._hidden
+        if self._pending is None:
+            out = norm(hidden)
+        else:
+            (update, multiplier), self._pending = self._pending, None
+            out = norm.kernels.add_rms_norm(update, hidden, norm.weight, norm.eps, multiplier)
         while self._watchers:
             self._watchers.pop()(hidden)
         return out

@@ -5,25 +5,24 @@ from torch import Tensor
 from outrider.protocol.models import ExpertsSpec, MlpSpec
 from outrider.protocol.topology import part
 from outrider.worker.kernels.interface import Batch, Routes
-from outrider.worker.layers.basic import GatedMLP, Linear
+from outrider.worker.layers.basic import GatedMLP
+from outrider.worker.layers.expert_weights import find_expert_weights
 from outrider.worker.layers.scope import Scope
 
 
 class MixtureOfExperts:
     def __init__(self, scope: Scope, hidden: int, spec: ExpertsSpec) -> None:
         self.kernels, self.routing = scope.kernels, spec.routing
-        self.router = Linear(scope, hidden, {"gate": spec.count}, precise=True).matrix
+        router, experts = find_expert_weights(scope, hidden, spec)
+        self.router = scope.loader.matrix([[router]], precise=True)
         bias = "gate.e_score_correction_bias"
         self.bias = scope.take(bias, spec.count, precise=True) if spec.choice_bias else None
         self.dispatcher = scope.moe.dispatcher
         self.placement = scope.moe.placements.next_layer(spec.count)
         slices, whole = scope.settings.topology.expert_slices, range(hidden)
         inner = part(spec.width, scope.ranks.replica.rank % slices, slices)
-        gates_and_ups, downs = [], []
-        for expert in (scope / "experts" / index for index in range(spec.count)):
-            both = (expert.source(name, spec.width, hidden) for name in ("gate_proj", "up_proj"))
-            gates_and_ups.append([source.cut(inner, whole) for source in both])
-            downs.append([expert.source("down_proj", hidden, spec.width).cut(whole, inner)])
+        gates_and_ups = [[e.gate.cut(inner, whole), e.up.cut(inner, whole)] for e in experts]
+        downs = [[expert.down.cut(whole, inner)] for expert in experts]
         gate_up, down = (
             scope.loader.expert_matrix(stacks, self.placement.held, scope.moe.runner)
             for stacks in (gates_and_ups, downs)

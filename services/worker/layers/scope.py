@@ -61,6 +61,10 @@ class Scope:
     def source(self, module: str, outputs: int, inputs: int, heads: int = 1) -> Source:
         return self.loader.source(self.prefix + module, outputs, inputs, heads)
 
+    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> list[Source]:
+        """Splits a [count, outputs, inputs] tensor into its matrices."""
+        return self.loader.stacked(self.prefix + name, count, outputs, inputs)
+
     def cache_scale(self, kind: str) -> float:
         """What an FP8 cache divides keys ("k") or values ("v") by."""
         name = f"{self.prefix}{kind}_proj.{kind}_scale"

@@ -26,12 +26,10 @@ class ArchivedTensors:
         self._unused = set(self._tensors)
 
     def matrix(self, module: str, outputs: int, inputs: int, heads: int) -> Source:
-        weight = self._take(f"{module}.weight", _FLOATS, outputs, inputs)
+        return _source(module, self._take(f"{module}.weight", _FLOATS, outputs, inputs))
 
-        def read(rows: range, columns: range) -> Rows:
-            return Rows.of(weight[rows.start : rows.stop]).columns(columns)
-
-        return Source(module, plain(weight.dtype), outputs, inputs, read)
+    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> Source:
+        return _source(name, self._take(name, _FLOATS, count, outputs, inputs).flatten(0, 1))
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Callable[[], Tensor]:
         return self._take(name, _FLOATS, *shape).clone
@@ -58,3 +56,10 @@ class ArchivedTensors:
             )
         self._unused.discard(name)
         return tensor
+
+
+def _source(name: str, weight: Tensor) -> Source:
+    def read(rows: range, columns: range) -> Rows:
+        return Rows.of(weight[rows.start : rows.stop]).columns(columns)
+
+    return Source(name, plain(weight.dtype), len(weight), weight.shape[1], read)

@@ -13,7 +13,7 @@ from outrider.protocol.models import Quantisation
 from outrider.worker.formats import FP8_SCALE_ROWS, NVFP4, Format, Rows, block_fp8, plain
 from outrider.worker.weights.sources import Source
 
-NEVER_QUANTISED = "embed_tokens", "lm_head", "gate", "eh_proj", "weights_proj"
+NEVER_QUANTISED = "embed_tokens", "lm_head", "gate", "router", "eh_proj", "weights_proj"
 # Drawing every value would take hours for a large model, so larger matrices repeat some rows.
 DRAWN_VALUES = 1 << 18
 REPEATED_ROWS = 67 * FP8_SCALE_ROWS
@@ -38,15 +38,10 @@ class DummyTensors:
 
     def matrix(self, module: str, outputs: int, inputs: int, heads: int) -> Source:
         format = self._formats(_EXPERT.sub(".experts.0.", module))  # A layer's all have one format.
+        return self._source(module, format, outputs, inputs)
 
-        def read(rows: range, columns: range) -> Rows:
-            start, stop = rows.start, rows.stop
-            if outputs * inputs <= DRAWN_VALUES:
-                return _draw(module, outputs, inputs, format)[start:stop].columns(columns)
-            chosen = torch.arange(start, stop) + zlib.crc32(module.encode()) * FP8_SCALE_ROWS
-            return self._repeated(inputs, format).columns(columns)[chosen % REPEATED_ROWS]
-
-        return Source(module, format, outputs, inputs, read)
+    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> Source:
+        return self._source(name, self._plain, count * outputs, inputs)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Callable[[], Tensor]:
         return lambda: _noise(name, *shape) + name.endswith("norm.weight")
@@ -62,6 +57,16 @@ class DummyTensors:
 
     def unused(self) -> Collection[str]:
         return ()
+
+    def _source(self, name: str, format: Format, outputs: int, inputs: int) -> Source:
+        def read(rows: range, columns: range) -> Rows:
+            start, stop = rows.start, rows.stop
+            if outputs * inputs <= DRAWN_VALUES:
+                return _draw(name, outputs, inputs, format)[start:stop].columns(columns)
+            chosen = torch.arange(start, stop) + zlib.crc32(name.encode()) * FP8_SCALE_ROWS
+            return self._repeated(inputs, format).columns(columns)[chosen % REPEATED_ROWS]
+
+        return Source(name, format, outputs, inputs, read)
 
     def _format(self, module: str) -> Format:
         if f"{module}.weight" in self._names:

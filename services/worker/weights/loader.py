@@ -62,6 +62,13 @@ class Loader:
         self.parameters += outputs * inputs
         return self._tensors.matrix(module, outputs, inputs, heads)
 
+    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> list[Source]:
+        """Splits a [count, outputs, inputs] tensor into its matrices."""
+        self.parameters += count * outputs * inputs
+        whole = self._tensors.stacked(name, count, outputs, inputs)
+        starts = range(0, whole.outputs, outputs)
+        return [whole.cut(range(start, start + outputs), range(inputs)) for start in starts]
+
     def matrix(
         self, stacks: Sequence[Stack], biases: Sequence[Tensor] = (), precise: bool = False
     ) -> Matrix:

@@ -92,6 +92,9 @@ class Tensors(Protocol):
     def matrix(self, module: str, outputs: int, inputs: int, heads: int) -> Source:
         """FP8 blocks may restart at each of its `heads`."""
 
+    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> Source:
+        """Opens a [count, outputs, inputs] tensor as its matrices, one below the other."""
+
     def tensor(self, name: str, shape: tuple[int, ...]) -> Callable[[], Tensor]: ...
 
     def integers(self, name: str, count: int) -> Tensor: ...

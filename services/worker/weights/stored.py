@@ -5,7 +5,7 @@ import mmap
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,6 +78,15 @@ class _Reader:
             raise UserError(f"cannot read {self.name} from {self.stored.shard}: {error}") from None
 
 
+def _plain_source(name: str, values: _Reader) -> Source:
+    format, (outputs, inputs) = plain(values.dtype), values.stored.shape
+
+    def read(rows: range, columns: range) -> Rows:
+        return Rows.of(values.block(rows, format.spans(columns)[0]))
+
+    return Source(name, format, outputs, inputs, read)
+
+
 class _KeyTail(NamedTuple):
     """MiMo's global layers were quantised with each head's keys and values as one matrix.
 
@@ -116,13 +125,12 @@ class StoredTensors:
             return self._fp8(module, outputs, inputs, heads)
         if weight.dtype in _BYTES:
             return self._nvfp4(module, outputs, inputs)
-        values = self._open(f"{module}.weight", _FLOATS, (outputs, inputs))
-        format = plain(values.dtype)
+        return _plain_source(module, self._open(f"{module}.weight", _FLOATS, (outputs, inputs)))
 
-        def read(rows: range, columns: range) -> Rows:
-            return Rows.of(values.block(rows, format.spans(columns)[0]))
-
-        return Source(module, format, outputs, inputs, read)
+    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> Source:
+        values = self._open(name, _FLOATS, (count, outputs, inputs))
+        flattened = replace(values.stored, shape=(count * outputs, inputs))
+        return _plain_source(name, replace(values, stored=flattened))
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Callable[[], Tensor]:
         return self._open(name, _FLOATS, shape).whole

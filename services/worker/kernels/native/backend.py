@@ -113,10 +113,13 @@ class NativeKernels(PanelStorage):
         self._call("rms_norm", *_rows(x), weight, float(eps), out, len(x), groups, x.shape[-1])
         return out
 
-    def add_rms_norm(self, update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def add_rms_norm(
+        self, update: Tensor, residual: Tensor, weight: Tensor, eps: float, multiplier: float = 1.0
+    ) -> Tensor:
         assert residual.is_contiguous() and residual.shape == update.shape
         out = self._floats(*update.shape)
-        self._call("add_rms_norm", *_rows(update), residual, weight, float(eps), out, *out.shape)
+        addition = *_rows(update), float(multiplier), residual
+        self._call("add_rms_norm", *addition, weight, float(eps), out, *out.shape)
         return out
 
     def silu_mul(self, x: Tensor) -> Tensor:

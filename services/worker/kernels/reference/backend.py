@@ -84,8 +84,11 @@ class ReferenceKernels(PlainStorage):
         wide = x.float()
         return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 
-    def add_rms_norm(self, update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self.rms_norm(residual.add_(update), weight, eps)
+    def add_rms_norm(
+        self, update: Tensor, residual: Tensor, weight: Tensor, eps: float, multiplier: float = 1.0
+    ) -> Tensor:
+        residual.copy_(residual.float() + multiplier * update.float())
+        return self.rms_norm(residual, weight, eps)
 
     def silu_mul(self, x: Tensor) -> Tensor:
         gate, up = x.float().chunk(2, dim=-1)

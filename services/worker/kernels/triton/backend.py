@@ -80,11 +80,13 @@ class TritonKernels(GpuStorage):
         return self._products.linear_by_head(x, matrix)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._norm(x, None, weight, eps)
+        return self._norm(x, None, weight, eps, 1.0)
 
-    def add_rms_norm(self, update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def add_rms_norm(
+        self, update: Tensor, residual: Tensor, weight: Tensor, eps: float, multiplier: float = 1.0
+    ) -> Tensor:
         assert residual.is_contiguous() and residual.shape == update.shape
-        return self._norm(update, residual, weight, eps)
+        return self._norm(update, residual, weight, eps, multiplier)
 
     def silu_mul(self, x: Tensor) -> Tensor:
         return self._launch.by_stretches(elementwise.silu_mul, len(x), x.shape[1] // 2, *strided(x))
@@ -291,10 +293,12 @@ class TritonKernels(GpuStorage):
         )
         return Batch(state, widest, slots, offsets, *columns, Peers.none(tokens))
 
-    def _norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    def _norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, multiplier: float
+    ) -> Tensor:
         out, width = self._launch.empty(*x.shape), x.shape[1]
         tile = tiles.row_tile(self._launch.hardware, width, most=tiles.padded(width))
-        arguments = *strided(x), residual, weight, float(eps), out
+        arguments = *strided(x), float(multiplier), residual, weight, float(eps), out
         self._launch(elementwise.rms_norm, (len(x),), *arguments, WIDTH=width, **tile)
         return out
 

@@ -9,10 +9,10 @@ from outrider.worker.kernels.triton.common import Pointer, Value, narrow, put
 
 @triton.jit
 def rms_norm(
-    x: Pointer, stride: Value, residual: Pointer | None, weight: Pointer, eps: Value, out: Pointer,
-    WIDTH: constexpr, BLOCK: constexpr,
+    x: Pointer, stride: Value, multiplier: Value, residual: Pointer | None, weight: Pointer,
+    eps: Value, out: Pointer, WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    """With a `residual`, it adds x to that in place and normalises the sum."""
+    """With a `residual`, it adds `multiplier * x` to that in place and normalises the sum."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -20,7 +20,8 @@ def rms_norm(
     values = tl.load(x + row * stride + columns, inside, 0.0).to(tl.float32)
     if residual is not None:
         stream = residual + row * WIDTH + columns
-        total = narrow(values + tl.load(stream, inside, 0.0).to(tl.float32), x.dtype.element_ty)
+        before = tl.load(stream, inside, 0.0).to(tl.float32)
+        total = narrow(values * multiplier + before, x.dtype.element_ty)
         tl.store(stream, total, inside)
         values = total.to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
