@@ -203,7 +203,8 @@ DEVICE = Flag(
     "--device",
     one_of("auto", "cpu", "cuda"),
     "detected",
-    "`cpu`, or `cuda` for NVIDIA and AMD GPUs.",
+    "`cpu`, or `cuda` for NVIDIA and AMD GPUs. Without `cpu`, a GPU that torch cannot open is an "
+    "error, unless an empty `CUDA_VISIBLE_DEVICES` hides it.",
 )
 BASE_GPU_ID = Flag(
     "--base-gpu-id", integer(0, 1023), "0", "A host's ranks use the visible GPUs from this one on."

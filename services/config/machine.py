@@ -3,31 +3,17 @@
 import importlib.util
 import math
 import os
-import re
-import subprocess
-import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import psutil
 
-from outrider.errors import UserError
+from outrider.config.gpus import free_gpu_bytes
 from outrider.protocol.settings import Device
 
 CGROUP = Path("/sys/fs/cgroup")
-
-# Measured in a process that has opened the GPU, as the worker will have.
-_GPU_PROBE = """
-import sys, torch
-first, wanted = map(int, sys.argv[1:])
-count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-if 0 < count <= first and wanted == 1:
-    sys.exit(f"--base-gpu-id is {first}, but the visible GPUs are 0 to {count - 1}")
-if 0 < count < first + wanted:
-    sys.exit(f"{wanted} ranks here need GPUs {first} to {first + wanted - 1}, of {count} visible")
-print(min(torch.cuda.mem_get_info(first + i)[0] for i in range(wanted)) if count else 0)
-"""
+ROOT = Path("/")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +31,11 @@ class Machine:
 
 
 def inspect(device: str, first_gpu: int, gpus: int = 1) -> Machine:
-    gpu_bytes = 0 if device == "cpu" else _free_gpu_bytes(first_gpu, gpus)
-    if device == "cuda" and not gpu_bytes:
-        raise UserError("--device cuda: torch finds no GPU; is it a CUDA or ROCm build?")
+    """Describes this host. `device` is "auto", "cpu" or "cuda"."""
+    gpu_bytes = None if device == "cpu" else free_gpu_bytes(device == "cuda", first_gpu, gpus, ROOT)
     return Machine(
-        device="cuda" if gpu_bytes else "cpu",
-        memory_bytes=gpu_bytes or available_memory(CGROUP),
+        device="cpu" if gpu_bytes is None else "cuda",
+        memory_bytes=available_memory(CGROUP) if gpu_bytes is None else gpu_bytes,
         cores=allowed_cores(CGROUP),
         native_kernels=importlib.util.find_spec("outrider.worker._native") is not None,
         triton=_triton_mode(),
@@ -86,23 +71,3 @@ def _numbers(path: Path) -> list[int]:
         return [int(word) for word in path.read_text().split() if word.isdigit()]
     except OSError:
         return []
-
-
-def _free_gpu_bytes(first: int, count: int) -> int:
-    torch = importlib.util.find_spec("torch")
-    if torch is None or torch.origin is None:
-        raise UserError("torch is not installed")
-    version = Path(torch.origin).with_name("version.py").read_text()
-    gpu_build = re.search(r"^(cuda|hip)\b.*= *['\"]", version, re.MULTILINE)
-    driver = any(Path("/dev", node).exists() for node in ("nvidiactl", "kfd", "dxg"))
-    if not (gpu_build and driver):  # Importing torch takes seconds, so rule it out first.
-        return 0
-    probe = subprocess.run(
-        [sys.executable, "-P", "-c", _GPU_PROBE, str(first), str(count)],
-        capture_output=True,
-        text=True,
-    )
-    if probe.returncode:
-        reason = probe.stderr.strip().rpartition("\n")[2]
-        raise UserError(f"cannot open the GPU (--device cpu does without): {reason}")
-    return int(probe.stdout.split()[-1])
