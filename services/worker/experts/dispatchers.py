@@ -4,6 +4,7 @@ Each rank answers for a part of its attention group's tokens, and sums their exp
 """
 
 import importlib.metadata
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from outrider.config.experts import DISPATCHER_ENTRY_POINTS
 from outrider.protocol.topology import part, part_sizes
 from outrider.worker.experts.interface import DispatchContext, Dispatcher, LocalExperts
 from outrider.worker.kernels.interface import Batch, Routes
+from outrider.worker.parallel.fused_gather import all_gather_fused
 
 
 class _Exchange:
@@ -30,9 +32,12 @@ class _Exchange:
         rows = part(len(x), self.attention.rank, self.attention.size)
         return x[rows.start : rows.stop]
 
-    def gather(self, x: Tensor, counts: list[int]) -> Tensor:
-        one_group = self.attention.size == self.replica.size
-        return x if one_group else self.replica.all_gather(self.own(x), counts)
+    def gather(self, x: Tensor, routing: Sequence[Tensor], counts: list[int]) -> list[Tensor]:
+        """Returns every group's states and routing columns, which one collective brings."""
+        if self.attention.size == self.replica.size:
+            return [x, *routing]
+        own = [self.own(columns) for columns in routing]
+        return all_gather_fused(self.kernels, self.replica, self.own(x), own, counts)
 
     def finish(self, outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
         """From the outputs of this rank's own tokens."""
@@ -50,7 +55,8 @@ class Gathering(_Exchange):
         self, x: Tensor, routes: Routes, shared: Tensor | None, batch: Batch, experts: LocalExperts
     ) -> Tensor:
         counts = self.counts(batch)
-        outputs = experts(self.gather(x, counts), self.gather(routes.ids, counts), self.sets)
+        every, slots = self.gather(x, [routes.ids], counts)
+        outputs = experts(every, slots, self.sets)
         return self.finish(self.replica.reduce_scatter(outputs, counts), routes, shared)
 
 
@@ -65,7 +71,7 @@ class Summing(_Exchange):
             outputs = experts(x, routes.ids, self.sets)
             return self.replica.all_reduce(combine(outputs, routes.weights, shared))
         counts = self.counts(batch)
-        every, slots, weights = (self.gather(each, counts) for each in (x, *routes))
+        every, slots, weights = self.gather(x, routes, counts)
         terms = combine(experts(every, slots, self.sets), weights, None)
         summed = self.replica.reduce_scatter(terms, counts)
         counts = part_sizes(len(x), self.attention.size)

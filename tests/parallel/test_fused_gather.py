@@ -1,0 +1,101 @@
+"""States, ids and weights cross between attention groups as one buffer, with no bit changed."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from outrider.protocol.topology import Topology
+from outrider.worker.experts.dispatchers import Gathering, Summing
+from outrider.worker.experts.interface import DispatchContext
+from outrider.worker.kernels.interface import Peers, Routes
+from outrider.worker.kernels.select import KernelChoice, open_kernels
+from outrider.worker.parallel.fused_gather import ROW_ALIGNMENT, all_gather_fused
+from outrider.worker.parallel.groups import Alone
+
+# As floats these are signalling and quiet NaNs, infinities, subnormals and -0, whole or by halves.
+AWKWARD = [0x7F800001, 0x7FC00001, 0x7F817F81, 0x7C017C01, 0x7F800000, 1, 0x10001, -(1 << 31), -1]
+
+
+class Echo:
+    """The first of two ranks, whose peer sends the same rows."""
+
+    rank, size = 0, 2
+
+    def __init__(self, kernels):
+        self.kernels, self.gathers = kernels, 0
+
+    def all_gather(self, x, counts):
+        assert x.is_contiguous() and list(counts) == [len(x)] * 2
+        self.gathers += 1
+        out = self.kernels.empty((2 * len(x), x.shape[1]), x.dtype)
+        self.kernels.call(lambda out, x: out.view(2, *x.shape).copy_(x), out, x)
+        return out
+
+    def reduce_scatter(self, x, counts):
+        return x[: counts[0]]
+
+
+def kernels_of(backend, dtype):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    return open_kernels(KernelChoice(backend, torch.device("cpu"), dtype, 1, False, 16))
+
+
+def any_bits(rows, width, dtype):
+    words = torch.randint(-(1 << 31), 1 << 31, (rows, width * dtype.itemsize // 4)).int()
+    words.view(-1)[: len(AWKWARD)] = torch.tensor(AWKWARD)[: words.numel()]
+    return words.view(dtype)
+
+
+def assert_gathered(outputs, inputs):
+    for output, given in zip(outputs, inputs, strict=True):
+        expected = torch.cat([given.view(torch.uint8)] * 2)
+        assert output.dtype == given.dtype and torch.equal(output.view(torch.uint8), expected)
+    assert outputs[0].stride(0) % ROW_ALIGNMENT == 0
+    assert all(extra.is_contiguous() for extra in outputs[1:])
+
+
+@pytest.mark.parametrize(("rows", "chosen"), [(0, 2), (1, 1), (5, 3), (3, 8)])
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        ("native", torch.float32),
+        ("torch", torch.bfloat16),
+        ("triton", torch.bfloat16),
+        ("triton", torch.float16),
+        ("triton", torch.float32),
+    ],
+    ids=str,
+)
+def test_every_bit_arrives_eagerly_and_in_a_replay(backend, dtype, rows, chosen):
+    torch.manual_seed(0)
+    kernels = kernels_of(backend, dtype)
+    shapes = (64, dtype), (chosen, torch.int32), (chosen, torch.float32)
+    inputs = [any_bits(rows, *shape) for shape in shapes]
+
+    def step():
+        return all_gather_fused(kernels, Echo(kernels), inputs[0], inputs[1:], [rows] * 2)
+
+    assert_gathered(step(), inputs)
+    if backend != "torch":  # It records nothing.
+        recording = kernels.record(step)
+        for tensor, shape in zip(inputs, shapes, strict=True):
+            tensor.copy_(any_bits(rows, *shape).flip(0))
+        recording.replay()
+        assert_gathered(recording.outputs, inputs)
+
+
+@pytest.mark.parametrize("kind", [Gathering, Summing])
+def test_a_dispatcher_gathers_once_in_a_layer(kind):
+    kernels = kernels_of("torch", torch.float32)
+    settings = SimpleNamespace(topology=Topology(2, attn_dp_size=2, ep_size=2))
+    dispatcher = kind(DispatchContext(settings, kernels, Alone(), replica := Echo(kernels)))
+    x, routes = torch.randn(3, 32), Routes(torch.randint(8, (3, 2)).int(), torch.rand(3, 2))
+
+    def experts(x, slots, _one_in):
+        return x[:, None] * slots[..., None]
+
+    out = dispatcher(x, routes, None, SimpleNamespace(peers=Peers((3, 3), True)), experts)
+    torch.testing.assert_close(out, x * (routes.ids * routes.weights).sum(1, keepdim=True))
+    assert replica.gathers == 1
