@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import psutil
 import structlog
+import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store, TCPStore
 
@@ -21,8 +22,10 @@ from outrider.worker.kernels.interface import Kernels
 from outrider.worker.kernels.native.backend import NativeKernels
 from outrider.worker.parallel.distributed import FastestGroup, OrderedGroup
 from outrider.worker.parallel.groups import Alone, Group, Ranks
+from outrider.worker.parallel.nccl import check_graph_capture, log_network, set_nccl_defaults
 from outrider.worker.parallel.shared_memory import SharedGroup, share_region
 
+LOOPBACK = "127.0.0.1"
 SPIN_US = 500  # Only where every thread has a core of its own.
 LOADING_TIME = timedelta(days=1)
 COLLECTIVE_TIME = timedelta(minutes=10)  # A rank may wait for another group's whole prefill.
@@ -39,6 +42,7 @@ class Joining:
     exact: bool
     shared_memory: bool
     threads: int
+    records_steps: bool = True
 
     @staticmethod
     def of(settings: Settings, rank: int, scheduler: Sequence[Endpoint]) -> "Joining":
@@ -46,16 +50,22 @@ class Joining:
         return Joining(
             topology,
             rank,
-            host_towards(scheduler[-1].address) if topology.nnodes > 1 else "127.0.0.1",
+            host_towards(scheduler[-1].address) if topology.nnodes > 1 else LOOPBACK,
             settings.dist_timeout,
             settings.enable_deterministic_inference,
             not settings.disable_custom_all_reduce,
             settings.cpu_threads,
+            records_steps=bool(settings.cuda_graph_bs),
         )
 
     @property
     def timeout(self) -> timedelta:
         return timedelta(seconds=self.timeout_s)
+
+    def on_one_host(self, size: int) -> bool:
+        """Tells whether this rank's group of `size` consecutive ranks lies on one host."""
+        first, node_size = self.rank - self.rank % size, self.topology.node_size
+        return first // node_size == (first + size - 1) // node_size
 
 
 def open_store(joining: Joining) -> tuple[Store, Meet]:
@@ -80,6 +90,8 @@ def join(joining: Joining, meet: Meet, kernels: Kernels, hosted: Sequence[Store]
     size, rank = topology.tp_size, joining.rank % topology.tp_size
     if interface := _interface_of(joining.host):  # gloo would go by the host's name.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if on_gpu:
+        _prepare_nccl(joining)
     try:
         store = hosted[0] if hosted else TCPStore(meet.host, meet.port, timeout=joining.timeout)
         dist.init_process_group(
@@ -99,7 +111,7 @@ def join(joining: Joining, meet: Meet, kernels: Kernels, hosted: Sequence[Store]
     except RuntimeError as error:
         raise UserError(
             f"{topology.named(joining.rank)} could not join the others at {meet.host}: "
-            f"{str(error).strip().splitlines()[0]}"
+            f"{_without_stack(error)}"
         ) from None
 
     def wait_for_all() -> None:
@@ -109,11 +121,27 @@ def join(joining: Joining, meet: Meet, kernels: Kernels, hosted: Sequence[Store]
     return Ranks(joining.rank, attention, replica, wait_for_all)
 
 
+def _prepare_nccl(joining: Joining) -> None:
+    if joining.records_steps:
+        check_graph_capture(torch.__version__, torch.version.rocm)
+    across_hosts = not joining.on_one_host(joining.topology.tp_size)
+    interface = _interface_of(joining.host if across_hosts else LOOPBACK)
+    defaults = set_nccl_defaults(interface, across_hosts, rocm=torch.version.hip is not None)
+    if joining.topology.local_rank(joining.rank) == 0:
+        log.info("NCCL's variables that were not set have defaults", **defaults)
+        if across_hosts:
+            log_network()
+
+
+def _without_stack(error: RuntimeError) -> str:
+    """Gives the message on one line. NCCL names the cause and the remedy only after its first."""
+    return " ".join(str(error).partition("\nException raised from ")[0].split())
+
+
 def _group(joining: Joining, store: Store, kernels: Kernels, group: dist.ProcessGroup) -> Group:
     rank, size, node_size = group.rank(), group.size(), joining.topology.node_size
     first = joining.rank - rank
-    together = first // node_size == (first + size - 1) // node_size
-    if joining.shared_memory and together and isinstance(kernels, NativeKernels):
+    if joining.shared_memory and joining.on_one_host(size) and isinstance(kernels, NativeKernels):
         if region := share_region(PrefixStore(f"memory/{first}/{size}", store), rank, size):
             roomy = node_size * joining.threads <= allowed_cores(CGROUP)
             return SharedGroup(kernels, region, rank, size, SPIN_US * roomy)
@@ -124,6 +152,6 @@ def _group(joining: Joining, store: Store, kernels: Kernels, group: dist.Process
     return (OrderedGroup if joining.exact else FastestGroup)(kernels, group)
 
 
-def _interface_of(address: str) -> str:
+def _interface_of(address: str) -> str | None:
     interfaces = psutil.net_if_addrs().items()
-    return next((name for name, own in interfaces if any(a.address == address for a in own)), "")
+    return next((name for name, own in interfaces if any(a.address == address for a in own)), None)
