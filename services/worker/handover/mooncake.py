@@ -9,7 +9,6 @@ import os
 import secrets
 import time
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ import structlog
 import zmq
 
 from outrider.errors import UserError
+from outrider.lazy_memory import give_back, reserve
 from outrider.protocol.codec import ProtocolError, decode, encode
 from outrider.protocol.handover import Dropped, Parcel, Staged
 from outrider.protocol.settings import Endpoint
@@ -24,6 +24,7 @@ from outrider.protocol.shipments import Destination
 from outrider.protocol.sockets import host_towards, tcp_address
 from outrider.worker.handover.links import PLACES, Inlet, Links
 from outrider.worker.handover.packing import PARCEL_BYTES
+from outrider.worker.parallel.rdma import rdma_devices
 from outrider.worker.transfers import Array
 
 READ_S = 5
@@ -36,34 +37,54 @@ class _Engines:
     """An engine goes by one address, so there is one for each that peers reach this host at."""
 
     def __init__(self, devices: str, memory: Array) -> None:
-        self._rdma = bool(devices) or any(Path("/sys/class/infiniband").glob("*"))
-        usual = {"MC_LOG_LEVEL": "ERROR", "MC_TRANSFER_TIMEOUT": str(READ_S)}
-        for name, value in (usual | ({} if self._rdma else {"MC_FORCE_TCP": "1"})).items():
+        for name, value in {"MC_LOG_LEVEL": "ERROR", "MC_TRANSFER_TIMEOUT": str(READ_S)}.items():
             os.environ.setdefault(name, value)
         try:
             self._kind = import_module("mooncake.engine").TransferEngine
         except ImportError as error:
             raise UserError(
-                f"Mooncake does not load, perhaps for want of libibverbs: {error}"
+                f"Mooncake does not load; it needs libibverbs, libnuma and libcurl: {error}"
             ) from None
-        self._devices = devices
+        usable = [] if "MC_FORCE_TCP" in os.environ else self._usable_devices(devices)
+        if not usable:  # An engine ignores the protocol that it is given, and obeys this.
+            os.environ.setdefault("MC_FORCE_TCP", "1")
+        self._protocol, self._devices = "rdma" if usable else "tcp", ",".join(usable)
         self._memory = memory
         self._open: dict[str, tuple[Any, str]] = {}
-        log.info("KV moves through Mooncake", protocol="rdma" if self._rdma else "tcp")
+        self._registered: set[str] = set()  # The hosts whose engines have the memory.
+        log.info("KV moves through Mooncake", protocol=self._protocol, devices=usable)
 
     def towards(self, address: str) -> tuple[Any, str]:
-        """With the name by which others read from it."""
+        """Returns the engine for that peer, and the name by which others read from it."""
         if (host := host_towards(address)) not in self._open:
-            engine, protocol = self._kind(), "rdma" if self._rdma else "tcp"
-            if engine.initialize(host, "P2PHANDSHAKE", protocol, self._devices) or (
-                engine.register_memory(self._memory.ctypes.data, self._memory.nbytes)
-            ):
+            engine = self._kind()
+            if engine.initialize(host, "P2PHANDSHAKE", self._protocol, self._devices):
                 raise OSError(f"Mooncake did not start on {host}")
-            self._open[host] = (
-                engine,
-                tcp_address(host, engine.get_rpc_port()).removeprefix("tcp://"),
-            )
+            session = tcp_address(host, engine.get_rpc_port()).removeprefix("tcp://")
+            self._open[host] = engine, session
+        if host not in self._registered:
+            if self._open[host][0].register_memory(self._memory.ctypes.data, self._memory.nbytes):
+                raise OSError(f"Mooncake could not register memory on {host}; see ulimit -l")
+            self._registered.add(host)
         return self._open[host]
+
+    def replace_memory(self, memory: Array) -> None:
+        """Takes the old memory from every engine. Each registers the new when it is next used."""
+        for host in self._registered:
+            self._open[host][0].unregister_memory(self._memory.ctypes.data)
+        self._memory, self._registered = memory, set()
+
+    def _usable_devices(self, asked: str) -> list[str]:
+        """Returns the RDMA devices that Mooncake's own discovery keeps, of any asked for."""
+        reachable = rdma_devices()
+        topology = self._kind().get_local_topology(asked) if reachable else ""
+        usable = [name for name in reachable if f'"{name}"' in topology]
+        if missing := [name for name in asked.split(",") if name and name not in usable]:
+            raise UserError(
+                f"--disaggregation-ib-device: Mooncake cannot use {', '.join(missing)}; "
+                f"libibverbs lists {', '.join(reachable) or 'no device'}"
+            )
+        return usable
 
 
 class MooncakeSender:
@@ -91,7 +112,8 @@ class MooncakeSender:
 
 class _Reader:
     def __init__(self, devices: str) -> None:
-        self._buffer = np.zeros(STAMP_BYTES + PARCEL_BYTES, np.uint8)
+        self._buffer = _read_buffer()
+        self._retired: list[Array] = []
         self._engines = _Engines(devices, self._buffer)
         self._shunned = "", 0.0  # Each read from a dead sender would take its whole time-out.
 
@@ -105,10 +127,25 @@ class _Reader:
         for offset, size in ((STAMP_BYTES, staged.size), (0, STAMP_BYTES)):
             if engine.transfer_sync_read(session, own + offset, staged.address + offset, size):
                 self._shunned = session, time.monotonic() + 1
+                self._retire_buffer()
                 raise OSError(f"reading from {session} failed")
         if self._buffer[:STAMP_BYTES].view("<u8")[0] != staged.stamp:
             raise OSError(f"{session} had given up on it")
         return zmq.Frame(self._buffer[STAMP_BYTES:][: staged.size].tobytes())
+
+    def _retire_buffer(self) -> None:
+        """Moves to a new buffer, since Mooncake cannot cancel a read and its bytes may yet land.
+
+        The old one gives up its memory but keeps its addresses, so that nothing else gets them.
+        """
+        old, self._buffer = self._buffer, _read_buffer()
+        self._retired.append(old)
+        self._engines.replace_memory(self._buffer)
+        give_back(old.ctypes.data, old.ctypes.data + old.nbytes)
+
+
+def _read_buffer() -> Array:
+    return np.frombuffer(reserve(STAMP_BYTES + PARCEL_BYTES), np.uint8)
 
 
 def mooncake_receiver(endpoint: Endpoint, devices: str) -> Inlet:
