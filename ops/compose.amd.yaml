@@ -12,7 +12,8 @@ services:
     ulimits: {memlock: -1}
     environment:
       OUTRIDER_DEVICE: cuda  # torch's name for these too.
-    devices: [/dev/kfd, /dev/dri]
+    # A device that the host lacks would stop the start, so the default is one that all have.
+    devices: [/dev/kfd, /dev/dri, "${RDMA_DEVICES:-/dev/null}"]
     # The group that owns them differs between hosts: stat -c %g /dev/kfd
     group_add: [video, "${RENDER_GID:-110}"]
 

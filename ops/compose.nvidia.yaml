@@ -12,6 +12,8 @@ services:
     ulimits: {memlock: -1}
     environment:
       OUTRIDER_DEVICE: cuda
+    # A device that the host lacks would stop the start, so the default is one that all have.
+    devices: ["${RDMA_DEVICES:-/dev/null}"]
     deploy:
       resources:
         reservations:

@@ -44,6 +44,13 @@ def test_compose_accepts_it_and_it_is_pinned_closed_and_without_secrets(name):
         assert ["cache", *instructions(service, "VOLUME")] in mounts(service)
 
 
+@pytest.mark.parametrize("name", sorted({*FILES} - {*ON_CPUS}))
+def test_a_gpu_worker_gets_rdma_devices_when_they_are_named(name):
+    assert "infiniband" not in str(configuration(name))
+    worker = configuration(name, RDMA_DEVICES="/dev/infiniband")["services"]["worker"]
+    assert "/dev/infiniband" in str(worker["devices"]) and worker["ulimits"]["memlock"] == -1
+
+
 def test_grafana_and_prometheus_point_at_the_services_and_files_that_there_are():
     services = configuration("compose.yaml")["services"]
     folders = {target: Path(source) for source, target in mounts(services["grafana"])}
