@@ -2,7 +2,6 @@
 
 import signal
 from contextlib import ExitStack
-from importlib.util import find_spec
 
 import pytest
 import zmq
@@ -13,7 +12,7 @@ from tests.parallel.conftest import MTP, layout
 from tests.support.engine import Engine
 from tests.support.messages import submit
 from tests.support.network import Host, ip, network
-from tests.support.programs import give_up
+from tests.support.programs import require_import
 from tests.support.server import Server, generate_body, together, wait_until
 
 KEY = "--cluster-key", "a key of some length"
@@ -88,8 +87,7 @@ def test_two_prefill_and_two_decode_instances(tiny):
 @pytest.fixture
 def loopback_only():
     """Mooncake listens on every interface."""
-    if not find_spec("mooncake"):
-        give_up("the mooncake extra is not installed")
+    require_import("mooncake.engine")
     with Host("").entered():
         yield
 

@@ -2,6 +2,9 @@
 
 import os
 import shutil
+import subprocess
+import sys
+from functools import cache
 
 import pytest
 
@@ -12,3 +15,20 @@ def give_up(reason):
 
 def require(program):
     return shutil.which(program) or give_up(f"{program} is not installed")
+
+
+def require_import(module):
+    """For a module that needs system libraries, without which it installs but does not load."""
+    if error := _import_error(module):
+        give_up(f"{module} does not load: {error}")
+
+
+@cache
+def _import_error(module):
+    """Tries it in another process, so that this one gets none of its threads or handlers."""
+    done = subprocess.run(
+        [sys.executable, "-c", f"import {module}"], capture_output=True, text=True
+    )
+    if done.returncode:
+        return done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+    return None
