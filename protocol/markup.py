@@ -5,7 +5,9 @@ from typing import Literal
 from outrider.protocol.base import Record, Tagged
 
 ReasoningName = Literal["none", "think", "always_think"]
-ToolsName = Literal["none", "hermes", "llama", "mimo", "glm", "deepseek_v3", "deepseek_v32"]
+ToolsName = Literal[
+    "none", "hermes", "llama", "mimo", "glm", "deepseek_v3", "deepseek_v32", "granite"
+]
 
 
 class Tool(Record, frozen=True):

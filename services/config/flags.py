@@ -84,6 +84,7 @@ TOOL_CALL_PARSER = Flag(
     "--tool-call-parser",
     one_of(
         *("auto", "none", "hermes", "llama", "mimo", "glm", "deepseek_v3", "deepseek_v32"),
+        "granite",
         **dict.fromkeys(("qwen", "qwen25"), "hermes"),
         **dict.fromkeys(("llama3", "llama3_json"), "llama"),
         **dict.fromkeys(("qwen3_coder", "qwen3_xml"), "mimo"),

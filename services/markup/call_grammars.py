@@ -17,7 +17,7 @@ from outrider.markup.depths import check_schema
 from outrider.markup.errors import Rejected
 from outrider.markup.lark import ANY, SPACED, Lark, one_of, quoted
 from outrider.markup.schemas import Schema
-from outrider.markup.syntaxes import DeepSeekV3, Dsml, Glm, Hermes, Llama, Mimo, Syntax
+from outrider.markup.syntaxes import DeepSeekV3, Dsml, Glm, Granite, Hermes, Llama, Mimo, Syntax
 from outrider.markup.values import to_json
 
 _NEWLINE = '"\\n"?'
@@ -43,8 +43,11 @@ class CallGrammar(ABC):
     def amid_text(self, functions: Sequence[Function]) -> str:
         """Free text, in which a call that has begun must follow its schema."""
         calls = self._calls(functions)
-        block = f"{self._lark.until(self._syntax.opener)} {calls.block}"
+        block = f"{self._text_and_opener()} {calls.block}"
         return f"({block})* {ANY}" if self._many else one_of(block, ANY)
+
+    def _text_and_opener(self) -> str:
+        return self._lark.until(self._syntax.opener)
 
     def _calls(self, functions: Sequence[Function]) -> _Calls:
         for function in functions:
@@ -82,6 +85,26 @@ class _Llama(CallGrammar):
         whole = closed({"properties": fields, "required": list(fields)})
         alone = schemas.detached(whole, function.parameters)
         return self._lark.json(alone, SPACED | leniency(function))
+
+
+class _Granite(CallGrammar):
+    """Either opener will do, and the arguments may come before the name, as 3.1 writes them."""
+
+    def _text_and_opener(self) -> str:
+        lark, plain = self._lark, Granite.PLAIN_OPENER
+        return one_of(f"{lark.until(Granite.opener)} ({lark.literal(plain)})?", lark.until(plain))
+
+    def _blocks(self, call: str) -> _Calls:
+        more = f' (", " {call})*' if self._many else ""
+        block = self._lark.rule(f'"[" {call}{more} {self._closer}')
+        plain = self._lark.literal(Granite.PLAIN_OPENER)
+        return _Calls(f"{one_of(f'{self._opener} ({plain})?', plain)} {block}", block)
+
+    def _call(self, function: Function) -> str:
+        name, arguments = f'"name": {to_json(function.name)}', json_arguments(self._lark, function)
+        name_first = quoted(f'{{{name}, "arguments": '), arguments, quoted("}")
+        name_last = quoted('{"arguments": '), arguments, quoted(f", {name}}}")
+        return self._lark.rule(one_of(" ".join(name_first), " ".join(name_last)))
 
 
 class _Mimo(CallGrammar):
@@ -146,6 +169,7 @@ class _Dsml(_SharedBlock):
 _GRAMMARS: dict[type[Syntax], type[CallGrammar]] = {
     Hermes: _Hermes,
     Llama: _Llama,
+    Granite: _Granite,
     Mimo: _Mimo,
     Glm: _Glm,
     DeepSeekV3: _DeepSeekV3,

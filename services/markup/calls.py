@@ -23,8 +23,11 @@ class CallSplitter:
         self._syntax, self._types = syntax, types
         self._bare = syntax.bare
         opening_quote, closing_quote = syntax.quotes
-        self._in_text = Markers(syntax.opener)
-        self._in_block = Markers("{" if self._bare else syntax.opener, syntax.closer, opening_quote)
+        self._openers = syntax.opener, *syntax.other_openers
+        self._in_text = Markers(*self._openers)
+        reopeners = () if self._bare else self._openers
+        brackets = (syntax.bracket,) if syntax.bracket else ()
+        self._in_block = Markers(*reopeners, *brackets, syntax.closer, opening_quote)
         self._in_value = _IN_JSON_STRING if closing_quote == '"' else Markers(closing_quote)
         self._markers = self._in_text
         self._held = ""  # It may be the start of a marker.
@@ -70,11 +73,15 @@ class CallSplitter:
             if self._depth <= 0:
                 yield from self._close(self._take_block())
         else:
-            if marker == self._syntax.opener:  # An earlier one was only mentioned.
-                yield from self._content(self._take_block())
+            if marker in self._openers and not self._follows_opener(marker):
+                yield from self._content(self._take_block())  # An earlier one was only mentioned.
             self._block.append(marker)
-            self._depth += marker == "{"
+            self._depth += marker == self._syntax.bracket
             self._markers = self._in_value if marker == self._syntax.quotes[0] else self._in_block
+
+    def _follows_opener(self, marker: str) -> bool:
+        syntax = self._syntax
+        return marker in syntax.other_openers and "".join(self._block).rstrip() == syntax.opener
 
     def _take_block(self) -> str:
         block = "".join(self._block)

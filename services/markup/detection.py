@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from outrider.checkpoint.files import read_text
-from outrider.markup.syntaxes import END_THINK, DeepSeekV3, Llama
+from outrider.markup.syntaxes import END_THINK, DeepSeekV3, Granite, Llama
 from outrider.protocol.markup import ReasoningName, ToolsName
 
 # In order: several families share <tool_call>, and V3.2 keeps V3's tokens.
@@ -13,6 +13,7 @@ _SIGNS: dict[str, ToolsName] = {
     DeepSeekV3.opener: "deepseek_v3",
     "<arg_key>": "glm",
     "<parameter=": "mimo",
+    Granite.opener: "granite",
     "<tool_call>": "hermes",
     Llama.opener: "llama",
     "<|start_header_id|>ipython": "llama",

@@ -19,7 +19,10 @@ class Syntax(ABC):
     closer = "</tool_call>"
     quotes = '"', '"'  # Between these, a marker is part of a value.
     tokens: tuple[str, ...] = opener, closer  # What a vocabulary may have as special tokens.
+    other_openers: tuple[str, ...] = ()  # Each may stand in place of `opener`, or follow it.
+    bracket: str | None = None  # The closer ends a JSON value that starts with this, so they nest.
     bare = False  # A block is a JSON object, which needs no opener.
+    result_role: str | None = None  # Of a message with one result. None: they go in a user's.
     untyped = False  # Values are text, which only their parameters' types can make sense of.
 
     @abstractmethod
@@ -38,7 +41,7 @@ class Syntax(ABC):
 
 class Hermes(Syntax):
     def read(self, block: str, types: Types) -> list[Invocation]:
-        return [_json_call(self._inside(block))]
+        return [_json_call(from_json(self._inside(block)))]
 
     def write(self, calls: Sequence[Invocation]) -> str:
         objects = (to_json({"name": name, "arguments": arguments}) for name, arguments in calls)
@@ -49,15 +52,41 @@ class Llama(Syntax):
     """A block ends with its object. The first needs no opener, and ";" may open the next."""
 
     opener = "<|python_tag|>"
-    closer = "}"
+    bracket, closer = "{", "}"
     tokens = (opener,)
     bare = True
 
     def read(self, block: str, types: Types) -> list[Invocation]:
-        return [_json_call(block.removeprefix(";").lstrip().removeprefix(self.opener))]
+        return [_json_call(from_json(block.removeprefix(";").lstrip().removeprefix(self.opener)))]
 
     def write(self, calls: Sequence[Invocation]) -> str:
         return "; ".join(to_json({"name": name, "parameters": values}) for name, values in calls)
+
+
+class Granite(Syntax):
+    """A block is a JSON list of calls.
+
+    The template asks for a special token before it, and Granite 3.1 writes plain text instead.
+    """
+
+    opener, PLAIN_OPENER = "<|tool_call|>", "<tool_call>"
+    other_openers = (PLAIN_OPENER,)
+    bracket, closer = "[", "]"
+    tokens = opener, PLAIN_OPENER
+
+    def __init__(self, own_template: bool) -> None:
+        # Granite's templates do not know the role "tool". Another's might drop this one.
+        self.result_role = "tool_response" if own_template else None
+
+    def read(self, block: str, types: Types) -> list[Invocation]:
+        calls = from_json(block.removeprefix(self.opener).lstrip().removeprefix(self.PLAIN_OPENER))
+        if not isinstance(calls, list):
+            raise ValueError("not a list")
+        return [_json_call(call) for call in calls]
+
+    def write(self, calls: Sequence[Invocation]) -> str:
+        objects = [{"name": name, "arguments": arguments} for name, arguments in calls]
+        return self.opener + to_json(objects)
 
 
 class Mimo(Syntax):
@@ -188,10 +217,12 @@ def syntax_of(name: ToolsName, template: str = "") -> Syntax:
             return DeepSeekV3(fenced=DeepSeekV3.SEPARATOR not in template or "```" in template)
         case "deepseek_v32":
             return Dsml()
+        case "granite":
+            return Granite(own_template=Granite.opener in template)
 
 
-def _json_call(text: str) -> Invocation:
-    call = dict(_object(from_json(text)))
+def _json_call(value: object) -> Invocation:
+    call = dict(_object(value))
     name = call.pop("name", None)
     arguments = call.pop("arguments" if "arguments" in call else "parameters", {})
     if not isinstance(name, str) or call.keys() - {"type", "id"}:

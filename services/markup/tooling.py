@@ -37,8 +37,7 @@ class Tooling:
         adapted: list[Message] = []
         for role, run in groupby(messages, lambda message: message["role"]):
             if role == "tool" and not self._shows_results:
-                results = self._syntax.write_results([message["content"] for message in run])
-                adapted.append({"role": "user", "content": results})
+                adapted += self._as_messages([message["content"] for message in run])
             else:
                 adapted += map(self._with_calls, run)
         tools = [_wrapped(function) for function in functions]
@@ -48,6 +47,11 @@ class Tooling:
         if adapted and adapted[0]["role"] == "system":
             text = _paragraphs(adapted.pop(0)["content"], text)
         return [{"role": "system", "content": text}, *adapted], None
+
+    def _as_messages(self, results: Sequence[str]) -> list[Message]:
+        if role := self._syntax.result_role:
+            return [{"role": role, "content": result} for result in results]
+        return [{"role": "user", "content": self._syntax.write_results(results)}]
 
     def _with_calls(self, message: Message) -> Message:
         plain = {key: value for key, value in message.items() if key != "tool_calls"}

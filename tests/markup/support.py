@@ -11,7 +11,7 @@ from outrider.markup.schemas import parameter_types
 from outrider.markup.syntaxes import END_THINK, THINK, syntax_of
 from outrider.protocol.markup import Markup, Tool
 
-NAMES = ("hermes", "llama", "mimo", "glm", "deepseek_v3", "deepseek_v32")
+NAMES = ("hermes", "llama", "mimo", "glm", "deepseek_v3", "deepseek_v32", "granite")
 MARKERS = sorted({THINK, END_THINK, *(token for name in NAMES for token in syntax_of(name).tokens)})
 END = "<|end|>"
 CHATML = (
@@ -39,6 +39,18 @@ SAMPLES = {
     "llama tagged": (
         '<|python_tag|>{"name": "weather", "parameters": {"city": "Zürich", "days": 3}}; '
         '{"name": "now", "parameters": {}}'
+    ),
+    "granite": (
+        '<|tool_call|>[{"name": "weather", "arguments": {"city": "Zürich", "days": 3}}, '
+        '{"name": "now", "arguments": {}}]'
+    ),
+    "granite 3.1": (
+        '<tool_call>[{"arguments": {"city": "Zürich", "days": 3}, "name": "weather"}, '
+        '{"arguments": {}, "name": "now"}]'
+    ),
+    "granite doubled": (
+        '<|tool_call|><tool_call>[{"arguments": {"city": "Zürich", "days": 3}, "name": "weather"}, '
+        '{"name": "now", "arguments": {}}]'
     ),
     "mimo": (
         "<tool_call>\n<function=weather>\n<parameter=city>Zürich</parameter>\n"

@@ -10,7 +10,7 @@ from tests.markup.support import CHATML, SAMPLES, write_vocabulary
 from tests.support.engine import CPU
 
 
-@pytest.mark.parametrize("name", [name for name in SAMPLES if name != "llama"])
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name not in ("llama", "granite 3.1")])
 def test_the_template_comes_first(tmp_path, name):
     assert detect(SAMPLES[name], "deepseek_v32", tmp_path) == (name.split()[0], "none")
     assert detect(f"</think>{SAMPLES[name]}", "llama", tmp_path) == (name.split()[0], "think")
@@ -21,6 +21,7 @@ def test_the_template_comes_first(tmp_path, name):
     [
         ("llama", [], ("hermes", "none")),
         ("llama", ["<|python_tag|>"], ("llama", "none")),
+        ("granitemoe", ["<|tool_call|>"], ("granite", "none")),
         ("qwen3", ["<tool_call>", "</think>"], ("hermes", "think")),
         ("mimo_v2_flash", ["<tool_call>", "</think>"], ("mimo", "think")),
         ("glm_moe_dsa", [], ("glm", "none")),

@@ -1,0 +1,117 @@
+"""Granite's calls through the three chat dialects' stock clients."""
+
+import json
+import shutil
+
+import anthropic
+import jsonschema
+import pytest
+
+from outrider.checkpoint import hub
+from tests.api.test_dialects import (
+    ANTHROPIC_TOOLS,
+    HI,
+    RESPONSES_TOOLS,
+    SCHEMA,
+    TOOLS,
+    calls_of,
+    saying,
+)
+from tests.markup.test_granite import GRANITE
+from tests.support.checkpoints import write_checkpoint
+from tests.support.server import Server
+
+SPECIAL_OPENER_ID = 49154
+CALL = '{"arguments": {"n": %d}, "name": "count"}'
+SAID = f"Sure.<tool_call>[{CALL % 12}, {CALL % 34}]"
+
+
+@pytest.fixture(scope="module")
+def granite(tmp_path_factory):
+    """Random weights, with Granite's tokenizer and template and no parser named."""
+    folder, published = tmp_path_factory.mktemp("granite"), hub.fetch_tokenizer(GRANITE)
+    write_checkpoint(folder, "llama", vocab_size=49155, eos_token_id=0)
+    for name in hub.TOKENIZER_FILES:
+        (folder / name).unlink(missing_ok=True)
+        if (published / name).exists():
+            shutil.copyfile(published / name, folder / name)
+    with Server(folder, "--context-length", 2048, "--max-running-requests", 2) as server:
+        server.anthropic = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
+        with server.anthropic:
+            yield server
+        server.check_well()
+
+
+def streamed_calls(chunks):
+    calls = (call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ())
+    return [(call.function.name, json.loads(call.function.arguments)) for call in calls]
+
+
+def test_several_calls_in_every_dialect_streamed_or_not(granite):
+    expected, said = [("count", {"n": 12}), ("count", {"n": 34})], {"model": "m", **saying(SAID)}
+    create, fields = granite.client.chat.completions.create, {"messages": HI, "tools": TOOLS}
+    whole = create(**said, **fields)
+    assert calls_of(whole) == streamed_calls(create(stream=True, **said, **fields)) == expected
+    assert whole.choices[0].message.content == "Sure."
+    assert whole.choices[0].finish_reason == "tool_calls"
+
+    fields = said | {"messages": HI, "tools": ANTHROPIC_TOOLS, "max_tokens": 200}
+    with granite.anthropic.messages.stream(**fields) as stream:
+        for message in stream.get_final_message(), granite.anthropic.messages.create(**fields):
+            text, *uses = message.content
+            assert (text.text, [(use.name, use.input) for use in uses]) == ("Sure.", expected)
+
+    fields = said | {"input": "Hi", "tools": RESPONSES_TOOLS}
+    with granite.client.responses.stream(**fields) as stream:
+        for response in stream.get_final_response(), granite.client.responses.create(**fields):
+            calls = [(call.name, json.loads(call.arguments)) for call in response.output[1:]]
+            assert (response.output_text, calls) == ("Sure.", expected)
+
+
+@pytest.mark.parametrize("bias", [100, -100], ids=["special", "plain"])
+def test_a_forced_call_after_either_opener(granite, bias):
+    fields = {
+        "model": "m",
+        "messages": HI,
+        "tools": TOOLS,
+        "tool_choice": {"type": "function", "function": {"name": "count"}},
+        "logit_bias": {SPECIAL_OPENER_ID: bias},
+        "seed": 1,
+    }
+    whole = granite.json("/v1/chat/completions", fields | {"return_token_ids": True})["choices"][0]
+    assert (whole["token_ids"][0] == SPECIAL_OPENER_ID) == (bias > 0)
+    (call,) = whole["message"]["tool_calls"]
+    jsonschema.validate(arguments := json.loads(call["function"]["arguments"]), SCHEMA)
+    chunks = granite.client.chat.completions.create(stream=True, **fields)
+    assert streamed_calls(chunks) == [("count", arguments)] and not whole["message"]["content"]
+
+
+def test_every_dialect_replays_a_call_and_its_result_alike(granite):
+    function = {"name": "count", "arguments": '{"n": 12}'}
+    call = {"id": "c", "type": "function", "function": function}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        *HI,
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c", "content": "Twelve"},
+    ]
+    tokens = granite.json("/tokenize", {"messages": messages, "tools": TOOLS})["tokens"]
+    assert tokens.count(SPECIAL_OPENER_ID) == 1
+    prompt = granite.json("/detokenize", {"tokens": tokens, "skip_special_tokens": False})["text"]
+    assert "<|start_of_role|>tool_response<|end_of_role|>Twelve<|end_of_text|>" in prompt
+
+    use = {"type": "tool_use", "id": "c", "name": "count", "input": {"n": 12}}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": "Twelve"}
+    turns = [*HI, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    counted = granite.anthropic.messages.count_tokens(
+        model="m", system="Be brief.", messages=turns, tools=ANTHROPIC_TOOLS
+    )
+    items = [
+        *HI,
+        {"type": "function_call", "call_id": "c", **function},
+        {"type": "function_call_output", "call_id": "c", "output": "Twelve"},
+    ]
+    response = granite.client.responses.create(
+        model="m", instructions="Be brief.", input=items, tools=RESPONSES_TOOLS, max_output_tokens=1
+    )
+    assert counted.input_tokens == response.usage.input_tokens == len(tokens)
