@@ -93,7 +93,8 @@ TOOL_CALL_PARSER = Flag(
         deepseekv32="deepseek_v32",
     ),
     "the checkpoint's",
-    "`hermes` (also `qwen`), `llama`, `mimo`, `glm`, `deepseek_v3`, `deepseek_v32` or `none`.",
+    "`hermes` (also `qwen`), `llama`, `mimo`, `glm`, `deepseek_v3`, `deepseek_v32`, `granite` or "
+    "`none`.",
 )
 REASONING_PARSER = Flag(
     "--reasoning-parser",

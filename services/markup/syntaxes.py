@@ -74,9 +74,14 @@ class Granite(Syntax):
     bracket, closer = "[", "]"
     tokens = opener, PLAIN_OPENER
 
-    def __init__(self, own_template: bool) -> None:
+    def __init__(self, template: str) -> None:
+        own_template = self.opener in template
         # Granite's templates do not know the role "tool". Another's might drop this one.
         self.result_role = "tool_response" if own_template else None
+        # Only 3.0's template writes the token before a call. Shown it there, 3.1 goes on to leave
+        # the opener and the list out of later calls.
+        plain = own_template and "assistant_tool_call" not in template
+        self._written_opener = self.PLAIN_OPENER if plain else self.opener
 
     def read(self, block: str, types: Types) -> list[Invocation]:
         calls = from_json(block.removeprefix(self.opener).lstrip().removeprefix(self.PLAIN_OPENER))
@@ -86,7 +91,7 @@ class Granite(Syntax):
 
     def write(self, calls: Sequence[Invocation]) -> str:
         objects = [{"name": name, "arguments": arguments} for name, arguments in calls]
-        return self.opener + to_json(objects)
+        return self._written_opener + to_json(objects)
 
 
 class Mimo(Syntax):
@@ -218,7 +223,7 @@ def syntax_of(name: ToolsName, template: str = "") -> Syntax:
         case "deepseek_v32":
             return Dsml()
         case "granite":
-            return Granite(own_template=Granite.opener in template)
+            return Granite(template)
 
 
 def _json_call(value: object) -> Invocation:

@@ -1,6 +1,7 @@
 """Granite's calls through the three chat dialects' stock clients."""
 
 import json
+import re
 import shutil
 
 import anthropic
@@ -96,8 +97,8 @@ def test_every_dialect_replays_a_call_and_its_result_alike(granite):
         {"role": "tool", "tool_call_id": "c", "content": "Twelve"},
     ]
     tokens = granite.json("/tokenize", {"messages": messages, "tools": TOOLS})["tokens"]
-    assert tokens.count(SPECIAL_OPENER_ID) == 1
     prompt = granite.json("/detokenize", {"tokens": tokens, "skip_special_tokens": False})["text"]
+    assert '<|end_of_role|><tool_call>[{"name": "count", "arguments": {"n": 12}}]<|end' in prompt
     assert "<|start_of_role|>tool_response<|end_of_role|>Twelve<|end_of_text|>" in prompt
 
     use = {"type": "tool_use", "id": "c", "name": "count", "input": {"n": 12}}
@@ -115,3 +116,32 @@ def test_every_dialect_replays_a_call_and_its_result_alike(granite):
         model="m", instructions="Be brief.", input=items, tools=RESPONSES_TOOLS, max_output_tokens=1
     )
     assert counted.input_tokens == response.usage.input_tokens == len(tokens)
+
+
+@pytest.mark.slow
+def test_the_real_model_calls_a_tool_and_answers_from_its_result():
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    weather = {"name": "get_weather", "description": "Gets a city's weather.", "parameters": city}
+    tools = [{"type": "function", "function": weather}]
+    messages = [{"role": "user", "content": "What is the weather in Paris and in Rome?"}]
+    expected = [("get_weather", {"city": "Paris"}), ("get_weather", {"city": "Rome"})]
+    with Server(GRANITE, "--context-length", 2048, "--max-running-requests", 2) as server:
+
+        def create(**fields):
+            usual = {"model": "m", "messages": messages, "tools": tools, "max_tokens": 100}
+            return server.client.chat.completions.create(temperature=0, **usual | fields)
+
+        asked = create()
+        assert calls_of(asked) == streamed_calls(create(stream=True)) == expected
+        assert calls_of(create(tool_choice="required")) == expected
+        strict = [{"type": "function", "function": weather | {"strict": True}}]
+        assert calls_of(create(tools=strict)) == expected
+        messages.append(message := asked.choices[0].message)
+        for call, (_, place), degrees in zip(message.tool_calls, expected, (17, 29), strict=True):
+            result = json.dumps(place | {"celsius": degrees})
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+        (answer,) = create().choices
+        assert answer.finish_reason == "stop"
+        assert re.search("Paris.*17.*Rome.*29", answer.message.content, re.DOTALL)
+        messages += [answer.message, {"role": "user", "content": "And in Oslo?"}]
+        assert calls_of(create()) == [("get_weather", {"city": "Oslo"})]

@@ -43,6 +43,7 @@ def test_the_flags_override_the_checkpoint(tiny):
     assert chosen(tiny)[1:] == chosen(tiny, "--tool-call-parser", "auto")[1:] == ("hermes", "none")
     flags = "--tool-call-parser", "none", "--reasoning-parser", "deepseek-r1"
     assert chosen(tiny, *flags)[1:] == ("none", "always_think")
+    assert chosen(tiny, "--tool-call-parser", "granite")[1] == "granite"
 
 
 def test_deepseek_v32_gets_its_encoding_unless_there_is_a_template(families, tmp_path):

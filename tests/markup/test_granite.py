@@ -17,7 +17,7 @@ from outrider.markup.detection import detect
 from outrider.markup.grammars import Grammars
 from outrider.markup.shapes import Free
 from outrider.protocol.markup import Call, Content
-from tests.markup.support import NOW, SAMPLES, WEATHER, chat_of, format_of, markup_of, parse
+from tests.markup.support import CHATML, NOW, SAMPLES, WEATHER, chat_of, format_of, markup_of, parse
 from tests.markup.test_chats import HISTORY, said
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -62,7 +62,7 @@ def test_it_is_detected(folder):
 def test_a_history_has_its_calls_and_a_turn_for_each_result(folder, chats):
     written = [
         *HISTORY[:2],
-        said("assistant", SAMPLES["granite"]),
+        said("assistant", SAMPLES["granite"].replace("<|tool_call|>", "<tool_call>")),
         said("tool_response", "Yes"),
         said("tool_response", "Noon"),
     ]
@@ -74,6 +74,12 @@ def test_a_history_has_its_calls_and_a_turn_for_each_result(folder, chats):
         add_generation_prompt=True,
     )
     assert chats.render(chat_of(HISTORY, functions=(WEATHER,))).text == expected
+
+
+def test_a_template_that_writes_the_special_token_before_calls_gets_it():
+    template = CHATML + "{# assistant_tool_call: <|tool_call|> #}"
+    text = format_of(template, "granite").render(chat_of(HISTORY)).text
+    assert f"<assistant>{SAMPLES['granite']}</><tool_response>Yes</>" in text
 
 
 def test_without_a_system_message_the_template_gives_the_date_and_the_format(chats, monkeypatch):
