@@ -5,7 +5,7 @@ Triton remembers its target, so a process can have only one.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from outrider.training.head import Design
 from outrider.worker.kernels.interface import Recording
 from outrider.worker.kernels.triton.platforms import Grid, fp8_type
 from outrider.worker.kernels.triton.tiles import Hardware
+from outrider.worker.kernels.triton.tuning import load_tiles
 
 T = TypeVar("T")
 
@@ -73,15 +74,19 @@ class _Driver:
         return 0
 
 
+def compile_for(target: Any) -> None:
+    """Makes Triton compile for this target from now on, and open no GPU."""
+    triton.runtime.driver.set_active(_Driver(target))
+
+
 class Offline:
     def __init__(self, name: str) -> None:
         target = TARGETS[name]
         self.name = name
         self.device = torch.device("meta")
-        self.hardware = target.hardware
+        self.hardware = replace(target.hardware, tuned=load_tiles(name, name, triton.__version__))
         self.compiled: dict[str, Any] = {}  # By Triton's hash, in order of first use.
-        described = GPUTarget(target.backend, target.architecture, target.hardware.warp_size)
-        triton.runtime.driver.set_active(_Driver(described))
+        compile_for(GPUTarget(target.backend, target.architecture, target.hardware.warp_size))
 
     def launch(self, kernel: Any, grid: Grid, *arguments: object, **options: object) -> None:
         assert all(size < 65536 for size in grid[1:]), f"{kernel} has the grid {grid}"

@@ -17,7 +17,7 @@ from outrider.config.spellings import Spelling, known_names, look_up, normalised
 from outrider.errors import UserError
 
 VARIABLE_PREFIX = "OUTRIDER_"
-_OTHER_VARIABLES = ("OUTRIDER_CPU_ISA",)
+_OTHER_VARIABLES = "OUTRIDER_CPU_ISA", "OUTRIDER_TUNED_CONFIG_FOLDER"
 
 T = TypeVar("T")
 

@@ -7,6 +7,7 @@ from outrider.config.footprint import INDEX_SCORE_BYTES
 from outrider.worker.kernels.interface import Batch, KvCache, RowCache
 from outrider.worker.kernels.triton import attention, latent, tiles
 from outrider.worker.kernels.triton.launcher import Launcher, strided
+from outrider.worker.kernels.triton.tuning import Options, TileKey
 
 SPLIT_WIDTH = 8  # Rows of up to this many tokens may have their keys split.
 _LOG2_E = attention.LOG2_E.value
@@ -22,15 +23,16 @@ class Attending:
         self, q: Tensor, cache: KvCache, batch: Batch, scale: float, sinks: Tensor | None
     ) -> Tensor:
         out = self._launch.empty(*q.shape[:2], cache.shape.value_dim)
-        self._whole(q, cache, batch, scale, sinks, out, queries=64, skip_width=0)
+        tile = self._grouped_tile("attend_whole", "deterministic", q, cache, queries=64)
+        self._whole(q, cache, batch, scale, sinks, out, tile, skip_width=0)
         return out
 
     def attend_latent(
         self, q: tuple[Tensor, Tensor], cache: RowCache, batch: Batch, scale: float,
         selected: Tensor | None,
     ) -> Tensor:  # fmt: skip
-        out = self._launch.empty(*q[0].shape)
-        self._latent(q, cache, batch, scale, selected, len(out), 1, (out, None, None))
+        out, tile = self._launch.empty(*q[0].shape), self._latent_tile("whole", q, cache, selected)
+        self._latent(q, cache, batch, scale, selected, len(out), 1, (out, None, None), tile)
         return out
 
     def select_keys(
@@ -45,32 +47,48 @@ class Attending:
         inputs = q, *strided(weights), cache.rows, *strided(state.page_table[0]), *where
         sight = {"TOP_K": top_k, "FIRST": cache.first}
         shape = {"HEADS": heads, "DIM": dim, "PAGE": state.page_size, **sight}
-        tile = tiles.index_tile(launch.hardware, heads, dim, max(q.itemsize, cache.rows.itemsize))
+        tile = launch.hardware.tuned.tile(
+            TileKey("score_keys", f"{heads} heads of {dim}, {_bits(q, cache.rows)}", ()),
+            tiles.index_tile(launch.hardware, heads, dim, max(q.itemsize, cache.rows.itemsize)),
+        )
+        blocks = -(-context // tile["BLOCK_KEYS"])
         pick_tile = tiles.row_tile(launch.hardware, max(context, 256), most=2048)
         for first in range(0, tokens, most):
             count = min(most, tokens - first)
-            splits = tiles.key_splits(launch.hardware, count, -(-context // tile["BLOCK_KEYS"]))
+            splits = tiles.key_splits(launch.hardware, count, blocks, tiles.DEFAULT_OCCUPANCY)
             launch(latent.score_keys, (count, splits), *inputs, first, *ranks, **shape | tile)
             launch(latent.pick_keys, (count,), *where, first, *ranks, out, **sight | pick_tile)
         return out
 
     def _whole(
         self, q: Tensor, cache: KvCache, batch: Batch, scale: float, sinks: Tensor | None,
-        out: Tensor, queries: int, skip_width: int,
+        out: Tensor, tile: Options, skip_width: int,
     ) -> None:  # fmt: skip
-        inputs, options = self._grouped(q, cache, batch, scale, queries)
+        inputs, options = self._grouped(q, cache, batch, scale, tile)
         count, per_tile = len(batch.slots), options["BLOCK_QUERIES"] // options["GROUP"]
         grid = len(q) // per_tile + count + 1, cache.shape.heads
         arguments = *inputs, sinks, float(cache.value_scale), out, count, len(q)
         self._launch(attention.attend_whole, grid, *arguments, SKIP_WIDTH=skip_width, **options)
 
+    def _grouped_tile(
+        self, kernel: str, mode: str, q: Tensor, cache: KvCache, queries: int, rows: int = 1
+    ) -> Options:
+        hardware, dims = self._launch.hardware, (cache.shape.key_dim, cache.shape.value_dim)
+        group, size = q.shape[1] // cache.shape.heads, max(q.itemsize, cache.keys.itemsize)
+        variant = f"keys of {dims[0]}, values of {dims[1]}, {_bits(q, cache.keys)}, {mode}"
+        tile = hardware.tuned.tile(
+            TileKey(kernel, variant, (group,), max(1, rows)),
+            tiles.attention_tile(hardware, queries, group, *dims, size),
+        )
+        return tile | {"BLOCK_QUERIES": max(tile["BLOCK_QUERIES"], tiles.padded(group))}
+
     def _grouped(
-        self, q: Tensor, cache: KvCache, batch: Batch, scale: float, queries: int
-    ) -> tuple[tuple[object, ...], tiles.Options]:
+        self, q: Tensor, cache: KvCache, batch: Batch, scale: float, tile: Options
+    ) -> tuple[tuple[object, ...], Options]:
         """The arguments and options that both kernels of grouped attention start with."""
         assert q.is_contiguous()
         state, shape = batch.state, cache.shape
-        group, size = q.shape[1] // shape.heads, max(q.itemsize, cache.keys.itemsize)
+        group = q.shape[1] // shape.heads
         paging = (
             *strided(state.page_table[shape.group]),
             batch.slots,
@@ -80,19 +98,25 @@ class Attending:
         sizes = {"KV_HEADS": shape.heads, "GROUP": group, "PAGE": state.page_size}
         sizes |= {"DIM": shape.key_dim, "VALUE_DIM": shape.value_dim}
         sizes |= {"WINDOW": shape.window or attention.NO_WINDOW.value, "FIRST": cache.first}
-        dims = shape.key_dim, shape.value_dim
-        tile = tiles.attention_tile(self._launch.hardware, queries, group, *dims, size)
         log2_scale = scale * cache.key_scale * _LOG2_E
         return (q, cache.keys, cache.values, *paging, log2_scale), sizes | tile
+
+    def _latent_tile(
+        self, mode: str, q: tuple[Tensor, Tensor], cache: RowCache, selected: Tensor | None
+    ) -> Options:
+        hardware, (_, heads, rank), rope = self._launch.hardware, q[0].shape, q[1].shape[2]
+        keys = "dense" if selected is None else "sparse"
+        variant = f"rows of {rank} + {rope}, {_bits(q[0], cache.rows)}, {keys}, {mode}"
+        default = tiles.latent_tile(hardware, rank, rope, max(q[0].itemsize, cache.rows.itemsize))
+        return hardware.tuned.tile(TileKey("attend_latent", variant, (heads,)), default)
 
     def _latent(
         self, q: tuple[Tensor, Tensor], cache: RowCache, batch: Batch, scale: float,
         selected: Tensor | None, count: int, splits: int, outputs: tuple[Tensor | None, ...],
+        tile: Options,
     ) -> None:  # fmt: skip
         assert q[0].is_contiguous() and q[1].is_contiguous()
         state, (_, heads, rank), rope = batch.state, q[0].shape, q[1].shape[2]
-        size = max(q[0].itemsize, cache.rows.itemsize)
-        tile = tiles.latent_tile(self._launch.hardware, rank, rope, size)
         self._launch(
             latent.attend_latent,
             (count * -(-heads // tile["BLOCK_HEADS"]), splits),
@@ -116,17 +140,22 @@ class SplitAttending(Attending):
         self, q: Tensor, cache: KvCache, batch: Batch, scale: float, sinks: Tensor | None
     ) -> Tensor:
         out = self._launch.empty(*q.shape[:2], cache.shape.value_dim)
-        inputs, options = self._grouped(q, cache, batch, scale, queries=16)
+        tile = self._grouped_tile("attend_split", "fastest", q, cache, 16, len(batch.slots))
+        occupancy = tile.pop(tiles.OCCUPANCY, tiles.DEFAULT_OCCUPANCY)
+        inputs, options = self._grouped(q, cache, batch, scale, tile)
         width = min(batch.widest, SPLIT_WIDTH)
         programs = len(batch.slots) * -(-width // (options["BLOCK_QUERIES"] // options["GROUP"]))
         most = min(attention.MAX_SPLITS.value, options["WINDOW"] // options["BLOCK_KEYS"] + 1)
-        splits = tiles.key_splits(self._launch.hardware, programs * cache.shape.heads, most)
+        splits = tiles.key_splits(
+            self._launch.hardware, programs * cache.shape.heads, most, occupancy
+        )
         parts = self._parts(batch, out, width, splits)
         grid = programs, cache.shape.heads, splits
         self._launch(attention.attend_split, grid, *inputs, *parts, width, **options)
         self._merge(parts, batch, sinks, cache.value_scale, out, width, splits)
         if batch.widest > SPLIT_WIDTH:
-            self._whole(q, cache, batch, scale, sinks, out, queries=128, skip_width=SPLIT_WIDTH)
+            tile = self._grouped_tile("attend_whole", "fastest", q, cache, queries=128)
+            self._whole(q, cache, batch, scale, sinks, out, tile, skip_width=SPLIT_WIDTH)
         return out
 
     def attend_latent(
@@ -136,10 +165,12 @@ class SplitAttending(Attending):
         if batch.widest > SPLIT_WIDTH:
             return super().attend_latent(q, cache, batch, scale, selected)
         out, count = self._launch.empty(*q[0].shape), len(batch.slots) * batch.widest
-        programs = count * -(-out.shape[1] // tiles.LATENT_HEADS)
-        splits = tiles.key_splits(self._launch.hardware, programs, attention.MAX_SPLITS.value)
+        tile = self._latent_tile("split", q, cache, selected)
+        occupancy = tile.pop(tiles.OCCUPANCY, tiles.DEFAULT_OCCUPANCY)
+        programs, most = count * -(-out.shape[1] // tile["BLOCK_HEADS"]), attention.MAX_SPLITS.value
+        splits = tiles.key_splits(self._launch.hardware, programs, most, occupancy)
         parts = self._parts(batch, out, batch.widest, splits)
-        self._latent(q, cache, batch, scale, selected, count, splits, parts)
+        self._latent(q, cache, batch, scale, selected, count, splits, parts, tile)
         self._merge(parts, batch, None, cache.scale, out, batch.widest, splits)
         return out
 
@@ -161,3 +192,7 @@ class SplitAttending(Attending):
             BLOCK_DIM=tiles.padded(dim),
             num_warps=self._launch.hardware.warps(max(64, tiles.padded(dim) // 2)),
         )
+
+
+def _bits(q: Tensor, cached: Tensor) -> str:
+    return f"{8 * q.itemsize} bits, {8 * cached.itemsize} cached"

@@ -12,6 +12,7 @@ from outrider.errors import UserError
 from outrider.worker.kernels.guards import ViewsOnly
 from outrider.worker.kernels.interface import Recording
 from outrider.worker.kernels.triton.tiles import Hardware
+from outrider.worker.kernels.triton.tuning import load_tiles
 
 T = TypeVar("T")
 Grid = tuple[int, ...]
@@ -54,13 +55,15 @@ class Gpu:
             )
         properties = driver.utils.get_device_properties(device.index)
         self.device = device
+        self.name = torch.cuda.get_device_name(device)
+        self.architecture = f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
         self.hardware = Hardware(
             properties["multiprocessor_count"],
             properties["max_shared_mem"],
             target.warp_size,
             fp8_type(target.backend, target.arch),
+            load_tiles(self.name, self.architecture, triton.__version__),
         )
-        self.name = torch.cuda.get_device_name(device)
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._pool = torch.cuda.graph_pool_handle()  # Graphs never overlap, so they share memory.
         self._graphs: list[torch.cuda.CUDAGraph] = []  # A pool cannot outlive the last of them.
@@ -93,6 +96,8 @@ class Interpreter:
         self.name = "interpreter"
         if triton.__version__.startswith("3.6."):
             _mend_loop_bounds()
+        if triton.__version__.startswith(("3.6.", "3.7.", "3.8.")):
+            _mend_amd_fp8()
         self._submit: Callable[[Callable[[], object]], None] = _interpret
 
     def launch(self, kernel: Any, grid: Grid, *arguments: object, **options: object) -> None:
@@ -124,6 +129,25 @@ def _mend_loop_bounds() -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = mended
+
+
+@cache
+def _mend_amd_fp8() -> None:
+    """Before 3.9, the interpreter's list of types leaves out AMD's e4m3."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_core
+
+    def mended(lang: Any, scope: Any) -> None:
+        patch(lang, scope)
+        listed = lang.dtype.to_ir
+
+        def to_ir(dtype: Any, builder: Any) -> Any:
+            return builder.get_fp8e4b8_ty() if dtype.name == "fp8e4b8" else listed(dtype, builder)
+
+        scope.set_attr(lang.dtype, "to_ir", to_ir)
+
+    interpreter._patch_lang_core = mended
 
 
 def _interpret(*operations: Callable[[], object]) -> None:

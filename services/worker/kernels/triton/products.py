@@ -10,10 +10,17 @@ from outrider.worker.formats import FP8, FP8_MAX
 from outrider.worker.kernels.interface import Matrix, Routes
 from outrider.worker.kernels.triton import elementwise, experts, matmul, tiles
 from outrider.worker.kernels.triton.launcher import Launcher, strided
+from outrider.worker.kernels.triton.tuning import Options, TileKey
 
 
 class Products:
-    """One tile shape for every batch, so that a row's result never depends on it."""
+    """A row's result never depends on the batch.
+
+    The default tile is the same for every batch. A table may give others by the number of rows,
+    and the tuner admits only those whose results have the default tile's bits.
+    """
+
+    _mode = "deterministic"
 
     def __init__(self, launch: Launcher) -> None:
         self._launch = launch
@@ -63,7 +70,7 @@ class Products:
         launch(experts.sort_routes, (count + 1,), ids, order, offsets, routes, BLOCK=1024)
 
         def multiply(x: Tensor, matrix: Matrix, routes_per_row: int, out: Tensor) -> Tensor:
-            tile = self._tile(routes // one_in // count, matrix)
+            tile = self._tile("linear_by_expert", routes // one_in // count, matrix)
             most_tiles = routes // tile["BLOCK_M"] + min(count, routes)
             launch(
                 matmul.linear_by_expert,
@@ -84,7 +91,8 @@ class Products:
         return self._multiply((*self._input(x, matrix), 0), matrix, out)
 
     def _multiply(self, inputs: tuple[object, ...], matrix: Matrix, out: Tensor) -> Tensor:
-        rows, heads, tile = len(out), len(matrix.weight), self._tile(len(out), matrix)
+        rows, heads = len(out), len(matrix.weight)
+        tile = self._tile("linear" if heads == 1 else "linear_by_head", rows, matrix)
         grid = -(-rows // tile["BLOCK_M"]) * -(-matrix.outputs // tile["BLOCK_N"]), heads
         arguments = *inputs, *_tensors(matrix), matrix.bias, out, rows
         self._launch(matmul.linear, grid, *arguments, HEADS=heads, **_shape(matrix) | tile)
@@ -103,15 +111,25 @@ class Products:
         launch(matmul.round_to_fp8, grid, *strided(x), rounded, scales, LARGEST=largest, **sizes)
         return rounded, scales, width
 
-    def _tile(self, rows: int, matrix: Matrix, height: int = 64) -> tiles.Options:
+    def _tile(self, kernel: str, rows: int, matrix: Matrix) -> Options:
+        hardware, format = self._launch.hardware, matrix.format
         size = max(self._launch.dtype.itemsize, matrix.weight.itemsize)
-        deepest = 128 if matrix.format.name in ("plain", "nvfp4") else matrix.format.block
+        deepest = 128 if format.name in ("plain", "nvfp4") else format.block
         outputs = matrix.outputs * len(matrix.weight)
-        return tiles.matmul_tile(self._launch.hardware, height, outputs, deepest, size)
+        default = tiles.matmul_tile(hardware, self._default_height(rows), outputs, deepest, size)
+        variant = f"{format.name}, block {format.block}, {8 * size} bits, {self._mode}"
+        key = TileKey(kernel, variant, (matrix.outputs, matrix.inputs), max(1, rows))
+        tile = hardware.tuned.tile(key, default)
+        return tile | {"BLOCK_K": min(tile["BLOCK_K"], deepest)}  # It never spans two scales.
+
+    def _default_height(self, rows: int) -> int:
+        return 64
 
 
 class FastestProducts(Products):
     """The vendor's BLAS for plain weights, and short tiles for few rows."""
+
+    _mode = "fastest"
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         if matrix.weight.dtype != x.dtype:
@@ -121,8 +139,8 @@ class FastestProducts(Products):
         self._launch.platform.call(partial(product, x, matrix.weight[0].T, out=out))
         return out
 
-    def _tile(self, rows: int, matrix: Matrix, height: int = 64) -> tiles.Options:
-        return super()._tile(rows, matrix, 16 if rows <= 16 else height)
+    def _default_height(self, rows: int) -> int:
+        return 16 if rows <= 16 else 64
 
 
 def _tensors(matrix: Matrix) -> tuple[Tensor, Tensor, Tensor]:

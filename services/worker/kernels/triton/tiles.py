@@ -1,17 +1,18 @@
-"""Tile shapes. They follow from the model and the GPU; only a matmul has two, by its rows.
+"""Default tile shapes, for whatever a table of tuned ones lacks.
 
 They are chosen to fit shared memory without spilling registers, which `make kernel-report` shows.
-They have not been tuned by timing.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from triton import next_power_of_2
 
-Options = dict[str, int]
+from outrider.worker.kernels.triton.tuning import Options, TileSource, TunedTiles
 
-LATENT_HEADS = 16  # Of a tile: with 512 sums for each, more would spill.
+# Not an option of a kernel: how many programs a split of the keys aims to give each processor.
+OCCUPANCY = "programs_per_processor"
+DEFAULT_OCCUPANCY = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,7 @@ class Hardware:
     shared_bytes: int  # The most that one program may use.
     warp_size: int
     fp8: torch.dtype = torch.uint8  # The e4m3 type that it multiplies, or else plain bytes.
+    tuned: TileSource = field(default_factory=TunedTiles, compare=False)
 
     @property
     def stages(self) -> int:
@@ -63,7 +65,7 @@ def attention_tile(
 def latent_tile(hardware: Hardware, rank: int, rope: int, size: int) -> Options:
     roomy = hardware.shared_bytes > 128 << 10 and size == 2
     return {
-        "BLOCK_HEADS": LATENT_HEADS,
+        "BLOCK_HEADS": 16,
         "BLOCK_KEYS": 32 if roomy else 16,
         "BLOCK_RANK": padded(rank),
         "BLOCK_ROPE": padded(rope),
@@ -84,6 +86,6 @@ def matmul_tile(hardware: Hardware, height: int, outputs: int, deepest: int, siz
     return blocks | {"num_warps": 4, "num_stages": hardware.stages}
 
 
-def key_splits(hardware: Hardware, programs: int, most: int) -> int:
-    """Into how many parts to cut the keys of so many programs, to give each processor a few."""
-    return max(1, min(most, -(-4 * hardware.processors // max(1, programs))))
+def key_splits(hardware: Hardware, programs: int, most: int, occupancy: int) -> int:
+    """Into how many parts to cut these programs' keys, to give each processor `occupancy`."""
+    return max(1, min(most, -(-occupancy * hardware.processors // max(1, programs))))
