@@ -6,6 +6,7 @@ import pytest
 
 # Triton reads it when first imported. Tests that compile do so in another process.
 os.environ["TRITON_INTERPRET"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The tests are of the CPU, on a host with GPUs too.
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and idle threads would spin.
 pytest.register_assert_rewrite("tests.support")
 

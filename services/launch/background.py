@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import select
 import subprocess
 import sys
 import tempfile
@@ -46,7 +47,7 @@ def background_server(
 ) -> Iterator[BackgroundServer]:
     """`program` is a module and its first arguments. Its log is shown only if it fails."""
     command = [sys.executable, "-m", *program, "--port", "0", "--log-level", "warning"]
-    started, own = time.monotonic(), without_flag_variables(os.environ)
+    started, own, ready_line = time.monotonic(), without_flag_variables(os.environ), ""
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
@@ -55,12 +56,14 @@ def background_server(
     ):
         try:
             assert process.stdout
+            if not select.select([process.stdout], [], [], TIMEOUT_S)[0]:
+                raise UserError(f"the server did not start within {TIMEOUT_S} s")
             if not (ready_line := process.stdout.readline().decode()):
                 raise UserError("the server did not start")
             url, ready_s = ready_line.split()[-1], time.monotonic() - started
             yield BackgroundServer(url, process.pid, ready_s, process.stdout)
         finally:
             process.terminate()
-            if process.wait() > 0:
+            if process.wait() > 0 or not ready_line:
                 log.seek(0)
                 sys.stderr.write(log.read())

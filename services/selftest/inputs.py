@@ -1,5 +1,6 @@
 """Seeded inputs for kernels, equal in value for every back end on a device."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -17,12 +18,15 @@ from outrider.protocol.models import (
     Unscaled,
 )
 from outrider.selftest.checkpoints import Config
+from outrider.worker.formats import FP8, FP8_MAX, FP8_SCALE_ROWS
 from outrider.worker.kernels.interface import Batch, CacheShape, Kernels, Rotary, RowState
 from outrider.worker.rope import rotations
 from outrider.worker.state import new_state
 
 PAGE_SIZE = 16
 SPARE_POSITIONS = 32  # Timing `advance` moves its rows on.
+SCALE_BLOCK = 128  # The columns that share a scale in FP8 and int8.
+UNEVEN_RMS = 3.5  # Of the blocks' sizes.
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +43,7 @@ class Scale:
     context: int  # Of each of them.
     tokens: int  # Of a prefill.
     runs: int  # Timed calls of each kernel.
+    replays: int  # Further calls, each of which must give the first one's bits.
     skipped_pages: int = 0  # At the start of each cache.
 
     @staticmethod
@@ -76,6 +81,29 @@ class Inputs:
 
     def activations(self, *shape: int, size: float = 1.0) -> Tensor:
         return self.stored(*shape, size=size).to(self.kernels.activation_dtype)
+
+    def uneven(self, *shape: int, size: float = 1.0) -> Tensor:
+        """Weights whose blocks differ up to 64 times in size, so that a wrong scale shows."""
+        weights = self.stored(*shape, size=size / UNEVEN_RMS)
+        return weights.mul_(self._block_sizes(shape, FP8_SCALE_ROWS))
+
+    def fp8_activations(self, tokens: int, width: int) -> Tensor:
+        """Activations that rounding to FP8 by token and block leaves as they are.
+
+        So one reference serves the back ends that round them and those that do not.
+        """
+        values = self.stored(tokens, width, size=FP8_MAX / 8).clamp(-FP8_MAX, FP8_MAX)
+        values[:, ::SCALE_BLOCK] = FP8_MAX  # Each block's scale is then a power of two.
+        scaled = values.to(FP8).float() * self._block_sizes((tokens, width), 1) / 256
+        return scaled.to(self.kernels.activation_dtype)
+
+    def _block_sizes(self, shape: Sequence[int], block_rows: int) -> Tensor:
+        """For each value, a power of two from 1/8 to 8 that its whole block shares."""
+        *groups, rows, columns = shape
+        blocks = *groups, -(-rows // block_rows), -(-columns // SCALE_BLOCK)
+        sizes = (2 ** self.indices(math.prod(blocks), 7) / 8).view(blocks).to(self.dtype)
+        sizes = sizes.repeat_interleave(block_rows, -2).repeat_interleave(SCALE_BLOCK, -1)
+        return sizes[..., :rows, :columns]
 
     def ints(self, values: Iterable[int]) -> Tensor:
         return torch.tensor(list(values), dtype=torch.int32, device=self.kernels.device)

@@ -3,17 +3,21 @@
 import math
 import traceback
 from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
 
 import torch
 from msgspec import Struct
 from torch import Tensor
 
-from outrider.selftest.cases import cases
 from outrider.selftest.cases.trial import Case, Trial
-from outrider.selftest.inputs import Inputs, Scale
-from outrider.selftest.timing import Clock, Peaks, Work, best_seconds
+from outrider.selftest.device import DeviceReport, open_for_checks
+from outrider.selftest.inputs import Inputs
+from outrider.selftest.isolation import ChildFailed, from_child
+from outrider.selftest.timing import Clock, Peaks, Work, best_seconds, clock_for
 from outrider.worker.kernels.interface import Kernels, NotRecordable
 from outrider.worker.kernels.reference.backend import ReferenceKernels
+from outrider.worker.kernels.select import KernelChoice
 
 # Of a row's largest value: four roundings of a 16-bit type; for float32, a long sum reordered.
 TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 1e-4}
@@ -24,6 +28,7 @@ class KernelReport(Struct, frozen=True):
     case: str
     ok: bool
     error: float
+    repeatable: bool  # Every replay gave the same bits.
     time_us: float
     torch_us: float
     bound: str  # "bandwidth" or "flops": the one that allows the call less speed.
@@ -37,26 +42,45 @@ class Crash(Struct, frozen=True):
     problem: str
 
 
-def check_kernels(
-    kernels: Kernels, dtype: torch.dtype, scale: Scale, clock: Clock, peaks: Peaks
+def check_despite_faults(
+    choice: KernelChoice, device: DeviceReport, cases: Sequence[Case]
 ) -> Iterator[KernelReport | Crash]:
-    for case in cases(scale):
-        try:
-            yield _check(case, Inputs(kernels, dtype, scale), clock, peaks)
-        except Exception as error:  # The other kernels' results still help.
-            traceback.print_exc()
-            yield Crash(case.kernel, case.label, False, f"{type(error).__name__}: {error}")
+    """Checks the cases in a child process, and after a crash goes on in a new one."""
+
+    def check(rest: Sequence[Case]) -> Iterator[KernelReport | Crash]:
+        kernels, clock = open_for_checks(choice), clock_for(choice.device)
+        for case in rest:
+            yield check_case(case, Inputs(kernels, choice.dtype, device.scale), clock, device.peaks)
+            torch.cuda.empty_cache()  # Other processes may share the GPU.
+
+    while cases:
+        with closing(from_child(partial(check, cases))) as reports:
             try:
-                clock.seconds(lambda: None)
-            except RuntimeError:  # A fault on a GPU ends this process's use of it.
-                return
+                for report in reports:
+                    cases = cases[1:]
+                    yield report
+                    if isinstance(report, Crash):
+                        break
+            except ChildFailed as failure:
+                yield Crash(cases[0].kernel, cases[0].label, False, str(failure))
+                cases = cases[1:]
+
+
+def check_case(case: Case, given: Inputs, clock: Clock, peaks: Peaks) -> KernelReport | Crash:
+    try:
+        return _check(case, given, clock, peaks)
+    except Exception as error:  # The other kernels' results still help.
+        traceback.print_exc()
+        return Crash(case.kernel, case.label, False, f"{type(error).__name__}: {error}")
 
 
 def _check(case: Case, given: Inputs, clock: Clock, peaks: Peaks) -> KernelReport:
     reference = ReferenceKernels(given.kernels.device, torch.float32)
     expected = case.prepare(Inputs(reference, given.dtype, given.scale)).run()
     trial = case.prepare(given)
-    error = worst_error(trial.run(), expected, trial.near_ties)
+    outputs = [output.clone() for output in trial.run()]
+    error = worst_error(outputs, expected, trial.near_ties)
+    repeatable = all(same_bits(again, outputs) for again in _replays(case, trial, given))
     ours = best_seconds(clock, _without_python(given.kernels, trial), given.scale.runs)
     theirs = best_seconds(clock, trial.in_torch, 1 + given.scale.runs)
     least = {
@@ -64,9 +88,28 @@ def _check(case: Case, given: Inputs, clock: Clock, peaks: Peaks) -> KernelRepor
         "flops": trial.flops / peaks.flops_per_s,
     }
     bound = max(least, key=least.__getitem__)
-    ok = error <= max(TOLERANCES[given.dtype], trial.rounding)
-    times = round(ours * 1e6, 1), round(theirs * 1e6, 1)
-    return KernelReport(case.kernel, case.label, ok, error, *times, bound, least[bound] / ours)
+    return KernelReport(
+        name=case.kernel,
+        case=case.label,
+        ok=repeatable and error <= max(TOLERANCES[given.dtype], trial.rounding),
+        error=error,
+        repeatable=repeatable,
+        time_us=round(ours * 1e6, 1),
+        torch_us=round(theirs * 1e6, 1),
+        bound=bound,
+        share=least[bound] / ours,
+    )
+
+
+def _replays(case: Case, trial: Trial, given: Inputs) -> Iterator[Sequence[Tensor]]:
+    for _ in range(given.scale.replays):
+        if trial.stateful:
+            trial = case.prepare(Inputs(given.kernels, given.dtype, given.scale))
+        yield trial.run()
+
+
+def same_bits(outputs: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    return all(torch.equal(one, other) for one, other in zip(outputs, others, strict=True))
 
 
 def _without_python(kernels: Kernels, trial: Trial) -> Work:

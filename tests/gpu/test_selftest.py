@@ -1,8 +1,10 @@
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from unittest import mock
@@ -12,18 +14,26 @@ import torch
 
 from outrider.checkpoint.families import DIALECTS
 from outrider.cli import main
-from outrider.selftest import collectives, command, families
+from outrider.launch import background
+from outrider.selftest import collectives, command, device, isolation, serving
+from outrider.selftest.cases import cases
+from outrider.selftest.cases.trial import Case, Trial
 from outrider.selftest.checkpoints import TINY
-from outrider.selftest.kernels import check_kernels, worst_error
+from outrider.selftest.families import family_checks
+from outrider.selftest.inputs import Inputs
+from outrider.selftest.kernels import check_case, check_despite_faults, worst_error
+from outrider.selftest.serving import Rules
 from outrider.selftest.timing import Peaks
+from outrider.worker.formats import FP8
 from outrider.worker.kernels.interface import Kernels
 from outrider.worker.kernels.native.backend import NativeKernels
+from outrider.worker.kernels.reference.backend import ReferenceKernels
 from outrider.worker.kernels.select import KernelChoice
 from outrider.worker.parallel.groups import Alone
 from tests.support.server import OUTRIDER, run_outrider
 from tests.worker.cases import HOST, REFERENCE, interpreted
 
-SMALL = command.scale_for(KernelChoice("triton", HOST, torch.float32, 1, False, 16))
+SMALL = device.tiny_scale()
 NOT_KERNELS = {"record"}
 
 
@@ -32,8 +42,13 @@ class NoClock:
         return 1.0
 
 
+def check(kernels, dtype, chosen, scale=SMALL):
+    given = (Inputs(kernels, dtype, scale) for _ in chosen)
+    return [check_case(*pair, NoClock(), Peaks(1, 1)) for pair in zip(chosen, given, strict=True)]
+
+
 def failures(kernels, dtype):
-    reports = list(check_kernels(kernels, dtype, SMALL, NoClock(), Peaks(1, 1)))
+    reports = check(kernels, dtype, list(cases(SMALL)))
     assert len(reports) > 20
     return {report.name for report in reports if not report.ok}
 
@@ -45,9 +60,14 @@ def check_json(done):
     assert {kernel["name"] for kernel in report["kernels"]} == interface
     for kernel in report["kernels"]:
         assert kernel["ok"] and min(kernel["time_us"], kernel["torch_us"], kernel["share"]) > 0
-    assert [family["name"] for family in report["families"]] == list(TINY)
+    assert [family["name"] for family in report["families"]] == [
+        *TINY,
+        *("deepseek_v32, fp8", "deepseek_v3, nvfp4", "qwen3_moe, int8, FP8 KV"),
+        *("KV transfer", "killed worker"),
+    ]
     for family in report["families"]:
-        assert family["ok"] and [run["graphs"] for run in family["runs"]] == ["on", "off"]
+        modes = ["on", "on" if family in report["families"][-2:] else "off"]
+        assert family["ok"] and [run["graphs"] for run in family["runs"]] == modes
     return report
 
 
@@ -111,17 +131,20 @@ def test_wrong_and_crashing_kernels_fail_it(monkeypatch, capsys):
     attend = NativeKernels.attend
     monkeypatch.setattr(NativeKernels, "attend", too_sharp)
     monkeypatch.setattr(NativeKernels, "silu_mul", crash)
-    monkeypatch.setattr(command, "scale_for", lambda _: SMALL)
-    monkeypatch.setattr(command, "check_families", lambda *_: [])
+    monkeypatch.setattr(device, "scale_for", lambda _: SMALL)
+    monkeypatch.setattr(command, "family_checks", list)
+    monkeypatch.setattr(command, "fault_checks", list)
     monkeypatch.setattr(command.logs, "configure", lambda *_: None)
-    monkeypatch.setattr(sys, "argv", ["outrider", "selftest", "--json"])
+    monkeypatch.setattr(sys, "argv", ["outrider", "selftest", "--json-lines", "--cpu-threads", "1"])
     with (
         torch.no_grad(),
         pytest.raises(SystemExit, match=r"failed: silu_mul, attend, experts, some_experts$"),
     ):
         main()
     output = capsys.readouterr()
-    assert not json.loads(output.out)["ok"]
+    lines = [json.loads(line) for line in output.out.splitlines()]
+    assert lines[-1]["ok"] is False
+    assert sum("kernels" in line for line in lines) == len(list(cases(SMALL)))
     assert "MISMATCH" in output.err and "illegal memory access" in output.err
 
 
@@ -134,18 +157,104 @@ def test_wrong_and_crashing_kernels_fail_it(monkeypatch, capsys):
     ],
 )
 def test_a_wrong_or_failing_server_fails_its_family(name, flags, problem):
-    with mock.patch.object(families, "TINY", {name: TINY[name]}):
-        (report,) = families.check_families(flags, "bfloat16", exact=True, longest=30)
+    report = serve_family(name, *flags)
     assert not report.ok and problem in report.problems[0]
 
 
-def test_a_fault_that_ends_the_use_of_the_device_is_reported_once():
-    class Poisoned:
-        def seconds(self, work):
-            raise RuntimeError("illegal memory access")
+def serve_family(name, *flags):
+    (chosen,) = (each for each in family_checks() if each.name == name)
+    return chosen.run(Rules(flags, "bfloat16", exact=True, longest_prompt=30))
 
-    (report,) = check_kernels(interpreted(), torch.float32, SMALL, Poisoned(), Peaks(1, 1))
-    assert not report.ok and "illegal memory access" in report.problem
+
+def test_a_server_that_samples_with_other_noise_fails_its_family(monkeypatch):
+    noise = serving.gumbel_noise
+    monkeypatch.setattr(serving, "gumbel_noise", lambda seed, *rest: noise(seed + 1, *rest))
+    assert "from the reference's" in serve_family("llama").problems[0]
+
+
+def test_a_server_that_never_gets_ready_fails_its_family(monkeypatch):
+    monkeypatch.setattr(background, "TIMEOUT_S", 0)
+    assert serve_family("llama").problems == ["the server did not start within 0 s"]
+
+
+def test_kernels_are_still_checked_after_a_fault_a_segfault_and_a_hang(monkeypatch):
+    poisoned = []
+
+    def fault(_):
+        poisoned.append(True)  # As on a GPU, nothing more works in this process.
+        raise RuntimeError("illegal memory access")
+
+    def works(given):
+        assert not poisoned
+        return Trial(lambda: [given.ints([1])], list, 1)
+
+    def segfault(_):
+        signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # Without pytest's report of it.
+        signal.raise_signal(signal.SIGSEGV)
+
+    monkeypatch.setattr(isolation, "PATIENCE_S", 5)
+    steps = fault, works, segfault, lambda _: signal.pause(), works
+    choice = KernelChoice("native", HOST, torch.float32, 1, False, 16)
+    described = device.DeviceReport("", 0, {}, Peaks(1, 1), SMALL)
+    reports = check_despite_faults(choice, described, [Case("", "", step) for step in steps])
+    assert [report.ok or report.problem for report in reports] == [
+        "RuntimeError: illegal memory access",
+        True,
+        "its process ended with SIGSEGV",
+        "it gave no result for 5 s",
+        True,
+    ]
+
+
+def test_a_kernel_whose_replay_changes_one_bit_fails():
+    class Racy(ReferenceKernels):
+        calls = 0
+
+        def gather(self, x, indices):
+            self.calls += 1
+            out = super().gather(x, indices)
+            out.view(torch.int32)[0, 0] ^= self.calls == 40
+            return out
+
+    chosen = [case for case in cases(SMALL) if case.kernel == "gather"]
+    (report,) = check(Racy(HOST, torch.float32), torch.float32, chosen, replace(SMALL, replays=50))
+    assert report.error == 0 and not report.repeatable and not report.ok
+
+
+WIDE = replace(SMALL, hidden=512, inner=32, tokens=3)  # Several blocks of scales to a row.
+FP8_CASES = [case for case in cases(WIDE) if case.label.endswith("fp8")]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda scales: scales.mean().expand_as(scales),
+        lambda scales: scales.roll(1, -1),
+        lambda scales: scales.roll(1, -2),
+    ],
+    ids=["one for the matrix", "the next columns'", "the next rows'"],
+)
+def test_wrong_fp8_scales_fail_every_fp8_case(spoil):
+    class Wrong(ReferenceKernels):
+        def fill(self, matrix, group, first_row, rows):
+            super().fill(matrix, group, first_row, rows)
+            matrix.scales[group] = spoil(matrix.scales[group]).clone()
+
+    reports = check(Wrong(HOST, torch.bfloat16), torch.bfloat16, FP8_CASES, WIDE)
+    assert {report.name for report in reports} == {"linear", "experts"}
+    assert all(report.error > 0.3 and not report.ok for report in reports)
+
+
+@pytest.mark.parametrize("fp8", [FP8, torch.float8_e4m3fnuz])
+def test_kernels_that_round_activations_to_fp8_pass_the_tight_limit(fp8):
+    from outrider.worker.kernels.triton.backend import TritonKernels
+    from outrider.worker.kernels.triton.platforms import Interpreter
+
+    platform = Interpreter()
+    platform.hardware = replace(platform.hardware, fp8=fp8)
+    reports = check(TritonKernels(platform, torch.bfloat16), torch.bfloat16, FP8_CASES[2:4], WIDE)
+    assert [(report.name, report.ok) for report in reports] == [("linear", True), ("experts", True)]
+    assert reports[0].error < 2**-7
 
 
 def test_nan_and_a_wrong_integer_are_mismatches():

@@ -35,8 +35,8 @@ def cases(scale: Scale) -> Iterator[Case]:
         (f"verify 4 of {rows} x {context}", [(context - 4, 4)] * rows),
         (f"prefill {tokens}", [(0, tokens)]),
     ]:
-        yield Case("attend", label, partial(_attend, spans, 0, shape, False))
-    mixed = partial(_attend, ragged(context), 3)
+        yield Case("attend", label, partial(attend, spans, 0, shape, False))
+    mixed = partial(attend, ragged(context), 3)
     yield Case("attend", "ragged, padded", partial(mixed, shape, False))
     yield Case("attend", "ragged, FP8 cache", partial(mixed, shape, True))
     sliding = shape._replace(key_dim=shape.key_dim * 3 // 2, window=min(129, context // 2))
@@ -50,7 +50,7 @@ def _new_cache(given: Inputs, state: RowState, shape: CacheShape, dtype: torch.d
     return cache
 
 
-def _attend(spans: Spans, padding: int, shape: CacheShape, fp8: bool, given: Inputs) -> Trial:
+def attend(spans: Spans, padding: int, shape: CacheShape, fp8: bool, given: Inputs) -> Trial:
     kernels, heads, (kv_heads, dim, value_dim, *_) = given.kernels, given.scale.heads, shape
     state, dtype = given.state(len(spans), max(map(sum, spans))), FP8 if fp8 else given.dtype
     cache, rotary = _new_cache(given, state, shape, dtype), given.rotary(state, value_dim)
@@ -85,14 +85,14 @@ def _attend(spans: Spans, padding: int, shape: CacheShape, fp8: bool, given: Inp
     pairs = sum(seen(end) for start, width in spans for end in range(start + 1, start + width + 1))
     return Trial(
         lambda: [kernels.attend(q, cache, batch, dim**-0.5, sinks)],
-        lambda: [attend() for attend in unpaged],
+        lambda: [call() for call in unpaged],
         keys * kv_heads * (dim + value_dim) * dtype.itemsize + 2 * q.nbytes,
         2 * pairs * heads * (dim + value_dim),
     )
 
 
 def _rotate_and_store(given: Inputs) -> Trial:
-    """What it writes to the cache is checked by reading it, in `_attend`."""
+    """What it writes to the cache is checked by reading it, in `attend`."""
     scale, (kv_heads, dim, *_) = given.scale, given.scale.cache
     state = given.state(1, scale.tokens)
     cache, rotary = _new_cache(given, state, scale.cache, given.dtype), given.rotary(state, dim)

@@ -11,8 +11,8 @@ from outrider.worker.formats import INT8, NVFP4, Format, Rows, block_fp8, plain
 from outrider.worker.kernels.interface import pack
 
 QUANTISED = block_fp8(), NVFP4, INT8
-# Where a GPU multiplies FP8, it rounds activations to four bits. int8's are rounded to sixteen.
-ROUNDING = {"fp8": 2**-3, "int8": 2**-11}
+# FP8 tensor cores keep about 14 bits of a sum, and int8's activations are rounded to 16 bits.
+ROUNDING = {"fp8": 2**-9, "int8": 2**-11}
 
 
 def cases(scale: Scale) -> Iterator[Case]:
@@ -23,19 +23,19 @@ def cases(scale: Scale) -> Iterator[Case]:
         (scale.rows, inner),
         (scale.tokens, inner),
     ]:
-        yield Case("linear", f"{count} x {outputs}", partial(_linear, count, outputs, None))
+        yield Case("linear", f"{count} x {outputs}", partial(linear, count, outputs, None))
     for format in QUANTISED:
-        for count in (1, scale.tokens):
+        for count in (1, scale.rows, scale.tokens):
             label = f"{count} x {inner}, {format.name}"
-            yield Case("linear", label, partial(_linear, count, inner, format))
+            yield Case("linear", label, partial(linear, count, inner, format))
     for prepare in (_rms_norm, _add_rms_norm, _silu_mul, _embed, _gather):
         yield Case(prepare.__name__[1:], f"{scale.tokens} tokens", prepare)
 
 
-def _linear(rows: int, outputs: int, format: Format | None, given: Inputs) -> Trial:
+def linear(rows: int, outputs: int, format: Format | None, given: Inputs) -> Trial:
     width, format = given.scale.hidden, format or plain(given.dtype)
-    weight, bias = given.stored(outputs, width, size=width**-0.5), given.stored(outputs, size=0.3)
-    x = given.activations(rows, width)
+    weight, bias = given.uneven(outputs, width, size=width**-0.5), given.stored(outputs, size=0.3)
+    x = (given.fp8_activations if format.name == "fp8" else given.activations)(rows, width)
     matrix = pack(given.kernels, Rows.of(weight).to(format), bias=bias)
     return Trial(
         lambda: [given.kernels.linear(x, matrix)],
@@ -69,6 +69,7 @@ def _add_rms_norm(given: Inputs) -> Trial:
         lambda: [given.kernels.add_rms_norm(x, residual, weight, 1e-6), residual],
         lambda: F.rms_norm(residual.add_(x), [width], weight, 1e-6),
         4 * x.nbytes,
+        stateful=True,
     )
 
 

@@ -38,6 +38,7 @@ def _accept(given: Inputs) -> Trial:
         lambda: [*given.kernels.accept(state, slots, offsets, ids), state.tokens, state.computed],
         lambda: (drafts == ids.view_as(drafts)).cumprod(1).sum(1),
         3 * ids.nbytes,
+        stateful=True,
     )
 
 

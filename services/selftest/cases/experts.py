@@ -11,23 +11,27 @@ from outrider.selftest.inputs import Inputs, Scale
 from outrider.worker.formats import Format, Rows, plain
 from outrider.worker.kernels.interface import pack
 
+# Where a GPU multiplies FP8, it rounds what passes between an expert's two matmuls to four bits.
+INNER_ROUNDING = ROUNDING | {"fp8": 2**-3}
+
 
 def cases(scale: Scale) -> Iterator[Case]:
-    yield Case("route", f"{scale.tokens} tokens", _route)
+    yield Case("route", f"{scale.tokens} tokens", route)
     for count in (1, scale.tokens):
-        yield Case("experts", f"{count} tokens", partial(_experts, count, None))
+        yield Case("experts", f"{count} tokens", partial(experts, count, None))
     for format in QUANTISED:
-        label = f"{scale.rows} tokens, {format.name}"
-        yield Case("experts", label, partial(_experts, scale.rows, format))
+        for count in (scale.rows, scale.tokens):
+            label = f"{count} tokens, {format.name}"
+            yield Case("experts", label, partial(experts, count, format))
     yield Case(
         "some_experts",
         f"{scale.rows} tokens, 1 in 4",
-        partial(_experts, scale.rows, None, one_in=4),
+        partial(experts, scale.rows, None, one_in=4),
     )
     yield Case("combine", f"{scale.tokens} tokens", _combine)
 
 
-def _route(given: Inputs) -> Trial:
+def route(given: Inputs) -> Trial:
     spec, width = given.scale.experts, given.scale.hidden
     x = given.activations(given.scale.tokens, width)
     weight = given.stored(spec.count, width, size=width**-0.5)
@@ -41,12 +45,12 @@ def _route(given: Inputs) -> Trial:
     )
 
 
-def _experts(tokens: int, format: Format | None, given: Inputs, one_in: int = 1) -> Trial:
+def experts(tokens: int, format: Format | None, given: Inputs, one_in: int = 1) -> Trial:
     spec, hidden, format = given.scale.experts, given.scale.hidden, format or plain(given.dtype)
     shapes = (2 * spec.width, hidden), (hidden, spec.width)
-    weights = [given.stored(spec.count, *shape, size=shape[1] ** -0.5) for shape in shapes]
+    weights = [given.uneven(spec.count, *shape, size=shape[1] ** -0.5) for shape in shapes]
     gate_up, down = (pack(given.kernels, *(Rows.of(w).to(format) for w in ws)) for ws in weights)
-    x = given.activations(tokens, hidden)
+    x = (given.fp8_activations if format.name == "fp8" else given.activations)(tokens, hidden)
     ids = given.indices(tokens * spec.routing.chosen, spec.count * one_in).view(tokens, -1)
     ids = ids.clamp(max=spec.count)
     visitors = {e: (ids == e).nonzero()[:, 0] for e in set(ids.flatten().tolist()) - {spec.count}}
@@ -65,7 +69,7 @@ def _experts(tokens: int, format: Format | None, given: Inputs, one_in: int = 1)
         in_torch,
         int(len(visitors) * size * format.bytes_per_weight),
         2 * ids.numel() // one_in * size,
-        ROUNDING.get(format.name, 0),
+        INNER_ROUNDING.get(format.name, 0),
     )
 
 

@@ -17,16 +17,27 @@ from outrider.worker.kernels.interface import Batch, KeyNorm, RowCache, RowState
 def cases(scale: Scale) -> Iterator[Case]:
     rows, context = scale.rows, scale.context
     decode = [(context - 1, 1)] * rows
-    mixed = [(start, min(width, 9)) for start, width in ragged(context)]
-    yield Case("linear_by_head", f"{rows} tokens", _linear_by_head)
+    chunk = [(context, scale.tokens // 8)]
+    yield Case("linear_by_head", f"{rows} tokens", linear_by_head)
     yield Case("rotate_and_store_row", f"{scale.tokens} tokens", _rotate_and_store_row)
-    for label, spans, padding in [(f"decode {rows} x {context}", decode, 0), ("ragged", mixed, 3)]:
-        yield Case("select_keys", label, partial(_select_keys, spans, padding))
-        yield Case("attend_latent", label, partial(_attend, spans, padding, False))
-        yield Case("attend_latent", f"{label}, sparse", partial(_attend, spans, padding, True))
+    for label, spans, padding in [
+        (f"decode {rows} x {context}", decode, 0),
+        (f"prefill {scale.tokens // 8}", chunk, 0),
+        ("ragged", ragged(context), 3),
+    ]:
+        yield Case("select_keys", label, partial(select_keys, spans, padding))
+        yield Case("attend_latent", label, partial(attend_latent, spans, padding, False))
+        yield Case(
+            "attend_latent", f"{label}, sparse", partial(attend_latent, spans, padding, True)
+        )
+    # A rank of eight without DP attention, in a step of short rows.
+    short = [(start, min(width, 4)) for start, width in ragged(context)]
+    yield Case(
+        "attend_latent", "verify, 1 head in 8", partial(attend_latent, short, 3, False, one_in=8)
+    )
 
 
-def _linear_by_head(given: Inputs) -> Trial:
+def linear_by_head(given: Inputs) -> Trial:
     spec = given.scale.latent
     weight = given.stored(spec.heads, spec.rank, spec.nope_dim, size=spec.nope_dim**-0.5)
     matrix = pack(given.kernels, *map(Rows.of, weight))
@@ -77,14 +88,12 @@ def _filled(given: Inputs, spans: Spans, padding: int, dim: int) -> tuple[RowCac
         cache.rows[slots] = given.stored(start + width, dim).round()
         state.computed[slot] = start
     batch = given.batch(state, 1, [width for _, width in spans], padding)
-    return (
-        cache,
-        batch,
-        given.stored(len(batch.positions), 1 + int(batch.positions.float().mean()), dim),
-    )
+    tokens, length = len(batch.positions), 1 + int(batch.positions.float().mean())
+    plain = given.stored(tokens if len(spans) > 1 else 1, length, dim)
+    return cache, batch, plain.expand(tokens, length, dim)
 
 
-def _select_keys(spans: Spans, padding: int, given: Inputs) -> Trial:
+def select_keys(spans: Spans, padding: int, given: Inputs) -> Trial:
     """Whole numbers make every score exact, and many of them equal."""
     spec = given.scale.indexer
     cache, batch, keys = _filled(given, spans, padding, spec.dim)
@@ -103,13 +112,13 @@ def _select_keys(spans: Spans, padding: int, given: Inputs) -> Trial:
     )
 
 
-def _attend(spans: Spans, padding: int, sparse: bool, given: Inputs) -> Trial:
+def attend_latent(
+    spans: Spans, padding: int, sparse: bool, given: Inputs, one_in: int = 1
+) -> Trial:
     spec, top_k = given.scale.latent, given.scale.indexer.top_k
+    heads = -(-spec.heads // one_in)
     cache, batch, keys = _filled(given, spans, padding, dim := spec.rank + spec.rope.dim)
-    q = [
-        given.activations(len(keys), spec.heads, size, size=2)
-        for size in (spec.rank, spec.rope.dim)
-    ]
+    q = [given.activations(len(keys), heads, size, size=2) for size in (spec.rank, spec.rope.dim)]
     lengths, selected = batch.positions[:, None] + 1, None
     if sparse:  # Evenly spread.
         ranks, keys = given.ints(range(top_k)), keys[:, :top_k]
@@ -119,5 +128,5 @@ def _attend(spans: Spans, padding: int, sparse: bool, given: Inputs) -> Trial:
         lambda: [given.kernels.attend_latent(q[0], q[1], cache, batch, dim**-0.5, selected)],
         lambda: (joined @ keys.mT).softmax(-1) @ keys[..., : spec.rank],
         min(keys.nbytes, sum(start + width for start, width in spans) * dim * keys.itemsize),
-        2 * spec.heads * keys[..., 0].numel() * (dim + spec.rank),
+        2 * heads * keys[..., 0].numel() * (dim + spec.rank),
     )

@@ -108,4 +108,4 @@ def _advance(given: Inputs) -> Trial:
         at = state.computed[slots]
         return state.tokens[slots, at], state.page_table[0, slots, at // PAGE_SIZE] + at % PAGE_SIZE
 
-    return Trial(run, in_torch, 9 * slots.nbytes)
+    return Trial(run, in_torch, 9 * slots.nbytes, stateful=True)

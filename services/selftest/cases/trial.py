@@ -16,6 +16,7 @@ class Trial:
     flops: int = 0
     rounding: float = 0.0  # The error that its format allows, if that is more than the dtype's.
     near_ties: bool = False  # It ranks rounded values, so one row in 16 may differ.
+    stateful: bool = False  # A second run gives other outputs.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,49 @@
+"""Serving through a prefill and decode pair, and across a killed worker."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+
+from outrider.errors import UserError
+from outrider.launch.background import TIMEOUT_S
+from outrider.selftest.checkpoints import TINY
+from outrider.selftest.serving import Judge, ServingCheck
+
+GRAPHS = "--cuda-graph-bs", "4"
+
+
+def fault_checks() -> Iterator[ServingCheck]:
+    yield ServingCheck("KV transfer", TINY["mimo_v2_flash"], _through_a_pair)
+    yield ServingCheck("killed worker", TINY["qwen3"], _across_a_killed_worker)
+
+
+def _through_a_pair(judge: Judge) -> None:
+    with judge.servers([*GRAPHS, "--disaggregation-mode", "prefill"]) as (prefill,):
+        judge.ask(prefill, graphs="on")
+        linked = "--disaggregation-mode", "decode", "--prefill-url", prefill.url
+        with judge.servers([*GRAPHS, *linked]) as (decode,):
+            _wait_until(
+                lambda: decode.call("/server_info")["prefill_instances"][0]["state"] == "up",
+                "the decode instance did not reach the prefill instance",
+            )
+            if not judge.ask(decode, graphs="on")[-1]["transferred_tokens"]:
+                judge.problems.append("no KV came from the prefill instance")
+
+
+def _across_a_killed_worker(judge: Judge) -> None:
+    """The requests that follow the kill wait for the next worker."""
+    with judge.servers(GRAPHS) as (server,):
+        judge.ask(server, graphs="on")
+        processes = server.call("/server_info")["processes"]
+        (worker,) = (process["pid"] for process in processes if process["role"] == "worker")
+        os.kill(worker, signal.SIGKILL)
+        judge.ask(server, graphs="on")
+
+
+def _wait_until(condition: Callable[[], bool], failure: str) -> None:
+    deadline = time.monotonic() + TIMEOUT_S
+    while not condition():
+        if time.monotonic() > deadline:
+            raise UserError(failure)
+        time.sleep(0.05)

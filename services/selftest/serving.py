@@ -1,0 +1,206 @@
+"""Serving a tiny model with random weights, and judging its answers by the reference's."""
+
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
+from random import Random
+from typing import Any, NamedTuple
+
+import torch
+from msgspec import Struct
+
+from outrider.config.arguments import parse
+from outrider.config.machine import inspect
+from outrider.config.resolve import describe
+from outrider.errors import UserError
+from outrider.launch.background import BackgroundServer, background_server
+from outrider.protocol.control import CacheGroups, FullCache, WindowCache
+from outrider.selftest.checkpoints import Config, write_description
+from outrider.worker.building import load_model, measure
+from outrider.worker.kernels.reference.backend import ReferenceKernels
+from outrider.worker.kernels.reference.sampling import gumbel_noise
+from outrider.worker.kernels.select import KernelChoice
+from outrider.worker.parallel.groups import ONE_RANK
+from outrider.worker.state import new_state
+
+OUTPUT_TOKENS = 5
+# The long prompt takes several chunks, and three rows are padded to four.
+SMALL = (
+    "--load-format dummy --max-total-tokens 1024 --max-running-requests 4 "
+    "--chunked-prefill-size 20 --disable-radix-cache"
+)
+REFERENCE = ["--device", "cpu", "--kernel-backend", "torch"]
+LOGPROB_TOLERANCES = {"bfloat16": 0.1, "float16": 0.02, "float32": 1e-3}
+FP8_TOLERANCE = 0.2  # Activations and cached values may be rounded to four bits.
+
+
+class Run(Struct, frozen=True):
+    graphs: str
+    logprob_error: float
+    ready_s: float
+    batch_ms: float
+
+
+class FamilyReport(Struct, frozen=True):
+    name: str
+    ok: bool
+    problems: list[str]
+    runs: list[Run]
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    flags: Sequence[str]  # For every server.
+    dtype: str
+    exact: bool  # Answers must be bit-identical, whatever the schedule.
+    longest_prompt: int
+
+    @staticmethod
+    def of(choice: KernelChoice, flags: Sequence[str]) -> "Rules":
+        interpreted = choice.backend == "triton" and choice.device.type == "cpu"
+        return Rules(
+            flags=flags,
+            dtype=str(choice.dtype).removeprefix("torch."),
+            exact=choice.deterministic or choice.backend == "native",
+            longest_prompt=30 if interpreted else 300,
+        )
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    seed: int | None = None  # None: greedy. With a seed, it is sampled at temperature 1.
+
+    @property
+    def sampling_params(self) -> dict[str, object]:
+        drawn = {"temperature": 0} if self.seed is None else {"temperature": 1, "seed": self.seed}
+        return {"ignore_eos": True, "max_new_tokens": OUTPUT_TOKENS, **drawn}
+
+
+class Judge:
+    """Starts servers of one model, and gathers how they answer the same requests."""
+
+    def __init__(self, model: list[str], rules: Rules, rounds_to_fp8: bool, routes: bool) -> None:
+        short, middle, long = (
+            Random(length).choices(range(3, 512), k=length)
+            for length in (1, 5, rules.longest_prompt)
+        )
+        self.requests = [Request(short), Request(middle, seed=7), Request(long)]
+        self.runs: list[Run] = []
+        self.problems: list[str] = []
+        self._model, self._rules = model, rules
+        self._reference = _Reference(model)
+        self._first_answers: dict[int, Any] = {}  # By the length of the prompt.
+        self._tolerance = FP8_TOLERANCE if rounds_to_fp8 else LOGPROB_TOLERANCES[rules.dtype]
+        # Below float32, a near tie may pick another expert or key, and move that token a long way.
+        self._by_median = routes and (rounds_to_fp8 or rules.dtype != "float32")
+
+    @contextmanager
+    def servers(self, *modes: Sequence[str]) -> Iterator[list[BackgroundServer]]:
+        lines = [[*self._model, *self._rules.flags, *mode] for mode in modes]
+        with ExitStack() as stack:
+            with ThreadPoolExecutor(len(lines)) as pool:
+                servers = list(pool.map(stack.enter_context, map(background_server, lines)))
+            yield servers
+
+    def ask(self, server: BackgroundServer, graphs: str) -> list[Any]:
+        """Judges the longest request alone, and then all at once. Returns those replies."""
+        self._generate(server, self.requests[-1:])
+        started = time.perf_counter()
+        replies = self._generate(server, self.requests)
+        batch_ms = round(1000 * (time.perf_counter() - started), 1)
+        errors = [
+            error
+            for request, reply in zip(self.requests, replies, strict=True)
+            for error in self._reference.errors(request, reply["output_token_logprobs"])
+        ]
+        error = statistics.median(errors) if self._by_median else max(errors)
+        if not error <= self._tolerance / (2 if self._by_median else 1):
+            self.problems.append(
+                f"with graphs {graphs}, logprobs are {error:.3g} from the reference's"
+            )
+        server.call("/health")
+        self.runs.append(Run(graphs, error, round(server.ready_s, 1), batch_ms))
+        return replies
+
+    def _generate(self, server: BackgroundServer, requests: Sequence[Request]) -> list[Any]:
+        body = {
+            "input_ids": [request.prompt for request in requests],
+            "sampling_params": [request.sampling_params for request in requests],
+            "return_logprob": True,
+        }
+        replies = [reply["meta_info"] for reply in server.call("/generate", body)]
+        for request, reply in zip(requests, replies, strict=True):
+            answer = reply["output_token_logprobs"]
+            first = self._first_answers.setdefault(len(request.prompt), answer)
+            if self._rules.exact and answer != first:
+                self.problems.append("the answer changes with the schedule")
+        return replies
+
+
+@dataclass(frozen=True, slots=True)
+class ServingCheck:
+    name: str
+    config: Config
+    scenario: Callable[[Judge], None]
+    model_flags: Sequence[str] = ()  # The reference takes these too.
+
+    def run(self, rules: Rules) -> FamilyReport:
+        quantisation = self.config.get("quantization_config", {}).get("quant_method")
+        rounds_to_fp8 = quantisation == "fp8" or "fp8_e4m3" in self.model_flags
+        routes = "num_experts_per_tok" in self.config
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = write_description(Path(scratch), self.config)
+            model = [str(folder), *SMALL.split(), "--dtype", rules.dtype, *self.model_flags]
+            try:
+                self.scenario(judge := Judge(model, rules, rounds_to_fp8, routes))
+            except (UserError, OSError, HTTPException) as error:
+                return FamilyReport(self.name, False, [str(error)], [])
+        problems = list(dict.fromkeys(judge.problems))
+        return FamilyReport(self.name, not problems, problems, judge.runs)
+
+
+class _Reference:
+    """The torch kernels on the CPU, in one pass and without a scheduler."""
+
+    def __init__(self, model: list[str]) -> None:
+        settings = describe(parse([*model, *REFERENCE]), inspect("cpu", 0))
+        self._kernels = ReferenceKernels(torch.device("cpu"), getattr(torch, settings.dtype))
+        whole = settings.max_total_tokens // settings.page_size
+        windows = tuple(
+            WindowCache(whole, 0, size) for size in measure(settings).window_token_bytes
+        )
+        self._groups = CacheGroups(FullCache(whole, 0), windows)
+        self._model = load_model(
+            settings, self._kernels, ONE_RANK, self._groups, settings.max_total_tokens
+        ).model
+
+    def errors(self, request: Request, output: list[Any]) -> list[float]:
+        """It scores the same tokens, so a near tie cannot send the two down other paths.
+
+        Each logprob must be close to the reference's for that token. With the noise that the seed
+        gives each token, it must also be close to that of the token that the reference would draw.
+        """
+        if len(output) != OUTPUT_TOKENS:
+            return [math.inf] * OUTPUT_TOKENS
+        tokens = torch.tensor([*request.prompt, *(token for _, token, _ in output)])
+        count = len(tokens) - 1
+        state = new_state(2, count, 1, self._kernels.device, len(self._groups.in_order))
+        state.tokens[1], state.page_table[:, 1] = tokens, torch.arange(count)
+        rows = torch.tensor([1], dtype=torch.int32), torch.tensor([0, count], dtype=torch.int32)
+        hidden = self._model.hidden_states(self._kernels.advance(state, *rows, count, count))
+        logprobs = self._model.logits(hidden[-OUTPUT_TOKENS:]).float().log_softmax(-1)
+        errors = []
+        for index, ((ours, token, _), row) in enumerate(zip(output, logprobs, strict=True)):
+            noise, position = torch.zeros_like(row), len(request.prompt) + index
+            if request.seed is not None:
+                noise = gumbel_noise(request.seed, position, torch.arange(len(row)))
+            best = float((row + noise).max() - noise[token])
+            errors.append(max(abs(ours - float(row[token])), abs(ours - best)))
+        return errors
