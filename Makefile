@@ -10,7 +10,7 @@ NATIVE := services/worker/_native*.so
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c ops/constraints.txt
 
-.PHONY: serve test test-slow lint docs bench bench-control bench-disaggregation bench-moe bench-parallel bench-recovery bench-scaling bench-speculation bench-structured bench-tracing check-harness kernel-report venv
+.PHONY: serve test test-slow lint docs bench bench-control bench-disaggregation bench-moe bench-parallel bench-recovery bench-scaling bench-speculation bench-structured bench-tracing check-harness gpu-bundle kernel-report venv
 
 serve: $(VENV)/.serves
 	@exec $(BIN)/outrider serve --model-path $(MODEL) $(ARGS)
@@ -64,6 +64,9 @@ check-harness: $(VENV)/.serves $(HARNESS_VENV)/.installed
 	$(BIN)/python -m ops.benchmarks.harness $(MODEL) --harness-python $(HARNESS_VENV)/bin/python
 
 venv: $(VENV)/.made
+
+gpu-bundle: $(VENV)/.made
+	$(BIN)/python -m ops.gpu.bundle $(ARGS)
 
 kernel-report: $(VENV)/.serves
 	for target in sm_90 sm_100 gfx942; do \

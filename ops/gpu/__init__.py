@@ -1,1 +1,1 @@
-"""Checks of the GPU path that need no GPU."""
+"""Tools for the GPU path: compiling it without a GPU, and qualifying a machine that has one."""

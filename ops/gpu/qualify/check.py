@@ -1,0 +1,109 @@
+"""The `check` stage. Nothing in it is timed, so all its jobs run together."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from ops.gpu.qualify import parity
+from ops.gpu.qualify.jobs import DETERMINISTIC, Context, GpuLock, Job, Result, Wave
+from outrider.selftest.cases import attention, dense, drafts, experts, latent, rows
+from outrider.selftest.cases.trial import Case
+from outrider.selftest.collectives import check_collectives
+from outrider.selftest.command import choose_kernels
+from outrider.selftest.families import family_checks
+from outrider.selftest.faults import fault_checks
+from outrider.selftest.kernels import Crash, check_despite_faults
+from outrider.selftest.serving import Rules, ServingCheck
+
+DEADLINE_S = 300
+KERNELS_GB, SERVERS_GB = 12, 2
+# Between them they have every kind of layer, both formats of experts, and a KV transfer.
+SERVED_DETERMINISTICALLY = {
+    "qwen3", "granitemoe", "mimo_v2_flash", "deepseek_v32", "deepseek_v32, fp8", "KV transfer",
+    "killed worker",
+}  # fmt: skip
+
+
+def waves(context: Context) -> list[Wave]:
+    models = ["qwen3"] if context.tiny else parity.MODELS
+    jobs = [
+        *_selftest_jobs(context, deterministic=False),
+        *(
+            Job(f"transformers, {name}", DEADLINE_S, partial(parity.compare, name), parity.GPU_GB)
+            for name in models
+        ),
+        Job("collectives", DEADLINE_S, _collectives),
+    ]
+    if context.tiny:
+        return [jobs]
+    tools = ("memcheck", "racecheck") if shutil.which("compute-sanitizer") else ()
+    slowest = [Job(f"compute-sanitizer, {t}", DEADLINE_S, partial(_sanitize, t)) for t in tools]
+    return [[*slowest, *jobs, *_selftest_jobs(context, deterministic=True)]]
+
+
+def _selftest_jobs(context: Context, deterministic: bool) -> Iterator[Job]:
+    scale, served = context.device.scale, [*fault_checks(), *family_checks()]
+    kinds = {
+        "dense": [*dense.cases(scale)],
+        "attention": [*attention.cases(scale)],
+        "experts": [*experts.cases(scale)],
+        "latent": [*latent.cases(scale)],
+        "sampling": [*rows.cases(scale), *drafts.cases(scale)],
+    }
+    if context.tiny:  # One job of each kind: the selftest's own tests cover the rest.
+        kinds, served = {"dense": kinds["dense"][-2:]}, [c for c in served if c.name == "qwen3"]
+    mode = ", deterministic" * deterministic
+    for kind, cases in kinds.items():
+        run = partial(_kernels, cases, deterministic)
+        yield Job(f"kernels, {kind}{mode}", DEADLINE_S, run, KERNELS_GB)
+    for check in served:
+        if not deterministic or check.name in SERVED_DETERMINISTICALLY:
+            run = partial(_serve, check, deterministic)
+            yield Job(f"serve {check.name}{mode}", DEADLINE_S, run, SERVERS_GB)
+
+
+def _kernels(
+    cases: Sequence[Case], deterministic: bool, context: Context, _: GpuLock
+) -> Iterator[Result]:
+    choice = replace(context.choice, deterministic=deterministic)
+    device = replace(context.device, scale=replace(context.device.scale, runs=1))
+    for report in check_despite_faults(choice, device, cases):
+        name = f"{report.name}, {report.case}"
+        if isinstance(report, Crash):
+            yield Result(name, False, " ".join(report.problem.split())[:300])
+        else:
+            summary = f"error {report.error:.1e}" + ", REPLAYS DIFFER" * (not report.repeatable)
+            figures = {"error": report.error, "repeatable": report.repeatable}
+            yield Result(name, report.ok, summary, figures)
+
+
+def _serve(
+    check: ServingCheck, deterministic: bool, context: Context, _: GpuLock
+) -> Iterator[Result]:
+    choice = replace(context.choice, deterministic=deterministic)
+    report = check.run(Rules.of(choice, [*context.flags, *[DETERMINISTIC] * deterministic]))
+    errors = ", ".join(f"{run.logprob_error:.1e}" for run in report.runs)
+    yield Result(
+        "answers", report.ok, "; ".join(report.problems) or f"errors {errors}", report.runs
+    )
+
+
+def _collectives(context: Context, _: GpuLock) -> Iterator[Result]:
+    """A group of one rank: it shows that the library starts, and that its calls can be captured."""
+    reports = check_collectives(choose_kernels(context.flags)[0], 1)
+    wrong = [f"{report.name} over {report.transport}" for report in reports if not report.ok]
+    yield Result("one rank", not wrong, ", ".join(wrong) or f"{len(reports)} cases", reports)
+
+
+def _sanitize(tool: str, context: Context, _: GpuLock) -> Iterator[Result]:
+    # Only Triton's kernels, whose names are not mangled.
+    options = "--tool", tool, "--error-exitcode", "1", "--kernel-name-exclude", "kns=_Z"
+    program = sys.executable, "-m", "ops.gpu.qualify.small_kernels"
+    # Without torch's cache of memory, each tensor is an allocation with bounds of its own.
+    command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", *options, *program]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    print(done.stdout)
+    yield Result("kernels", done.returncode == 0, done.stdout.strip().rpartition("\n")[2][:300])

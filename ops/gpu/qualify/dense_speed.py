@@ -1,0 +1,151 @@
+"""Qwen3-8B's shapes with random weights: Outrider over HTTP, and compiled transformers."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ops.gpu.qualify.jobs import DETERMINISTIC, Context, GpuLock, Result
+from ops.gpu.qualify.parity import random_model
+from outrider.checkpoint.spec import read_spec
+from outrider.launch.background import BackgroundServer, background_server
+from outrider.selftest.checkpoints import REAL, TINY, Config, write_description
+from outrider.selftest.timing import Peaks
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """With one output token it times the prefill, and with more a decode step."""
+
+    name: str
+    prompts: Sequence[int]  # Their lengths.
+    outputs: int
+    peer_job: str | None  # None: a static cache would not fit.
+
+
+REAL_LOADS = (
+    Load("decode 1 x 128", [128], 128, "small batches"),
+    Load("prefill 128", [128], 1, "small batches"),
+    Load("prefill 8192", [8192], 1, "small batches"),
+    Load("decode 64 x 1024", [1024] * 64, 64, "large batch"),
+    Load("decode 63 x 1024 and 32768", [32768, *[1024] * 63], 64, None),
+)
+TINY_LOADS = (
+    Load("decode 2 x 3", [3, 3], 3, "small batches"),
+    Load("prefill 8", [8], 1, "small batches"),
+)
+ROUNDS = 3
+
+
+def _sizes(context: Context) -> tuple[Config, Sequence[Load], int]:
+    return (
+        (TINY["qwen3"], TINY_LOADS, 1) if context.tiny else (REAL["Qwen3-8B"], REAL_LOADS, ROUNDS)
+    )
+
+
+def time_outrider(deterministic: bool, context: Context, lock: GpuLock) -> Iterator[Result]:
+    config, loads, rounds = _sizes(context)
+    tokens = max(sum(load.prompts) + (load.outputs + 32) * len(load.prompts) for load in loads)
+    rows = max(len(load.prompts) for load in loads)
+    flags = f"--load-format dummy --max-total-tokens {tokens} --max-running-requests {rows}".split()
+    flags += *context.flags, *[DETERMINISTIC] * deterministic
+    with tempfile.TemporaryDirectory() as scratch:
+        write_description(Path(scratch), config)
+        with background_server([scratch, *flags]) as server:
+            yield Result("start", True, f"{server.ready_s:.0f} s", {"seconds": server.ready_s})
+            lock.take()
+            for load in loads:
+                seconds = _served_seconds(server, load, config["vocab_size"], rounds)
+                yield _result(load, seconds, config, context.device.peaks)
+
+
+def _served_seconds(server: BackgroundServer, load: Load, vocab: int, rounds: int) -> float:
+    """A step's time is what a longer output adds, with the prompts in the prefix cache."""
+    random = Random(load.name)
+
+    def draw() -> list[list[int]]:
+        return [random.choices(range(3, vocab), k=length) for length in load.prompts]
+
+    def seconds(prompts: list[list[int]], outputs: int) -> float:
+        sampling = {"temperature": 0, "ignore_eos": True, "max_new_tokens": outputs}
+        started = time.perf_counter()
+        server.call("/generate", {"input_ids": prompts, "sampling_params": sampling})
+        return time.perf_counter() - started
+
+    seconds(prompts := draw(), 1)
+    if load.outputs == 1:
+        return statistics.median(seconds(draw(), 1) for _ in range(rounds))
+    few = max(1, load.outputs // 8)
+    long, short = (
+        statistics.median(seconds(prompts, outputs) for _ in range(rounds))
+        for outputs in (load.outputs, few)
+    )
+    return (long - short) / (load.outputs - few)
+
+
+def time_transformers(job: str, context: Context, lock: GpuLock) -> Iterator[Result]:
+    """With SDPA. On a GPU, a static cache makes `generate` compile and capture its decode step."""
+    config, loads, rounds = _sizes(context)
+    loads = [load for load in loads if load.peer_job == job]
+    model = random_model(config, context.choice.device)
+    for load in loads:
+        _generated_seconds(model, load)
+    torch.cuda.empty_cache()
+    lock.take()
+    for load in loads:
+        seconds = statistics.median(_generated_seconds(model, load) for _ in range(rounds))
+        yield _result(load, seconds, config, context.device.peaks)
+
+
+def _generated_seconds(model: Any, load: Load) -> float:
+    shape = len(load.prompts), load.prompts[0]
+    prompts = torch.randint(3, model.config.vocab_size, shape, device=model.device)
+    moments = [time.perf_counter()]
+
+    def note_time(token_ids: Tensor, *_: object, **__: object) -> Tensor:
+        token_ids[0, -1].item()  # Waits for the step, as `generate` is about to.
+        moments.append(time.perf_counter())
+        return token_ids.new_zeros(len(token_ids), dtype=torch.bool)
+
+    model.generate(
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        do_sample=False,
+        max_new_tokens=load.outputs,
+        eos_token_id=None,
+        cache_implementation="static" if load.outputs > 1 else "dynamic",
+        stopping_criteria=[note_time],
+    )
+    steps = [after - before for before, after in pairwise(moments)]
+    assert len(steps) == load.outputs
+    return statistics.median(steps[1:] or steps)
+
+
+def _result(load: Load, seconds: float, config: Config, peaks: Peaks) -> Result:
+    limit = _limit_seconds(load, config, peaks)
+    summary = f"{1000 * seconds:.2f} ms, against a limit of {1000 * limit:.2f}"
+    return Result(load.name, True, summary, {"ms": 1000 * seconds, "limit_ms": 1000 * limit})
+
+
+def _limit_seconds(load: Load, config: Config, peaks: Peaks) -> float:
+    """The longer of reading the weights and the KV once, and of the arithmetic."""
+    model = read_spec(config, "")
+    table = model.vocab_size * model.hidden_size
+    body = model.matrix_parameters - table * (1 if model.tied_embeddings else 2)
+    cached = sum(layer.attention.cached_values for layer in model.layers)
+    keys = sum(load.prompts) + len(load.prompts) * (load.outputs // 2)
+    tokens, pairs = len(load.prompts), keys
+    if load.outputs == 1:
+        tokens, pairs = keys, sum(length * (length + 1) // 2 for length in load.prompts)
+    pair_flops = 4 * config["num_attention_heads"] * config["head_dim"] * len(model.layers)
+    flops = 2 * (tokens * body + len(load.prompts) * table) + pairs * pair_flops
+    moved_bytes = 2 * (body + table + keys * cached)
+    return float(max(moved_bytes / peaks.bytes_per_s, flops / peaks.flops_per_s))

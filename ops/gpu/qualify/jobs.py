@@ -1,0 +1,58 @@
+"""What a stage is made of: jobs, each in a process of its own, and their results."""
+
+import fcntl
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from outrider.selftest.device import DeviceReport
+from outrider.worker.kernels.select import KernelChoice
+
+DETERMINISTIC = "--enable-deterministic-inference"
+
+
+class Result(Struct, frozen=True):
+    name: str
+    ok: bool
+    summary: str
+    figures: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    tiny: bool  # On the CPU: kernels in Triton's interpreter, and servers on the torch kernels.
+    flags: Sequence[str]  # They choose the device and the kernels of a server.
+    choice: KernelChoice
+    device: DeviceReport
+    cores: int
+    output: Path
+
+
+class GpuLock:
+    """Lets a wave's jobs load and compile together, and then be timed one at a time.
+
+    Each job holds a shared lock from its start. A job that is killed loses its lock.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("w")
+        fcntl.flock(self._file, fcntl.LOCK_SH)
+
+    def take(self) -> None:
+        """Waits until every other job has ended or waits here too. It is held to the job's end."""
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    name: str
+    deadline_s: float
+    run: Callable[[Context, GpuLock], Iterable[Result]]
+    gpu_gb: float = 3  # About the most memory that it takes.
+
+
+Wave = Sequence[Job]  # Jobs that may run together. The next wave starts when all have ended.

@@ -1,0 +1,184 @@
+"""The shapes that are tuned, and the tiles that are tried for them.
+
+An entry serves nearby shapes too, so these few cover the other families.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+
+import msgspec
+import torch
+
+from outrider.selftest.cases import attention, dense, experts, latent
+from outrider.selftest.cases.trial import Trial
+from outrider.selftest.checkpoints import REAL
+from outrider.selftest.device import tiny_scale
+from outrider.selftest.inputs import Inputs, Scale
+from outrider.worker.formats import INT8, NVFP4, Format, block_fp8, plain
+from outrider.worker.kernels.interface import CacheShape
+from outrider.worker.kernels.triton.tuning import Options
+
+FP8, PLAIN = block_fp8(), plain(torch.bfloat16)
+MATMUL_ROWS = 16, 64, 256, 2048
+EXPERT_ROWS = 4, 16, 64, 256  # The routes that an expert gets, on average.
+CONTEXT = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    kernel: str
+    scale: Scale
+    prepare: Callable[[int, Inputs], Trial]  # For a number of rows.
+    rows: Sequence[int]
+    candidates: Sequence[Options]
+    deterministic: bool = False
+
+    @property
+    def same_bits(self) -> bool:
+        """Whether its tile follows the batch in deterministic mode, and so must change no bit."""
+        return self.deterministic and self.kernel.startswith("linear")
+
+
+def real() -> Mapping[str, Sequence[Problem]]:
+    counts = {"rows": 64, "context": CONTEXT, "tokens": 2048, "runs": 7, "replays": 0}
+    scale = Scale.of(REAL["Qwen3-8B"], REAL["DeepSeek-V3.2"] | {"n_routed_experts": 32}, **counts)
+    deepseek = (2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048)
+    qwen = (6144, 4096), (24576, 4096), (4096, 12288)
+    modes = False, True
+    return {
+        "attention": [*_latent_attention(scale), *_grouped_attention(scale)],
+        "experts": [
+            *(_experts(scale, FP8, 7168, 2048, mode) for mode in modes),
+            *(_experts(scale, PLAIN, 2048, 768, mode) for mode in modes),
+            _experts(scale, NVFP4, 7168, 2048, False),
+        ],
+        "matmuls": [
+            *(_linear(scale, FP8, *shape, False) for shape in deepseek),
+            *(_linear(scale, FP8, *shape, True) for shape in deepseek[::2]),
+            *(_linear(scale, PLAIN, *shape, True) for shape in qwen),
+            *(_linear(scale, format, 12288, 4096, False) for format in (INT8, NVFP4)),
+            *_deepseeks_small_matmuls(scale),
+        ],
+    }
+
+
+def tiny() -> Mapping[str, Sequence[Problem]]:
+    scale = tiny_scale()
+    linear = _linear(scale, PLAIN, 32, 128, True)
+    return {"matmuls": [replace(linear, rows=[2], candidates=linear.candidates[:2])]}
+
+
+def _tiles(names: str, values: Sequence[Sequence[int]]) -> list[Options]:
+    return [dict(zip(names.split(), tile, strict=True)) for tile in values]
+
+
+def _matmul_tiles(deterministic: bool, format: Format) -> list[Options]:
+    """Under 64 rows, NVIDIA's GPUs take other instructions, which may round otherwise."""
+    short = [(16, 16, 4, 6), (16, 32, 4, 6), (16, 64, 4, 4), (16, 128, 4, 4), (32, 64, 4, 4)]
+    tall = [
+        (64, 16, 4, 6), (64, 32, 4, 6), (64, 64, 4, 4), (64, 64, 4, 6), (64, 128, 4, 3),
+        (64, 128, 4, 4), (128, 64, 4, 4), (128, 64, 8, 4), (128, 128, 8, 3), (128, 128, 8, 4),
+    ]  # fmt: skip
+    tiles = [(m, n, 128, *rest) for m, n, *rest in (tall if deterministic else [*short, *tall])]
+    if format.name in ("plain", "nvfp4"):  # Their depth is not tied to a block of scales.
+        tiles += (
+            (128, 128, 64, 4, 4),
+            (128, 256, 64, 8, 3),
+            (128, 256, 64, 8, 4),
+            (256, 128, 64, 8, 3),
+        )
+    return _tiles("BLOCK_M BLOCK_N BLOCK_K num_warps num_stages", tiles)
+
+
+def _linear(
+    scale: Scale, format: Format, outputs: int, inputs: int, deterministic: bool
+) -> Problem:
+    def prepare(rows: int, given: Inputs) -> Trial:
+        return dense.linear(rows, outputs, format, given)
+
+    tiles = _matmul_tiles(deterministic, format)
+    return Problem(
+        "linear", replace(scale, hidden=inputs), prepare, MATMUL_ROWS, tiles, deterministic
+    )
+
+
+def _deepseeks_small_matmuls(scale: Scale) -> list[Problem]:
+    """The router, and the products that absorb the keys' and the values' expansions."""
+
+    def with_rows(case: Callable[[Inputs], Trial], rows: int, given: Inputs) -> Trial:
+        sized = replace(given.scale, rows=rows, tokens=rows)
+        return case(Inputs(given.kernels, given.dtype, sized))
+
+    router = replace(scale, hidden=7168, experts=msgspec.structs.replace(scale.experts, count=256))
+    values = replace(scale, latent=msgspec.structs.replace(scale.latent, rank=128, nope_dim=512))
+    return [
+        Problem(kernel, sized, partial(with_rows, case), MATMUL_ROWS, _matmul_tiles(False, PLAIN))
+        for kernel, sized, case in (
+            ("linear", router, experts.route),
+            ("linear_by_head", scale, latent.linear_by_head),
+            ("linear_by_head", values, latent.linear_by_head),
+        )
+    ]
+
+
+def _experts(scale: Scale, format: Format, hidden: int, width: int, deterministic: bool) -> Problem:
+    spec = msgspec.structs.replace(scale.experts, width=width)
+
+    def prepare(rows: int, given: Inputs) -> Trial:
+        return experts.experts(rows * spec.count // spec.routing.chosen, format, given)
+
+    sized, tiles = replace(scale, hidden=hidden, experts=spec), _matmul_tiles(deterministic, format)
+    return Problem("linear_by_expert", sized, prepare, EXPERT_ROWS, tiles, deterministic)
+
+
+def _grouped_attention(scale: Scale) -> list[Problem]:
+    def decode(rows: int, given: Inputs) -> Trial:
+        return attention.attend([(CONTEXT - 1, 1)] * rows, 0, given.scale.cache, False, given)
+
+    def prefill(rows: int, given: Inputs) -> Trial:
+        return attention.attend([(0, 2 * CONTEXT)], 0, given.scale.cache, False, given)
+
+    split = _tiles(
+        "BLOCK_KEYS num_warps num_stages programs_per_processor",
+        [*product((32, 64, 128), (2, 4), (3, 5), (2, 4, 8, 16))],
+    )
+    shapes = (64, 4), (128, 4), (128, 8), (256, 8)
+    whole = _tiles(
+        "BLOCK_QUERIES num_warps BLOCK_KEYS num_stages",
+        [(*shape, *rest) for shape, *rest in product(shapes, (32, 64, 128), (3, 5))],
+    )
+    mimo = replace(scale, heads=64, cache=CacheShape(4, 192, 128))
+    return [
+        problem
+        for sized in (scale, mimo)
+        for problem in (
+            Problem("attend_split", sized, decode, (1, 8, 64), split),
+            Problem("attend_whole", sized, prefill, [1], whole),
+        )
+    ]
+
+
+def _latent_attention(scale: Scale) -> list[Problem]:
+    def attend(spans: attention.Spans, sparse: bool, rows: int, given: Inputs) -> Trial:
+        return latent.attend_latent(spans, 0, sparse, given)
+
+    def index(rows: int, given: Inputs) -> Trial:
+        return latent.select_keys([(CONTEXT, 512)], 0, given)
+
+    problems, verify, prefill = [], [(CONTEXT, 4)] * 16, [(CONTEXT, 512)]
+    for heads, shapes in ((128, [(32, 4), (32, 8), (64, 8)]), (16, [(16, 4), (16, 8)])):
+        sized = replace(scale, latent=msgspec.structs.replace(scale.latent, heads=heads))
+        whole = _tiles(
+            "BLOCK_HEADS num_warps BLOCK_KEYS num_stages",
+            [(*shape, *rest) for shape, *rest in product(shapes, (32, 64), (3, 5, 7))],
+        )
+        split = [tile | {"programs_per_processor": n} for tile, n in product(whole, (1, 2, 4))]
+        problems += [
+            Problem("attend_latent", sized, partial(attend, spans, sparse), [1], tiles)
+            for sparse in (False, True)
+            for spans, tiles in ((verify, split), (prefill, whole))
+        ]
+    indexer = _tiles("BLOCK_KEYS num_warps num_stages", [*product((64, 128, 256), (4, 8), (3, 5))])
+    return [*problems, Problem("score_keys", scale, index, [1], indexer)]

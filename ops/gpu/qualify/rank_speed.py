@@ -1,0 +1,159 @@
+"""One of eight ranks of DeepSeek, with DP attention and expert parallelism, beside the limits.
+
+The other ranks are stood in for by copies of this one's data, so no time goes to the network.
+"""
+
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+from ops.gpu.qualify.jobs import Context, GpuLock, Result
+from outrider.config.arguments import parse
+from outrider.config.machine import Machine
+from outrider.config.resolve import resolve
+from outrider.protocol.control import CacheGroups, FullCache
+from outrider.protocol.models import ExpertsSpec, LatentSpec
+from outrider.protocol.settings import Settings
+from outrider.selftest.checkpoints import REAL, TINY, write_description
+from outrider.selftest.device import open_for_checks
+from outrider.selftest.inputs import SPARE_POSITIONS, Inputs
+from outrider.selftest.timing import Peaks, best_seconds, clock_for
+from outrider.worker.building import Built, load_model
+from outrider.worker.kernels.interface import Kernels, Peers, RowCache
+from outrider.worker.parallel.groups import Alone, Counts, Ranks
+
+RANKS = 8
+LAYERS = 4  # Each with experts.
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    name: str
+    rows: int
+    width: int
+    context: int  # Of each row, before the step.
+
+
+# 128 requests with 3 drafts; and the middle chunk of an 8k prompt in every group.
+REAL_STEPS = Step("decode", 16, 4, 4096), Step("prefill", 1, 1024, 3584)
+TINY_STEPS = (Step("decode", 1, 2, 20),)
+
+
+@dataclass(frozen=True, slots=True)
+class Copies:
+    """A group whose other ranks all hold what this one does."""
+
+    kernels: Kernels
+    size: int
+    rank: int = 0
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x
+
+    def all_gather(self, x: Tensor, counts: Counts) -> Tensor:
+        out = self.kernels.empty((self.size, *x.shape), x.dtype)
+        self.kernels.call(Tensor.copy_, out, x)
+        return out.flatten(0, 1)
+
+    def reduce_scatter(self, x: Tensor, counts: Counts) -> Tensor:
+        return x[: counts[0]]
+
+    def all_to_all(self, x: Tensor, sent: Counts, received: Counts) -> Tensor:
+        return x
+
+
+def time_rank(name: str, context: Context, lock: GpuLock) -> Iterator[Result]:
+    steps, kernels = TINY_STEPS if context.tiny else REAL_STEPS, open_for_checks(context.choice)
+    settings = _settings(name, context)
+    positions = max(step.context + step.width for step in steps) + SPARE_POSITIONS
+    pages = max(step.rows for step in steps) * -(-positions // settings.page_size)
+    ranks, groups = Ranks(0, Alone(), Copies(kernels, RANKS)), CacheGroups(FullCache(pages, 0), ())
+    built = load_model(settings, kernels, ranks, groups, positions)
+    for cache, _ in built.caches.made:
+        assert isinstance(cache, RowCache)
+        cache.rows.normal_()
+    scale = replace(context.device.scale, vocab=settings.model.vocab_size, skipped_pages=0)
+    given = Inputs(kernels, context.choice.dtype, scale)
+    passes = [_forward_pass(step, built, given) for step in steps]
+    replays = [kernels.record(forward).replay for forward in passes]
+    lock.take()
+    clock, layers = clock_for(kernels.device), len(settings.model.layers)
+    for step, forward, replay in zip(steps, passes, replays, strict=True):
+        before, started = built.placements.load(0).by_expert, time.perf_counter()
+        forward()
+        host_us = 1e6 * (time.perf_counter() - started) / layers
+        routes = (built.placements.load(0).by_expert - before).reshape(layers, RANKS, -1)[:, 0]
+        woken, visits = int((routes > 0).sum()) / layers, int(routes.sum()) / layers
+        limit_us = 1e6 * _limit_seconds(step, settings, woken, visits, context.device.peaks)
+        layer_us = 1e6 * best_seconds(clock, replay, scale.runs) / layers
+        by_kernel = {} if context.tiny else _kernel_us(forward, layers)
+        largest = ", ".join(f"{kernel[:24]} {us:.0f}" for kernel, us in [*by_kernel.items()][:5])
+        summary = f"{layer_us:.0f} us a layer, against a limit of {limit_us:.0f}; {largest}"
+        figures = {"layer_us": layer_us, "limit_us": limit_us, "eager_host_us": host_us}
+        yield Result(step.name, True, summary, figures | {"kernel_us": by_kernel})
+
+
+def _settings(name: str, context: Context) -> Settings:
+    config = REAL[name] | {"num_hidden_layers": LAYERS, "vocab_size": 8192}
+    if context.tiny:
+        config = TINY["deepseek_v32"] | {"num_hidden_layers": 1}
+    flags = f"--load-format dummy --tp-size {RANKS} --attn-dp-size {RANKS} --ep-size {RANKS}"
+    machine = Machine("cuda", 80 << 30, context.cores * RANKS, False, "compiler")
+    with tempfile.TemporaryDirectory() as scratch:
+        write_description(Path(scratch), config | {"first_k_dense_replace": 0})
+        return resolve(parse([scratch, *flags.split()]), machine)
+
+
+def _forward_pass(step: Step, built: Built, given: Inputs) -> Callable[[], Tensor]:
+    state = given.state(step.rows, step.context + step.width)
+    state.computed[1:] = step.context
+    batch = given.batch(state, 1, [step.width] * step.rows, padding=0)
+    batch = replace(batch, peers=Peers((step.rows * step.width,) * RANKS, recorded=True))
+    return lambda: built.model.hidden_states(batch)
+
+
+def _kernel_us(forward: Callable[[], Tensor], layers: int) -> dict[str, float]:
+    """Each kernel's time in a layer, the longest first."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        forward()
+        torch.cuda.synchronize()
+    times = Counter[str]()
+    for event in profiler.key_averages():
+        times[event.key[:60]] += event.self_device_time_total
+    return {kernel: round(us / layers, 1) for kernel, us in times.most_common() if us}
+
+
+def _limit_seconds(
+    step: Step, settings: Settings, experts_woken: float, visits: float, peaks: Peaks
+) -> float:
+    """For a layer: its matmuls and its attention, each limited by its bytes or its arithmetic.
+
+    FP8 is taken to multiply twice as fast as the measured bfloat16.
+    """
+    layer, hidden = settings.model.layers[0], settings.model.hidden_size
+    attention, mlp, tokens = layer.attention, layer.mlp, step.rows * step.width
+    assert isinstance(attention, LatentSpec) and isinstance(mlp, ExpertsSpec)
+    dense, expert = (
+        attention.parameters(hidden) + 3 * hidden * mlp.shared_width,
+        3 * hidden * mlp.width,
+    )
+    keys, index = step.context + step.width // 2, attention.indexer
+    seen, row = min(keys, index.top_k if index else keys), attention.rank + attention.rope.dim
+    attention_flops = 2 * tokens * seen * attention.heads * (row + attention.rank)
+    attention_flops += 2 * tokens * keys * index.heads * index.dim if index else 0
+    cached_bytes = 2 * step.rows * (seen * row + (keys * index.dim if index else 0))
+    return sum(
+        max(moved_bytes / peaks.bytes_per_s, flops / peaks.flops_per_s)
+        for moved_bytes, flops in (
+            (dense, tokens * dense),
+            (experts_woken * expert, visits * expert),
+            (cached_bytes, attention_flops),
+        )
+    )

@@ -1,0 +1,151 @@
+"""Running a stage's jobs under their deadlines, and writing their results as they come."""
+
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import msgspec
+
+from ops.gpu.qualify.jobs import Context, GpuLock, Job, Result, Wave
+
+
+@dataclass(slots=True)
+class _Running:
+    job: Job
+    process: BaseProcess
+    results: Connection
+    log: Path
+    started: float
+    deadline: float
+    reported: bool = False
+
+
+class StageRunner:
+    """It leaves `STAGE.jsonl` and `STAGE-logs.tar.gz` in the output folder."""
+
+    def __init__(self, stage: str, context: Context, deadline: float) -> None:
+        self._stage, self._context, self._deadline = stage, context, deadline
+        self._started = time.monotonic()
+        self._lines = context.output / f"{stage}.jsonl"
+        self._failed: list[str] = []
+
+    def run(self, waves: Sequence[Wave]) -> bool:
+        """Returns whether every job passed."""
+        output, device = self._context.output, self._context.device
+        output.mkdir(parents=True, exist_ok=True)
+        self._lines.write_bytes(b"")
+        versions = ", ".join(f"{name} {version}" for name, version in device.versions.items())
+        peaks = f"{device.peaks.bytes_per_s / 1e9:.0f} GB/s, {device.peaks.flops_per_s / 1e9:.0f}"
+        figures = {"gpu": device.variant, "versions": device.versions, "peaks": device.peaks}
+        self._record(
+            "device", Result(device.variant, True, f"{versions}; {peaks} GFLOP/s", figures)
+        )
+        with tempfile.TemporaryDirectory() as scratch:
+            (logs := Path(scratch, f"{self._stage}-logs")).mkdir()
+            try:
+                for wave in waves:
+                    self._run_wave(wave, Path(scratch), logs)
+            finally:
+                with tarfile.open(output / f"{logs.name}.tar.gz", "w:gz") as archive:
+                    archive.add(logs, logs.name)
+        print("", *self._failed, sep="\n")
+        verdict = f"{len(self._failed)} FAILED" if self._failed else "passed"
+        print(f"{self._stage}: {verdict} in {time.monotonic() - self._started:.0f} s; see {output}")
+        return not self._failed
+
+    def _run_wave(self, wave: Wave, scratch: Path, logs: Path) -> None:
+        waiting = list(wave)
+        running: list[_Running] = []
+        try:
+            while waiting or running:
+                for job in waiting.copy():
+                    if time.monotonic() >= self._deadline:
+                        problem = "not started: the stage's time had run out"
+                        self._record(job.name, Result("job", False, problem))
+                        waiting.remove(job)
+                    elif self._fit_together([job, *(each.job for each in running)]):
+                        running.append(self._start(job, scratch, logs))
+                        waiting.remove(job)
+                if running:
+                    soonest = min(each.deadline for each in running)
+                    wait([each.results for each in running], max(0, soonest - time.monotonic()))
+                    running = [each for each in running if self._goes_on(each)]
+        finally:
+            for each in running:
+                _kill(each.process)
+
+    def _fit_together(self, jobs: Sequence[Job]) -> bool:
+        context = self._context
+        in_memory = (
+            context.tiny or 1e9 * sum(j.gpu_gb for j in jobs) <= context.device.free_gpu_bytes
+        )
+        return len(jobs) == 1 or (in_memory and len(jobs) <= max(2, context.cores))
+
+    def _start(self, job: Job, scratch: Path, logs: Path) -> _Running:
+        forking, now = multiprocessing.get_context("fork"), time.monotonic()
+        results, sender = forking.Pipe(duplex=False)
+        log = logs / (re.sub(r"\W+", "-", job.name) + ".log")
+        arguments = job, self._context, sender, log, scratch
+        (process := forking.Process(target=_run_job, args=arguments)).start()
+        sender.close()
+        return _Running(job, process, results, log, now, min(now + job.deadline_s, self._deadline))
+
+    def _goes_on(self, running: _Running) -> bool:
+        """Records a job's new results, and stops it if it has ended or is late."""
+        name, late = running.job.name, time.monotonic() >= running.deadline
+        seconds = time.monotonic() - running.started
+        try:
+            while running.results.poll():
+                self._record(name, running.results.recv())
+                running.reported = True
+            if not late:
+                return True
+            problem = f"killed at its deadline, after {seconds:.0f} s"
+        except EOFError:
+            running.process.join(10)
+            last_line = running.log.read_text(errors="replace").strip().rpartition("\n")[2]
+            problem = f"it crashed: {last_line[:300]}" if running.process.exitcode != 0 else ""
+            if not problem and not running.reported:
+                problem = "it gave no result"
+        _kill(running.process)
+        running.results.close()
+        self._record(name, Result("job", not problem, problem or f"{seconds:.0f} s"))
+        return False
+
+    def _record(self, job: str, result: Result) -> None:
+        at_s = round(time.monotonic() - self._started, 1)
+        with self._lines.open("ab") as file:
+            fields = {"job": job, "at_s": at_s, **msgspec.structs.asdict(result)}
+            file.write(msgspec.json.encode(fields) + b"\n")
+        line = f"{'ok' if result.ok else 'FAILED':<7}{job}: {result.name}: {result.summary}"
+        self._failed += [] if result.ok else [line]
+        print(line, flush=True)
+
+
+def _run_job(job: Job, context: Context, sender: Connection, log: Path, scratch: Path) -> None:
+    os.setsid()  # So that its servers can be killed with it.
+    os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)  # And what they leave be removed.
+    with log.open("w") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    for result in job.run(context, GpuLock(scratch / "lock")):
+        sender.send(result)
+
+
+def _kill(process: BaseProcess) -> None:
+    assert process.pid
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    process.join()

@@ -1,0 +1,154 @@
+"""The `tune` stage: it times each candidate tile, and adds the winners to a table as they come."""
+
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from ops.gpu.qualify import problems
+from ops.gpu.qualify.jobs import Context, GpuLock, Job, Result, Wave
+from ops.gpu.qualify.problems import Problem
+from outrider.selftest.cases.trial import Trial
+from outrider.selftest.inputs import Inputs
+from outrider.selftest.kernels import TOLERANCES, same_bits, worst_error
+from outrider.selftest.timing import Clock, best_seconds, clock_for
+from outrider.worker.kernels.triton.tuning import Options, TileEntry, TileKey, TileTable, read_table
+
+DEADLINE_S = 300
+LEAST_GAIN = 1.03  # A candidate must be this much faster than the default, or it may be noise.
+FINALISTS = 3
+
+
+def waves(context: Context) -> list[Wave]:
+    groups = problems.tiny() if context.tiny else problems.real()
+    return [[Job(name, DEADLINE_S, partial(_tune_group, each))] for name, each in groups.items()]
+
+
+class TrialTiles:
+    """A source of tiles that gives some keys a chosen tile, and notes which keys are asked for."""
+
+    def __init__(self) -> None:
+        self.asked: dict[TileKey, Options] = {}  # With their defaults.
+        self.chosen: dict[TileKey, Options] = {}
+
+    def tile(self, key: TileKey, default: Options) -> Options:
+        self.asked[key] = dict(default)
+        return default | self.chosen.get(key, {})
+
+
+def _tune_group(group: Sequence[Problem], context: Context, _: GpuLock) -> Iterator[Result]:
+    # These import Triton, which must first know whether it interprets.
+    from ops.gpu.qualify.compiling import CompilingAhead
+    from outrider.worker.kernels.triton.backend import DeterministicTritonKernels, TritonKernels
+
+    torch.set_grad_enabled(False)
+    tiles, dtype = TrialTiles(), context.choice.dtype
+    with closing(CompilingAhead(context.choice.device, context.cores)) as platform:
+        platform.hardware = replace(platform.hardware, tuned=tiles)
+
+        def prepare(problem: Problem, rows: int) -> tuple[Trial, list[TileKey]]:
+            kind = DeterministicTritonKernels if problem.deterministic else TritonKernels
+            trial = problem.prepare(rows, Inputs(kind(platform, dtype), dtype, problem.scale))
+            tiles.asked, tiles.chosen = {}, {}
+            trial.run()
+            return trial, [key for key in tiles.asked if key.kernel == problem.kernel]
+
+        compiling = []
+        for problem in group:  # A compiled kernel serves any number of rows.
+            with platform.only_compiling() as futures:
+                trial, keys = prepare(problem, problem.rows[0])
+                for tile in problem.candidates:
+                    tiles.chosen = dict.fromkeys(keys, tile)
+                    trial.run()
+            compiling.append(futures)
+        tuner = Tuner(context, tiles, clock_for(platform.device), platform.architecture)
+        for problem, futures in zip(group, compiling, strict=True):
+            wait(futures)
+            for rows in problem.rows:
+                trial, keys = prepare(problem, rows)
+                yield from (tuner.tune(problem, key, trial) for key in keys)
+
+
+@dataclass(frozen=True, slots=True)
+class Tuner:
+    context: Context
+    tiles: TrialTiles
+    clock: Clock
+    architecture: str
+
+    def tune(self, problem: Problem, key: TileKey, trial: Trial) -> Result:
+        """Adds the fastest right tile to the table. It fails if any candidate's result is wrong."""
+
+        def seconds(tile: Options, runs: int = problem.scale.runs) -> float:
+            self.tiles.chosen[key] = tile
+            return best_seconds(self.clock, trial.run, runs)
+
+        default = {
+            n: size for n, size in self.tiles.asked[key].items() if n in problem.candidates[0]
+        }
+        right, wrong = self._sort_out(problem, key, trial)
+        timed = sorted(((seconds(tile, 2), tile) for tile in right), key=itemgetter(0))
+        default_s = seconds(default)
+        finalists = [(seconds(tile), tile) for _, tile in timed[:FINALISTS]]
+        best_s, best = min(finalists, key=itemgetter(0), default=(default_s, default))
+        if best_s * LEAST_GAIN > default_s:
+            best_s, best = default_s, default
+        self.tiles.chosen[key] = best
+        self._add_entry(msgspec.convert({"key": key, "tile": best}, TileEntry))
+        figures: dict[str, Any] = {
+            "default_us": 1e6 * default_s,
+            "best_us": 1e6 * best_s,
+            "torch_us": 1e6 * best_seconds(self.clock, trial.in_torch, 2),
+            "tflops": trial.flops / best_s / 1e12,
+            "gb_s": trial.moved_bytes / best_s / 1e9,
+            "wrong": wrong,
+            "candidates_us": [(round(1e6 * time_s, 1), [*tile.values()]) for time_s, tile in timed],
+        }
+        summary = "{default_us:.0f} to {best_us:.0f} us (torch {torch_us:.0f}), ".format(**figures)
+        summary += f"with {[*best.values()]}" + f"; WRONG with {wrong}" * bool(wrong)
+        return Result(f"{key.variant}, {key.sizes} x {key.rows}", not wrong, summary, figures)
+
+    def _sort_out(
+        self, problem: Problem, key: TileKey, trial: Trial
+    ) -> tuple[list[Options], list[Options]]:
+        """The candidates that give the default's result, and those that are wrong."""
+        from triton.runtime.errors import TritonError
+
+        tolerance = max(TOLERANCES[self.context.choice.dtype], trial.rounding)
+        expected, right, wrong = [output.clone() for output in trial.run()], [], []
+        for tile in problem.candidates:
+            self.tiles.chosen[key] = tile
+            try:
+                outputs = trial.run()
+            except (TritonError, RuntimeError) as error:  # Most often, too much shared memory.
+                print(key, tile, str(error)[:200])
+                continue
+            if not worst_error(outputs, expected, trial.near_ties) <= tolerance:
+                wrong.append(tile)
+            elif not problem.same_bits or same_bits(outputs, expected):
+                right.append(tile)
+        return right, wrong
+
+    def _add_entry(self, entry: TileEntry) -> None:
+        """It replaces any entry of the same key, so that a later run can redo some of the jobs."""
+        gpu, version = self.context.device.variant, self.context.device.versions["triton"]
+        path = self.context.output / (re.sub(r"[^\w.]+", "-", f"{gpu} triton {version}") + ".json")
+        others = (
+            [e for e in read_table(path).entries if e.key != entry.key] if path.exists() else []
+        )
+        _write_table(path, TileTable(1, gpu, self.architecture, version, [*others, entry]))
+
+
+def _write_table(path: Path, table: TileTable) -> None:
+    """With a line for each entry. It is never left half written."""
+    text = msgspec.json.encode(table).replace(b'{"key"', b'\n{"key"') + b"\n"
+    (partial_path := path.with_suffix(".partial")).write_bytes(text)
+    partial_path.replace(path)
