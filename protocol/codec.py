@@ -43,9 +43,11 @@ from outrider.protocol.recovery import (
     Dumped,
     Ending,
     Faulted,
+    Loaded,
     Parting,
     Remembered,
     Resumed,
+    Stalled,
 )
 from outrider.protocol.requests import Abort, AbortNamed, Flush, Pause, Stop, Submit
 from outrider.protocol.status import Beat, Query, QueryRecent, Recent, Status, Tally
@@ -57,6 +59,7 @@ Message = (
     | Listening | Detokenizers | Arrived | Meet | Ready
     | Submit | Abort | AbortNamed | Stop | Flush | Pause
     | Faulted | Parting | Ending | Resumed | Dismissed | Remembered | Dump | Dumped
+    | Stalled | Loaded
     | Prepare | Prepared | Discard
     | Plan | Result | Trim | Tokens | Text
     | Beat | Tally | Query | Status | QueryRecent | Recent

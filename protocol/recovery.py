@@ -38,6 +38,18 @@ class Ending(Tagged, frozen=True):
     blame: Blame
 
 
+class Stalled(Tagged, frozen=True):
+    """A restarted worker waits for its checkpoint. The scheduler tells the tokenizers why."""
+
+    reason: str
+
+
+class Loaded(Tagged, frozen=True):
+    """Precedes `Ready` and `Resumed`. The scheduler passes on one that stands for all ranks."""
+
+    checksum: Count  # Of every byte of the weights that the rank has read.
+
+
 class Resumed(Tagged, frozen=True):
     """In place of `Arrived` and `Ready`, from a worker that still has its weights and its peers."""
 

@@ -26,7 +26,7 @@ MOST_PROCESSES = 1 << 16  # That one enquiry may want ranks for.
 
 _FROM_WORKERS = (
     control.Arrived, control.Meet, control.Ready, Result, Prepared, ExpertLoad, Profiled,
-    recovery.Resumed, recovery.Faulted, recovery.Parting,
+    recovery.Resumed, recovery.Faulted, recovery.Parting, recovery.Stalled, recovery.Loaded,
     handover.Awaiting, handover.Landed, handover.Dropped,
 )  # fmt: skip
 # These are acted on as that role's, so from any other they are junk.

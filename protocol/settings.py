@@ -31,6 +31,13 @@ class SamplingDefaults(Struct, frozen=True):
     repetition_penalty: float
 
 
+class FileDigests(Struct, frozen=True):
+    """What a checkpoint's files held at the start, by their names in its folder."""
+
+    configs: dict[str, str]
+    weights: dict[str, str]  # Empty with dummy weights, and until they have been fetched.
+
+
 class MoeBackends(Struct, frozen=True):
     dispatcher: str  # "none", "all_to_all", or the name of a plug-in's entry point.
     runner: KernelBackend
@@ -90,11 +97,14 @@ class Settings(Struct, frozen=True):
     version: str
     model_path: str
     model_folder: str
-    fingerprint: str
+    fingerprint: str  # Of the model's and the draft head's files, with any overrides.
+    model_digests: FileDigests
+    draft_digests: FileDigests  # Empty without a draft head.
     model: ModelSpec
     model_plugin: str  # The module that builds the model; empty for a built-in family.
     tokenizer_path: str
     tokenizer_folder: str
+    tokenizer_digest: str  # Empty until the weights have been fetched.
     served_model_name: str
     chat_template: str  # Jinja source; empty for a model that cannot chat.
     tool_call_parser: ToolsName
@@ -196,8 +206,8 @@ class Settings(Struct, frozen=True):
             **{name: getattr(self, name) for name in names},
             **structs.asdict(self.topology),
             "speculative_algorithm": self.drafter.__struct_config__.tag,
-            "drafter": _digest(
-                [v for name, v in drafter.items() if name not in ("path", "folder")]
+            "drafter": _digest(  # The fingerprint stands for a head's model.
+                [v for name, v in drafter.items() if name not in ("path", "folder", "model")]
             ),
             "expert_placement": _digest(self.placement),
             "disaggregation_mode": self.engine_type,

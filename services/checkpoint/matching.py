@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from outrider.checkpoint.generation import special_tokens
+from outrider.checkpoint.verification import verify_tokenizer
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.protocol.settings import Settings
 
@@ -22,7 +23,11 @@ _SIZING_STACKS = threading.Lock()  # The size is a setting of the whole process.
 
 
 def end_tokens(settings: Settings, vocabulary: Vocabulary) -> tuple[int, ...]:
-    """Chat models often name their end-of-turn token only in the tokenizer's files."""
+    """Returns the ids that end an output, some of which only the tokenizer's files may name.
+
+    A worker reads those files only for its first grammar, by when they may have been replaced.
+    """
+    verify_tokenizer(settings)
     names = special_tokens(Path(settings.tokenizer_folder))
     named = vocabulary.tokenizer.token_to_id(names.get("eos_token", ""))
     ends = set(settings.eos_token_ids)

@@ -77,7 +77,7 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def sampled_digest(folder: Path) -> str:
-    """Of the first bytes of some tensors, evenly spread over their names."""
+    """Digests the first bytes of some tensors, as a `train-draft` folder of version 1 did."""
     digest, tensors = hashlib.sha256(), sorted(list_tensors(folder).items())
     for _, tensor in tensors[:: len(tensors) // 512 + 1]:
         with tensor.shard.open("rb") as file:

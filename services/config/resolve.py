@@ -1,6 +1,5 @@
 """Where "auto" and "not given" end: arguments, checkpoint and machine become `Settings`."""
 
-import hashlib
 import os
 import secrets
 from collections.abc import Mapping, Sequence
@@ -8,21 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
-import msgspec
+from msgspec.structs import replace
 
 from outrider import __version__
-from outrider.checkpoint import generation, hub
+from outrider.checkpoint import fingerprint, generation, hub
 from outrider.checkpoint.files import read_json, read_optional_json, user_path, without_nulls
 from outrider.checkpoint.plugins import find_plugin, read_with
 from outrider.checkpoint.quantisation import read_quantisation
-from outrider.checkpoint.shards import (
-    StoredTensor,
-    count_mtp_layers,
-    has_weights,
-    list_tensors,
-    sampled_digest,
-    tensor_names,
-)
+from outrider.checkpoint.shards import count_mtp_layers, tensor_names
 from outrider.checkpoint.spec import architecture_of, read_built_in, read_spec
 from outrider.config import flags
 from outrider.config.arguments import Arguments
@@ -41,7 +33,7 @@ from outrider.markup.detection import detect
 from outrider.protocol.drafters import HeadSpec
 from outrider.protocol.markup import ReasoningName, ToolsName
 from outrider.protocol.models import DType, LayerSpec, ModelSpec, has_experts
-from outrider.protocol.settings import KernelBackend, KvDType, Settings
+from outrider.protocol.settings import FileDigests, KernelBackend, KvDType, Settings
 from outrider.protocol.topology import Topology
 
 PACKAGE_VARIABLE = "SGLANG_EXTERNAL_MODEL_PACKAGE"
@@ -73,6 +65,7 @@ def describe(args: Arguments, machine: Machine) -> Settings:
     backend = kernel_backend(args, machine)
 
     folder = hub.fetch_description(source, revision)
+    configs = fingerprint.config_digests(folder)  # First, so that a load notices any later change.
     config = without_nulls(read_json(folder / "config.json") | args.get(flags.MODEL_OVERRIDES, {}))
     plugin = find_plugin(architecture_of(config), external_package(args))
     model = _read_model(folder, config, plugin)
@@ -83,6 +76,10 @@ def describe(args: Arguments, machine: Machine) -> Settings:
     quantization = _quantization(args, model)
     small_heads = backend == "native" and dtype != "float32"  # A CPU drafts as fast as it reads.
     drafter, speculation = resolve_drafter(args, model, quantization, small_heads)
+    draft_configs = (
+        fingerprint.config_digests(Path(drafter.folder)) if isinstance(drafter, HeadSpec) else {}
+    )
+    overridden = configs | {fingerprint.CONFIG: fingerprint.config_digest(config)}
 
     drafting, moe = draft_layers(drafter, model), moe_backends(args, backend)
     used = [b for b, own in zip(moe, (model.layers, drafting), strict=True) if has_experts(own)]
@@ -104,11 +101,14 @@ def describe(args: Arguments, machine: Machine) -> Settings:
         version=__version__,
         model_path=source,
         model_folder=str(folder),
-        fingerprint=_fingerprint(model, {}),
+        fingerprint=fingerprint.config_fingerprint(overridden, draft_configs),
+        model_digests=FileDigests(configs=configs, weights={}),
+        draft_digests=FileDigests(configs=draft_configs, weights={}),
         model=model,
         model_plugin=plugin,
         tokenizer_path=tokenizer,
         tokenizer_folder=str(tokenizer_folder),
+        tokenizer_digest="",
         served_model_name=args.get(flags.SERVED_MODEL_NAME, source),
         chat_template=template,
         tool_call_parser=tools_name,
@@ -151,25 +151,33 @@ def describe(args: Arguments, machine: Machine) -> Settings:
 
 
 def with_files(described: Settings) -> Settings:
-    """Checks that the tokenizer and the weights are there, and downloads the weights if not."""
+    """Downloads the weights unless they are there, and adds them to the fingerprint."""
     if not Path(described.tokenizer_folder, "tokenizer.json").exists():
         raise UserError(
             f"{described.tokenizer_path} has no tokenizer.json; "
             "--tokenizer-path can name one that has"
         )
-    if described.load_format == "dummy":
-        return described
-    sampled: list[str] = []
-    if isinstance(head := described.drafter, HeadSpec):
-        head_folder = hub.fetch_head_weights(head.path, Path(head.folder))
-        drafter = msgspec.structs.replace(head, folder=str(head_folder))
-        described = msgspec.structs.replace(described, drafter=drafter)
-        sampled += [sampled_digest(head_folder)] if has_weights(head_folder) else []
-    folder = hub.fetch_weights(described.model_path, Path(described.model_folder))
-    fingerprint = _fingerprint(
-        described.model, list_tensors(folder), *sampled, sampled_digest(folder)
+    tokenizer_digest = fingerprint.tokenizer_digest(Path(described.tokenizer_folder))
+    settings = replace(described, tokenizer_digest=tokenizer_digest)
+    if settings.load_format == "dummy":
+        return settings
+    if isinstance(head := settings.drafter, HeadSpec):
+        folder = hub.fetch_head_weights(head.path, Path(head.folder))
+        weights = fingerprint.head_weight_digests(folder)
+        settings = replace(
+            settings,
+            drafter=replace(head, folder=str(folder)),
+            draft_digests=replace(settings.draft_digests, weights=weights),
+            fingerprint=fingerprint.extend_fingerprint(settings.fingerprint, weights),
+        )
+    folder = hub.fetch_weights(settings.model_path, Path(settings.model_folder))
+    weights = fingerprint.weight_digests(folder)
+    return replace(
+        settings,
+        model_folder=str(folder),
+        model_digests=replace(settings.model_digests, weights=weights),
+        fingerprint=fingerprint.extend_fingerprint(settings.fingerprint, weights),
     )
-    return msgspec.structs.replace(described, model_folder=str(folder), fingerprint=fingerprint)
 
 
 def kernel_backend(args: Arguments, machine: Machine) -> KernelBackend:
@@ -203,7 +211,7 @@ def kernel_backend(args: Arguments, machine: Machine) -> KernelBackend:
 def _topology(args: Arguments, layers: Sequence[LayerSpec], all_to_all: bool) -> Topology:
     topology = requested_topology(args)
     if all_to_all and flags.EP_SIZE not in args:
-        topology = msgspec.structs.replace(topology, ep_size=topology.tp_size)
+        topology = replace(topology, ep_size=topology.tp_size)
     check_layout(args, topology, layers, args.get(flags.REDUNDANT_EXPERTS, 0), all_to_all)
     return topology
 
@@ -215,9 +223,9 @@ def external_package(args: Arguments) -> str:
 def _read_model(folder: Path, config: dict[str, Any], plugin: str) -> ModelSpec:
     read = partial(read_with, plugin) if plugin else read_built_in
     model = read_spec(config, str(folder / "config.json"), read)
-    model = msgspec.structs.replace(model, quantisation=read_quantisation(folder, config))
+    model = replace(model, quantisation=read_quantisation(folder, config))
     if names := tensor_names(folder):
-        return msgspec.structs.replace(model, mtp_layers=count_mtp_layers(names, model))
+        return replace(model, mtp_layers=count_mtp_layers(names, model))
     return model
 
 
@@ -264,9 +272,3 @@ def _chat_template(args: Arguments, tokenizer_folder: Path) -> str:
     if not (template := generation.read_template(path)):
         raise UserError(f"--chat-template {given!r} holds no template")
     return template
-
-
-def _fingerprint(model: ModelSpec, tensors: Mapping[str, StoredTensor], *sampled: str) -> str:
-    """Covers the configuration and each tensor's name, type and shape, and a sample of values."""
-    layout = sorted((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
-    return hashlib.sha256(msgspec.json.encode([model, layout, sampled])).hexdigest()[:16]

@@ -26,8 +26,10 @@ from outrider.launch.contract import (
     Assignment,
     Drained,
     Exited,
+    Loaded,
     Report,
     ServiceContext,
+    Stalled,
     Started,
     Stopped,
 )
@@ -93,10 +95,21 @@ def _serve(module: str, lifeline: socket.socket) -> NoReturn:
         _report(lifeline, Drained())
         os._exit(0)
 
-    pulse = Pulse(lambda: _report(lifeline, Alive(), socket.MSG_DONTWAIT))
-    place = this_process(job.role, job.rank), job.launch, job.restarts, pulse, draining
+    context = ServiceContext(
+        process=this_process(job.role, job.rank),
+        launch=job.launch,
+        restarts=job.restarts,
+        first_checksum=job.first_checksum,
+        pulse=Pulse(lambda: _report(lifeline, Alive(), socket.MSG_DONTWAIT)),
+        draining=draining,
+        started=started,
+        loaded=lambda checksum: _report(lifeline, Loaded(checksum)),
+        stalled=lambda reason: _report(lifeline, Stalled(reason)),
+        fail=fail,
+        leave=leave,
+    )
     try:
-        importlib.import_module(module).run(ServiceContext(*place, started, fail, leave))
+        importlib.import_module(module).run(context)
     except (UserError, ProtocolError) as error:
         fail(str(error), final=isinstance(error, Hopeless))
     except Exception as error:

@@ -40,6 +40,7 @@ class Assignment(Struct, frozen=True):
     launch: Launch
     run_folder: str  # Holds the sockets; whoever outlives the others removes it.
     restarts: int
+    first_checksum: int | None = None  # Of the weights that this rank first loaded, if it has.
 
     @property
     def name(self) -> str:
@@ -50,6 +51,18 @@ class Assignment(Struct, frozen=True):
 
 class Started(Struct, frozen=True, tag=True):
     pid: int
+
+
+class Loaded(Struct, frozen=True, tag=True):
+    """A worker has its weights, whose checksum those that succeed it must have too."""
+
+    checksum: int
+
+
+class Stalled(Struct, frozen=True, tag=True):
+    """It cannot start until its files are put back, so it is not in a crash loop."""
+
+    reason: str | None  # None once they are back.
 
 
 class Alive(Struct, frozen=True, tag=True):
@@ -72,7 +85,7 @@ class Exited(Struct, frozen=True, tag=True):
     code: int  # A signal's number is negative.
 
 
-Report = Started | Alive | Drained | Stopped | Exited
+Report = Started | Loaded | Stalled | Alive | Drained | Stopped | Exited
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,9 +95,12 @@ class ServiceContext:
     process: Process
     launch: Launch
     restarts: int
+    first_checksum: int | None
     pulse: Pulse
     draining: threading.Event  # Then `run` returns as soon as it has nothing to do.
     started: Callable[[], None]  # To call once the service can do its work.
+    loaded: Callable[[int], None]  # Reports `Loaded`.
+    stalled: Callable[[str | None], None]  # Reports `Stalled`.
     fail: Callable[[str], NoReturn]  # Ends the process with that reason, from any thread.
     leave: Callable[[], NoReturn]  # Ends it as drained, from any thread.
 

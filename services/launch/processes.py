@@ -18,7 +18,9 @@ from outrider.launch.contract import (
     Assignment,
     Drained,
     Exited,
+    Loaded,
     Report,
+    Stalled,
     Started,
     Stopped,
 )
@@ -32,7 +34,7 @@ class Lifeline:
         self, job: Assignment, end: socket.socket, process: subprocess.Popen[bytes]
     ) -> None:
         self.socket = end
-        self.name = job.name
+        self.name, self.rank = job.name, job.rank
         self._process = process
         with suppress(OSError):  # If it has died already, `next_report` says how.
             end.sendall(msgspec.json.encode(job) + b"\n")
@@ -40,7 +42,7 @@ class Lifeline:
     def fileno(self) -> int:
         return self.socket.fileno()
 
-    def next_report(self) -> Started | Alive | Drained | Stopped:
+    def next_report(self) -> Started | Loaded | Stalled | Alive | Drained | Stopped:
         # Unbuffered, so that a report cannot hide from `select` behind an earlier one.
         line = b""
         with suppress(OSError), self.socket.makefile("rb", buffering=0) as reports:

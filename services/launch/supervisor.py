@@ -11,7 +11,7 @@ import structlog
 from msgspec.structs import replace
 
 from outrider.errors import UserError
-from outrider.launch.contract import Alive, Assignment, Drained, Started, Stopped
+from outrider.launch.contract import Alive, Assignment, Drained, Loaded, Stalled, Started, Stopped
 from outrider.launch.processes import Lifeline, Service, readable
 from outrider.protocol.control import Role
 from outrider.protocol.status import BEAT_S
@@ -35,6 +35,7 @@ class _Ward:
         self.heard: dict[Lifeline, float] = {}  # Of the processes that have started.
         self.pids: dict[Lifeline, int] = {}
         self.drained: set[Lifeline] = set()
+        self.stall: str | None = None  # Why it cannot start, if that is for want of its files.
         self._jobs = jobs
         self._streak = 0
         self._due = 0.0
@@ -55,6 +56,18 @@ class _Ward:
             if restarts := self._jobs[0].restarts:
                 log.info(f"The {self.role} is back", restarts=restarts)
 
+    def loaded(self, rank: int, checksum: int) -> None:
+        """Keeps a rank's checksum, which its next process is held to."""
+        self._jobs = [
+            replace(job, first_checksum=checksum) if job.rank == rank else job for job in self._jobs
+        ]
+
+    def stalled(self, reason: str | None) -> None:
+        """Notes that it waits for its files, which is no crash loop."""
+        if reason is not None and reason != self.stall:
+            log.error(f"The {self.role} waits for its checkpoint", reason=reason)
+        self.stall, self._streak = reason, 0
+
     def hung(self) -> str:
         """Why it counts as hung; or empty."""
         for lifeline, when in sorted(self.heard.items(), key=lambda entry: entry[1]):
@@ -69,7 +82,7 @@ class _Ward:
     def end(self, *gentler: signal.Signals) -> None:
         while self.running:
             self.running.pop().stop(*gentler)
-        self.heard, self.pids = {}, {}
+        self.heard, self.pids, self.stall = {}, {}, None
 
     def restart_later(self, reason: str) -> None:
         worked_until = min(self.heard.values(), default=0.0)  # A hang is no work.
@@ -80,8 +93,9 @@ class _Ward:
             raise UserError(reason + loop)
         pause_s = BACK_OFF_S[min(self._streak, len(BACK_OFF_S) - 1)]
         log.error(f"Restarting the {self.role}", reason=reason, after_s=pause_s)
+        if self.stall is None:
+            self._streak += 1
         self.end()
-        self._streak += 1
         self._due, self._working_since = time.monotonic() + pause_s, math.inf
 
     def restart_if_due(self) -> None:
@@ -150,6 +164,8 @@ class Supervisor:
         if not self.has_served or self._draining:
             return "stopping" if self._draining else "starting"
         for ward in self._wards:
+            if stall := ward.stall:
+                return f"the {ward.role} waits for its checkpoint: {stall}"
             if not ward.works:
                 return f"the {ward.role} is restarting"
             for lifeline, when in ward.heard.copy().items():
@@ -171,6 +187,10 @@ class Supervisor:
         match report := lifeline.next_report():
             case Started(pid):
                 ward.started(lifeline, pid)
+            case Loaded(checksum):
+                ward.loaded(lifeline.rank, checksum)
+            case Stalled(reason):
+                ward.stalled(reason)
             case Alive() if lifeline in ward.heard:
                 ward.heard[lifeline] = time.monotonic()
             case Drained() if ward in self._draining:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from outrider.errors import UserError
 from outrider.launch.contract import ServiceContext
 from outrider.protocol.control import Arrived, Capacity, Meet, Process, Ready, Refused, Role
-from outrider.protocol.recovery import Dismissed, Resumed
+from outrider.protocol.recovery import Dismissed, Loaded, Resumed, Stalled
 from outrider.protocol.server import Server
 from outrider.protocol.status import BEAT_S, RESTARTS
 from outrider.protocol.topology import Topology
@@ -40,19 +40,23 @@ class Arrivals:
         self._variants: dict[int, str] = {}  # By rank, as are the next two.
         self._meetings: dict[int, Meet] = {}
         self._capacities: dict[int, Capacity] = {}
+        self._refused: set[Process] = set()  # For their weights.
+        self._stalled = False  # Whether a rank has waited for its checkpoint.
         self._fresh: set[int] = set()  # The ranks that are new processes.
         self._reminded = time.monotonic()
+        self._deadline = time.monotonic() + context.settings.dist_timeout  # For all to arrive.
 
     def wait(self) -> Capacity:
         server, topology = self._server, self._topology
-        deadline = time.monotonic() + self._settings.dist_timeout
         while missing := self._missing(self._variants):
-            if time.monotonic() >= deadline:
+            if time.monotonic() >= self._deadline:
                 patience = f"{self._settings.dist_timeout:g} s (--dist-timeout)"
                 give_up(server, topology, f"{missing} did not arrive within {patience}")
             self._listen(f"Waiting for {missing} to arrive")  # One that goes may yet start again.
             self._dismiss_survivors()
         self._check_variants()
+        if self._stalled:
+            self._peers.tell_tokenizers(Stalled("the checkpoint is back, and is being loaded"))
         for first, meet in self._meetings.items():
             server.send_to_all(Role.WORKER, topology.replica_ranks(first // topology.tp_size), meet)
         while missing := self._missing(self._capacities):
@@ -87,6 +91,12 @@ class Arrivals:
                 case Arrived(variant):
                     self._variants[peer.rank] = variant
                     self._fresh.add(peer.rank)
+                case Stalled(reason):
+                    self._note_stall(peer, reason)
+                case Loaded(checksum):
+                    self._check_weights(peer, checksum)
+                case Resumed() | Ready() if peer in self._refused:
+                    pass
                 case Resumed(capacity):
                     self._variants[peer.rank] = capacity.kernel_variant
                     self._capacities[peer.rank] = capacity
@@ -96,6 +106,25 @@ class Arrivals:
                     self._forget(peer.rank)
                     gone.append(peer)
         return gone
+
+    def _note_stall(self, worker: Process, reason: str) -> None:
+        """Tells the tokenizers what a rank waits for. It has no deadline while it does."""
+        self._deadline, self._stalled = time.monotonic() + self._settings.dist_timeout, True
+        name = self._topology.named(worker.rank)
+        self._peers.tell_tokenizers(Stalled(f"{name} waits for its checkpoint: {reason}"))
+
+    def _check_weights(self, worker: Process, checksum: int) -> None:
+        """Refuses a rank unless it has what was first loaded in its place, in any replica."""
+        topology = self._topology
+        if self._peers.checksums.setdefault(worker.rank % topology.tp_size, checksum) == checksum:
+            return
+        reason = f"{topology.named(worker.rank)} has loaded other weights than were loaded first"
+        if not self._peers.has_served:
+            give_up(self._server, topology, reason)
+        log.error("Refused a worker", reason=reason)
+        self._refused.add(worker)
+        self._server.send(Role.WORKER, worker.rank, Refused(reason))
+        self._peers.tell_tokenizers(Stalled(reason))
 
     def _dismiss_survivors(self) -> None:
         """A new rank cannot join the collectives of old ones."""

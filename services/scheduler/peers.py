@@ -8,6 +8,7 @@ import operator
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from functools import reduce
 
 import msgspec
 import structlog
@@ -29,7 +30,7 @@ from outrider.protocol.control import (
     Role,
 )
 from outrider.protocol.handover import Dropped
-from outrider.protocol.recovery import Ending, Remembered
+from outrider.protocol.recovery import Ending, Loaded, Remembered
 from outrider.protocol.server import Server
 from outrider.protocol.status import RECENT_REQUESTS, RESTARTS, Beat, Counts, ProcessStatus, Tally
 
@@ -51,6 +52,7 @@ class Peers:
         self.run = time.time_ns() // 1000
         self.has_served = context.restarts > 0  # Or a predecessor has.
         self.counts: Counts = {}
+        self.checksums: dict[int, int] = {}  # Of the weights first loaded, by rank in a replica.
         self.recent: deque[bytes] = deque(maxlen=RECENT_REQUESTS)
         self._context = context
         self._alone = context.scheduler[0].is_tcp
@@ -58,7 +60,7 @@ class Peers:
         self._ranks = {role: itertools.count() for role in ROLES}
         self._vacancies: Counter[Role] = Counter()
         self._detokenizers: dict[int, str] = {}
-        self._for_tokenizers: list[Ready] = []
+        self._for_tokenizers: list[Loaded | Ready] = []
         self._beats: dict[Process, tuple[float, Beat]] = {}
 
     def pending(self) -> Iterator[tuple[Process, Message | Departure]]:
@@ -117,8 +119,10 @@ class Peers:
     def announce(self, ready: Ready) -> None:
         for process, (_, beat) in self._beats.items():  # Workers give none while they load.
             self.hear(process, beat)
-        self.has_served, self._for_tokenizers = True, [ready]
-        self.tell_tokenizers(ready)
+        loaded = Loaded(reduce(operator.xor, self.checksums.values(), 0))
+        self.has_served, self._for_tokenizers = True, [loaded, ready]
+        for message in self._for_tokenizers:
+            self.tell_tokenizers(message)
 
     def hear(self, process: Process, beat: Beat) -> None:
         self._beats[process] = time.monotonic(), beat
@@ -137,8 +141,8 @@ class Peers:
             log.info(f"A {peer.role} has joined", rank=peer.rank)
         if peer.role is Role.TOKENIZER:
             self.server.send(peer.role, peer.rank, self._roster())
-            for ready in self._for_tokenizers:
-                self.server.send(peer.role, peer.rank, ready)
+            for message in self._for_tokenizers:
+                self.server.send(peer.role, peer.rank, message)
 
     def _roster(self) -> Detokenizers:
         return Detokenizers(tuple(self._detokenizers.items()))

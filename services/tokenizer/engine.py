@@ -18,7 +18,7 @@ from outrider.protocol.experts import ExpertLoad, ExpertReport, QueryExperts
 from outrider.protocol.handover import Dropped, Reserved, Transferred
 from outrider.protocol.outputs import Failed, Text
 from outrider.protocol.profiles import Profiled
-from outrider.protocol.recovery import Dumped, Ending, Remembered
+from outrider.protocol.recovery import Dumped, Ending, Loaded, Remembered, Stalled
 from outrider.protocol.requests import AbortNamed, Delivered, Pause, Submit
 from outrider.protocol.shipments import Handover, Shipment
 from outrider.protocol.status import Query, Recent, Status
@@ -52,6 +52,7 @@ class Engine:
         self._rank = context.process.rank
         self._tallies = tallies
         self._endings: list[Ending] = []
+        self._checksum: int | None = None  # Of the weights that its requests have run on.
         self._statuses: list[Status] = []  # The latest.
         running = settings.max_running_requests * settings.topology.dp_groups
         self._roster = Roster(running + settings.max_queued_requests)
@@ -185,6 +186,10 @@ class Engine:
                 self.detokenizers.follow(dict(addresses))
             case Ending():
                 self._endings.append(message)
+            case Stalled(reason):
+                self.outage.begin(f"the engine is restarting: {reason}")
+            case Loaded(checksum):
+                self._note_weights(checksum)
             case Ready(capacity):
                 self._open_epoch(capacity)
             case _:
@@ -192,6 +197,13 @@ class Engine:
 
     def _greeting(self) -> list[Message]:
         return [Remembered(status.run, status.counts) for status in self._statuses]
+
+    def _note_weights(self, checksum: int) -> None:
+        """Ends all requests if the weights differ, as after losing both scheduler and workers."""
+        if self._checksum not in (None, checksum):
+            log.error("The workers have come back with other weights")
+            self.fail_all("the model's weights changed during the request", 503)
+        self._checksum = checksum
 
     def _open_epoch(self, capacity: Capacity) -> None:
         if not self.capacity.done():

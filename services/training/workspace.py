@@ -7,12 +7,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from outrider.errors import UserError
 
-VERSION = "1"
+VERSION = "2"  # Version 1 is laid out alike, and `migration.py` replaces its identity.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,20 +53,17 @@ class Workspace:
 
     def load(self, name: str) -> Saved:
         path = self._folder / f"{name}.safetensors"
-        try:
-            with safe_open(path, "pt") as file:
-                labels, names = file.metadata() or {}, file.keys()
-                tensors = {name: file.get_tensor(name) for name in names}
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"cannot read {path}; delete it to go on without it: {error}") from None
-        if (version := labels.pop("version", "")) != VERSION:
-            raise UserError(f"{path} has version {version!r}, and this release reads {VERSION}")
+        labels = read_labels(path)
+        if (version := labels.pop("version", "")) not in ("1", VERSION):
+            raise UserError(
+                f"{path} has version {version!r}, and this release reads 1 and {VERSION}"
+            )
         if labels.pop("identity", "") != self._labels["identity"]:
             raise UserError(
                 f"{self._folder} is from a run with another model or other prompts; "
                 "choose another --output, or delete it"
             )
-        return Saved(tensors, {key: float(number) for key, number in labels.items()})
+        return Saved(read_file(path), {key: float(number) for key, number in labels.items()})
 
 
 def pack_samples(samples: Mapping[int, Sample]) -> dict[str, Tensor]:
@@ -77,6 +74,26 @@ def pack_samples(samples: Mapping[int, Sample]) -> dict[str, Tensor]:
 def unpack_samples(tensors: Mapping[str, Tensor]) -> dict[int, Sample]:
     keys: Sequence[int] = sorted({int(name.partition(".")[0]) for name in tensors})
     return {key: Sample(*(tensors[f"{key}.{f.name}"] for f in fields(Sample))) for key in keys}
+
+
+def read_labels(path: Path) -> dict[str, str]:
+    """Returns a file's metadata, without reading its tensors."""
+    with _reading(path), safe_open(path, "pt") as file:
+        return file.metadata() or {}
+
+
+def read_file(path: Path) -> dict[str, Tensor]:
+    """Returns a file's tensors."""
+    with _reading(path):
+        return load_file(path)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot read {path}; delete it to go on without it: {error}") from None
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], labels: dict[str, str]) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from outrider.checkpoint.hub import TORCH_FILE
 from outrider.checkpoint.plugins import blaming, families_of
 from outrider.checkpoint.shards import has_weights, mtp_layer, tensor_names
+from outrider.checkpoint.verification import unchanged_checkpoint
 from outrider.config.footprint import Footprint
 from outrider.config.speculation import draft_layers
 from outrider.errors import UserError
@@ -42,6 +43,7 @@ from outrider.worker.kernels.reference.backend import ReferenceKernels
 from outrider.worker.layers.scope import Moe, Scope
 from outrider.worker.parallel.groups import Ranks
 from outrider.worker.weights.archived import ArchivedTensors
+from outrider.worker.weights.checksums import Checksum, ChecksummedTensors
 from outrider.worker.weights.dummy import DummyTensors
 from outrider.worker.weights.loader import Loader
 from outrider.worker.weights.sources import Tensors
@@ -58,6 +60,7 @@ class Built(NamedTuple):
     drafter: Drafter
     placements: Placements
     caches: Caches
+    checksum: int  # Of every byte that was read from the checkpoint and the draft head.
 
 
 def measure(settings: Settings) -> Footprint:
@@ -74,8 +77,10 @@ def measure(settings: Settings) -> Footprint:
 def load_model(
     settings: Settings, kernels: Kernels, ranks: Ranks, groups: CacheGroups, positions: int
 ) -> Built:
+    """Loads a rank's share, from files that must still be those of the settings' fingerprint."""
     slots = [(group.pages + 1) * settings.page_size for group in groups.in_order]  # With page 0.
-    built, scope, drafts = _build(settings, kernels, ranks, positions, slots.__getitem__)
+    with unchanged_checkpoint(settings):
+        built, scope, drafts = _build(settings, kernels, ranks, positions, slots.__getitem__)
     if widened := scope.loader.widened + drafts.widened:
         log.warning(
             "Some modules are dequantised, since they share a matmul with others stored otherwise, "
@@ -92,7 +97,10 @@ def _build(
     """With the target's scope, and the drafter's loader."""
     spec, plugin, drafting = settings.model, settings.model_plugin, settings.drafter
     dtype = getattr(torch, settings.dtype)
-    tensors = _tensors(settings, Path(settings.model_folder), spec)
+    # Only `plan` may do without the weights: it measures, and has not fetched them.
+    planning = kernels.device.type == "meta" and not settings.model_digests.weights
+    checksum = Checksum()
+    tensors = _tensors(settings, Path(settings.model_folder), spec, planning, checksum)
     loader = Loader(tensors, kernels, dtype, int8=settings.quantization == "int8")
     context = DispatchContext(settings, kernels, ranks.attention, ranks.replica)
     placements = Placements(settings, kernels, ranks)
@@ -101,7 +109,7 @@ def _build(
     scope = Scope(settings, kernels, loader, caches, ranks, moe)
     model = _from_plugin(plugin, scope) if plugin else Decoder(scope, spec)
     if isinstance(drafting, HeadSpec):
-        tensors = _tensors(settings, Path(drafting.folder), drafting.model)
+        tensors = _tensors(settings, Path(drafting.folder), drafting.model, planning, checksum)
     int8 = isinstance(drafting, HeadSpec | MtpSpec) and drafting.int8
     drafts = Loader(tensors, kernels, dtype, int8)
     moe = _moe(settings.draft_moe, draft_layers(drafting, spec), context, placements)
@@ -120,7 +128,7 @@ def _build(
     drafts.check(optional_for_drafts)
     for each in (loader, drafts):  # More threads than cores, since some wait for the disk.
         each.finish(min(MAX_LOAD_THREADS, 2 * settings.cpu_threads))
-    return Built(model, drafter, placements, caches), scope, drafts
+    return Built(model, drafter, placements, caches, checksum.value), scope, drafts
 
 
 def _moe(
@@ -167,13 +175,16 @@ def _from_plugin(plugin: str, scope: Scope) -> Model:
     return model
 
 
-def _tensors(settings: Settings, folder: Path, spec: ModelSpec) -> Tensors:
-    if settings.load_format == "safetensors" and has_weights(folder):
-        return StoredTensors(folder, spec.quantisation)
-    is_head = spec is not settings.model
-    if settings.load_format == "safetensors" and is_head and (folder / TORCH_FILE).exists():
-        return ArchivedTensors(folder / TORCH_FILE)
-    return DummyTensors(getattr(torch, settings.dtype), spec.quantisation, tensor_names(folder))
+def _tensors(
+    settings: Settings, folder: Path, spec: ModelSpec, planning: bool, checksum: Checksum
+) -> Tensors:
+    stored, is_head = has_weights(folder), spec is not settings.model
+    archived = is_head and not stored and (folder / TORCH_FILE).exists()
+    if settings.load_format == "dummy" or (planning and not (stored or archived)):
+        return DummyTensors(getattr(torch, settings.dtype), spec.quantisation, tensor_names(folder))
+    if archived:
+        return ChecksummedTensors(ArchivedTensors(folder / TORCH_FILE), checksum)
+    return ChecksummedTensors(StoredTensors(folder, spec.quantisation), checksum)
 
 
 def _meta_bytes(root: object) -> int:

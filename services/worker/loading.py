@@ -46,7 +46,7 @@ def load_runner(
     positions += settings.speculation.overrun  # No page is given for these, so they use page 0.
     slots = settings.max_running_requests + 1  # With slot 0.
     with _needing_memory(settings, "the weights and KV", "--max-total-tokens, --context-length"):
-        model, drafter, placements, caches = load(settings, kernels, ranks, groups, positions)
+        model, drafter, placements, caches, _ = load(settings, kernels, ranks, groups, positions)
         state = new_state(
             slots, positions, settings.page_size, kernels.device, len(groups.in_order)
         )

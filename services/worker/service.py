@@ -5,9 +5,10 @@ import time
 import structlog
 import torch
 
+from outrider.checkpoint.verification import CheckpointChanged
 from outrider.launch.contract import ServiceContext
 from outrider.protocol.control import Arrived, Capacity, Meet, Ready
-from outrider.protocol.recovery import Resumed
+from outrider.protocol.recovery import Loaded, Resumed
 from outrider.worker.epochs import Epoch, reject
 from outrider.worker.handover.opening import open_courier
 from outrider.worker.kernels.interface import Kernels
@@ -16,6 +17,7 @@ from outrider.worker.loading import load_runner, size_caches
 from outrider.worker.parallel.groups import Alone, Ranks
 from outrider.worker.parallel.joining import Joining, join, open_store
 from outrider.worker.profiling import Profiler
+from outrider.worker.reloading import CheckpointGuard
 from outrider.worker.tether import Tether
 
 log = structlog.get_logger()
@@ -24,14 +26,19 @@ log = structlog.get_logger()
 def run(context: ServiceContext) -> None:
     settings, started = context.settings, time.monotonic()
     tether = Tether(context)
+    guard = CheckpointGuard(context, tether)
+    guard.await_files()
     torch.set_grad_enabled(False)
     # Beside the native kernels, torch's own threads would only spin on the same cores.
     torch.set_num_threads(1 if settings.kernel_backend == "native" else settings.cpu_threads)
     kernels = open_kernels(KernelChoice.of(settings, context.process.rank))
     groups, courier_for = size_caches(settings), open_courier(context)
     ranks = _arrive(context, tether, kernels)
-    with tether.away():
-        runner = load_runner(settings, kernels, groups, ranks)
+    try:
+        with tether.away():
+            runner = load_runner(settings, kernels, groups, ranks, guard.load)
+    except CheckpointChanged as change:
+        guard.give_up(change)
     log.info(
         "Loaded the model",
         seconds=round(time.monotonic() - started, 2),
@@ -42,7 +49,9 @@ def run(context: ServiceContext) -> None:
         kv_tokens=groups.full.pages * settings.page_size,
     )
     capacity = Capacity(groups, kernels.variant, runner.packer.fnuz)
+    tether.scheduler.send(Loaded(guard.checksum))
     tether.scheduler.send(Ready(capacity))
+    context.loaded(guard.checksum)
     context.started()
     profiler = Profiler(
         runner, context.process.rank, settings.profile_dir, settings.device != "cpu"
@@ -52,6 +61,7 @@ def run(context: ServiceContext) -> None:
         with tether.away():
             runner.reset()
         tether.reconnect()
+        tether.scheduler.send(Loaded(guard.checksum))
         tether.scheduler.send(Resumed(capacity))
         resumed = True
 

@@ -105,7 +105,7 @@ def test_a_peer_that_differs_is_refused_by_name_on_both_sides(pair, tiny, target
 
     together(refused, wrong)
     reply = pair.prefill.call(terms.HANDSHAKE_PATH, msgpack.packb(["Handshake", 99]))
-    assert reply.status == 409 and b"protocol version differs: 1 here, 99" in reply.body
+    assert reply.status == 409 and b"protocol version differs: 2 here, 99" in reply.body
 
 
 def test_an_order_must_be_sound_and_without_a_key_may_name_only_this_host(pair, tiny):

@@ -134,6 +134,8 @@ MESSAGES = [
     requests.Stop(9),
     recovery.Faulted("why", True),
     recovery.Parting(),
+    recovery.Stalled("why"),
+    recovery.Loaded(2**62),
     recovery.Ending("why", recovery.Blame((9, 10), (9,))),
     recovery.Resumed(control.Capacity(GROUPS, "avx2", False)),
     recovery.Remembered(6, TALLIED),

@@ -79,6 +79,13 @@ def test_another_version_is_recognised_whatever_its_shape(opening):
         decode(msgpack.packb([opening, 99, {"new": "shape"}]))
 
 
+def test_the_hello_of_version_1_is_refused_by_its_version():
+    with GOLDEN.with_name("version1.msgpack").open("rb") as file:
+        hello = next(fields for fields in msgpack.Unpacker(file) if fields[0] == "Hello")
+    with pytest.raises(VersionMismatch, match=f"{VERSION} here, 1 at the peer"):
+        decode(msgpack.packb(hello))
+
+
 def test_damaged_bytes_raise_nothing_but_protocol_errors():
     random, survivors = Random(0), 0
     for _ in range(3000):

@@ -1,4 +1,7 @@
-"""The tensors of a `torch.save` file, which is mapped. None of its code is ever run."""
+"""The tensors of a `torch.save` file, which is mapped. None of its code is ever run.
+
+Whatever outlives the load is a copy, since a mapping would follow later writes to the file.
+"""
 
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -35,7 +38,7 @@ class ArchivedTensors:
         return self._take(name, _FLOATS, *shape).clone
 
     def integers(self, name: str, count: int) -> Tensor:
-        return self._take(name, (torch.int64, torch.int32), count).long()
+        return self._take(name, (torch.int64, torch.int32), count).to(torch.int64, copy=True)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
