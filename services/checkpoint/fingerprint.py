@@ -37,8 +37,9 @@ def extend_fingerprint(fingerprint: str, weights: Mapping[str, str]) -> str:
 
 
 def config_digest(config: Mapping[str, Any]) -> str:
-    """Returns the digest of a JSON file's values."""
-    return _digest({key: value for key, value in config.items() if key not in _PROVENANCE_KEYS})
+    """Returns the digest of a JSON file's values. Tools such as jq respell 1.0 as 1."""
+    kept = {key: value for key, value in config.items() if key not in _PROVENANCE_KEYS}
+    return _digest(json.loads(json.dumps(kept), parse_float=_int_if_whole))
 
 
 def config_digests(folder: Path) -> dict[str, str]:
@@ -103,6 +104,10 @@ def _archive_digest(path: Path) -> str:
     return _digest(
         {name: (e.file_size, e.CRC) for name, e in entries.items() if name[:4] == "data"}
     )
+
+
+def _int_if_whole(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _sum(digests: Iterable[str]) -> str:

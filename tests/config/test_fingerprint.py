@@ -65,6 +65,8 @@ def test_a_copy_has_the_same_fingerprint_however_it_is_saved_and_sharded(tiny, m
     config = json.loads((model / "config.json").read_text())
     config |= {"transformers_version": "0", "_name_or_path": "elsewhere", "unset": None}
     text = json.dumps(dict(reversed(config.items())), indent=1)
+    assert "10000.0" in text
+    text = text.replace("10000.0", "10000")
     (model / "config.json").write_text(text, "utf-8-sig", newline="\r\n")
     tensors = sorted(load_file(model / "model.safetensors").items())
     (model / "model.safetensors").unlink()
