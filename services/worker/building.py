@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -79,7 +80,7 @@ def load_model(
 ) -> Built:
     """Loads a rank's share, from files that must still be those of the settings' fingerprint."""
     slots = [(group.pages + 1) * settings.page_size for group in groups.in_order]  # With page 0.
-    with unchanged_checkpoint(settings):
+    with nullcontext() if settings.load_format == "dummy" else unchanged_checkpoint(settings):
         built, scope, drafts = _build(settings, kernels, ranks, positions, slots.__getitem__)
     if widened := scope.loader.widened + drafts.widened:
         log.warning(

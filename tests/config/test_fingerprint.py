@@ -127,6 +127,12 @@ def test_no_load_makes_up_weights_unless_they_are_dummy(model):
         assert loader_of(settings_for(model, *SMALL, "--load-format", "dummy"))().model
 
 
+def test_dummy_weights_load_after_their_folder_has_gone(model):
+    settings = settings_for(model, *SMALL, "--load-format", "dummy")
+    with moved_away(model):
+        assert loader_of(settings)().model
+
+
 def test_a_quantisation_file_that_appears_later_is_named(model):
     load = loader_of(settings_for(model, *SMALL))
     (model / "hf_quant_config.json").write_text("{}")
