@@ -86,13 +86,23 @@ def _prepare_gpu(runner: Runner, settings: Settings) -> None:
     with _needing_memory(settings, "a full step", "--chunked-prefill-size, --max-running-requests"):
         verified = rows * (len(widths) + 1)
         runner.rehearse(Shape(rows, chunk + verified, max(verified, SCORE_ROWS), widest=chunk))
-        if widths:
-            runner.rehearse(DraftShape(rows, widths))
+        # Tuned tiles follow the size of a step, and each is compiled at its first use.
+        for tokens in _halvings(chunk):
+            runner.rehearse(Shape(1, tokens, min(tokens - 1, SCORE_ROWS), widest=tokens))
+        for count in _halvings(rows):
+            runner.rehearse(Shape.decode(count, len(widths)))
+            if widths:
+                runner.rehearse(DraftShape(count, widths))
         for small in decodes(1):  # Small steps have kernels of their own.
             runner.rehearse(small)
         runner.rehearse_replays()
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.synchronize()  # A kernel's fault shows now, and not in the first request.
+
+
+def _halvings(size: int) -> list[int]:
+    """The size, its half, and so on down to 2."""
+    return [size >> shift for shift in range(size.bit_length() - 1)]
 
 
 def is_shortage(error: Exception) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from outrider.errors import UserError
+from outrider.selftest.checkpoints import TINY, write_description
 from outrider.worker.formats import block_fp8
 from outrider.worker.kernels.interface import pack
 from outrider.worker.kernels.triton import tuning
@@ -117,3 +118,28 @@ def test_a_matmul_is_launched_with_its_tuned_tile_which_never_spans_two_scales()
     rows, x = uneven(80, 300, block_fp8()), noise(5, 300)
     assert_close(kernels.linear(x, pack(kernels, rows)), x @ rows.weights().T, atol=1e-4, rtol=1e-4)
     assert platform.last == ((2, 1), 128)
+
+
+@pytest.mark.parametrize("drafter", ["NONE", "NEXTN"])
+def test_start_up_launches_every_tile_that_traffic_does(tmp_path, drafter):
+    """So that none is compiled while requests wait. Here each doubling of rows has its own."""
+    pytest.importorskip("triton")
+    from outrider.worker.kernels.triton.backend import DeterministicTritonKernels
+    from tests.gpu.stand_in import gpu_engine, guarded, run_traffic
+    from tests.gpu.test_no_host_reads import Checked
+
+    class ByRows:
+        def tile(self, key, default):
+            asked.add((key.kernel, key.variant, key.sizes, max(16, key.rows).bit_length()))
+            return default
+
+    asked, platform = set(), Checked()
+    platform.hardware = replace(platform.hardware, tuned=ByRows())
+    folder = write_description(tmp_path, TINY["deepseek_v32"])
+    flags = "--load-format", "dummy", "--cuda-graph-bs", 4, "--speculative-algorithm", drafter
+    engine = gpu_engine(DeterministicTritonKernels(platform, torch.bfloat16), folder, *flags)
+    at_start = asked.copy()
+    asked.clear()
+    with guarded():
+        run_traffic(engine)
+    assert len({rows for *_, rows in asked}) > 3 and asked <= at_start
