@@ -104,7 +104,7 @@ class Settings(Struct, frozen=True):
     model_plugin: str  # The module that builds the model; empty for a built-in family.
     tokenizer_path: str
     tokenizer_folder: str
-    tokenizer_digest: str  # Empty until the weights have been fetched.
+    tokenizer_digest: str | None  # None: there is no tokenizer.json, which only `plan` allows.
     served_model_name: str
     chat_template: str  # Jinja source; empty for a model that cannot chat.
     tool_call_parser: ToolsName

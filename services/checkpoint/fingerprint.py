@@ -48,8 +48,10 @@ def config_digests(folder: Path) -> dict[str, str]:
     return {name: config_digest(read_json(folder / name)) for name in names}
 
 
-def tokenizer_digest(folder: Path) -> str:
-    """Returns the digest of the text of `tokenizer.json`."""
+def tokenizer_digest(folder: Path) -> str | None:
+    """Returns the digest of the text of `tokenizer.json`, if there is one."""
+    if not (folder / TOKENIZER).exists():
+        return None
     return hashlib.sha256(read_text(folder / TOKENIZER).strip().encode()).hexdigest()[:_DIGITS]
 
 

@@ -1,6 +1,5 @@
 """Which safetensors files make up a checkpoint, and whether each is whole."""
 
-import hashlib
 import json
 import re
 from collections.abc import Collection
@@ -74,16 +73,6 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
             "(--load-format dummy serves random weights)"
         )
     return {name: tensor for shard in shards for name, tensor in _read_header(shard).items()}
-
-
-def sampled_digest(folder: Path) -> str:
-    """Digests the first bytes of some tensors, as a `train-draft` folder of version 1 did."""
-    digest, tensors = hashlib.sha256(), sorted(list_tensors(folder).items())
-    for _, tensor in tensors[:: len(tensors) // 512 + 1]:
-        with tensor.shard.open("rb") as file:
-            file.seek(tensor.start)
-            digest.update(file.read(min(4096, tensor.end - tensor.start)))
-    return digest.hexdigest()
 
 
 def _read_header(shard: Path) -> dict[str, StoredTensor]:

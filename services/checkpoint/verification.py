@@ -28,8 +28,9 @@ def verify_tokenizer(settings: Settings) -> None:
     """Raises `CheckpointChanged` unless `tokenizer.json` is unchanged."""
     folder, name = Path(settings.tokenizer_folder), fingerprint.TOKENIZER
     with _as_change():
-        found = fingerprint.tokenizer_digest(folder)
-        _compare(folder, {name: settings.tokenizer_digest}, {name: found})
+        if (found := fingerprint.tokenizer_digest(folder)) != settings.tokenizer_digest:
+            change = "has changed since the start" if found else "is missing"
+            raise UserError(f"{folder / name} {change}")
 
 
 @contextmanager

@@ -108,7 +108,7 @@ def describe(args: Arguments, machine: Machine) -> Settings:
         model_plugin=plugin,
         tokenizer_path=tokenizer,
         tokenizer_folder=str(tokenizer_folder),
-        tokenizer_digest="",
+        tokenizer_digest=fingerprint.tokenizer_digest(tokenizer_folder),
         served_model_name=args.get(flags.SERVED_MODEL_NAME, source),
         chat_template=template,
         tool_call_parser=tools_name,
@@ -150,15 +150,13 @@ def describe(args: Arguments, machine: Machine) -> Settings:
     )
 
 
-def with_files(described: Settings) -> Settings:
+def with_files(settings: Settings) -> Settings:
     """Downloads the weights unless they are there, and adds them to the fingerprint."""
-    if not Path(described.tokenizer_folder, "tokenizer.json").exists():
+    if settings.tokenizer_digest is None:
         raise UserError(
-            f"{described.tokenizer_path} has no tokenizer.json; "
+            f"{settings.tokenizer_path} has no tokenizer.json; "
             "--tokenizer-path can name one that has"
         )
-    tokenizer_digest = fingerprint.tokenizer_digest(Path(described.tokenizer_folder))
-    settings = replace(described, tokenizer_digest=tokenizer_digest)
     if settings.load_format == "dummy":
         return settings
     if isinstance(head := settings.drafter, HeadSpec):

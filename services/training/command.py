@@ -69,11 +69,8 @@ def train_draft(words: Sequence[str]) -> None:
         raise UserError(f"--max-new-tokens {new_tokens} leaves no room in a context of {room}")
     tokens = prompts.tokenize(conversations, settings, min(LONGEST_PROMPT, room - new_tokens))
 
-    # Only now, since torch is slow to import.
-    from outrider.training.migration import migrate
-    from outrider.training.run import Budget, _identity, train
+    from outrider.training.run import Budget, train  # Only now, since torch is slow to import.
 
-    migrate(output / "training", settings, tokens, _identity(settings, tokens))
     budget = Budget(60 * given.get(MINUTES, 60), given.get(SAMPLE_MEMORY, 8 << 30), new_tokens)
     report = train(settings, tokens, output, budget)
     rates = ", ".join(f"{rate:.0%}" for rate in report.by_position)

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import structlog
 
-from outrider.checkpoint.shards import list_tensors, sampled_digest
+from outrider.checkpoint.shards import list_tensors
 from outrider.protocol.settings import Settings
 from outrider.training.workspace import VERSION, read_file, read_labels, save_tensors
 
@@ -66,10 +66,20 @@ def version1_identity(settings: Settings, prompts: list[list[int]]) -> str:
     """Returns the identity that version 1 gave a run."""
     folder, stored = Path(settings.model_folder), settings.load_format == "safetensors"
     tensors = list_tensors(folder) if stored else {}
-    samples = [sampled_digest(folder)] if stored else []
+    samples = [_sampled_digest(folder)] if stored else []
     layout = sorted((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
     model = _select(msgspec.to_builtins(settings.model), _MODEL_FIELDS)
     return _sha256([_sha256([model, layout, samples])[:16], "".join(samples), prompts])
+
+
+def _sampled_digest(folder: Path) -> str:
+    """Digests the first bytes of some tensors, evenly spread over their names."""
+    digest, tensors = hashlib.sha256(), sorted(list_tensors(folder).items())
+    for _, tensor in tensors[:: len(tensors) // 512 + 1]:
+        with tensor.shard.open("rb") as file:
+            file.seek(tensor.start)
+            digest.update(file.read(min(4096, tensor.end - tensor.start)))
+    return digest.hexdigest()
 
 
 def _select(fields: Mapping[str, object], names: str) -> dict[str, object]:

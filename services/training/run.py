@@ -10,7 +10,6 @@ import msgspec
 import torch
 
 from outrider.checkpoint.heads import REPEATS_KEY
-from outrider.checkpoint.shards import sampled_digest
 from outrider.errors import UserError
 from outrider.protocol.settings import Settings
 from outrider.training.acceptance import REPEAT_LENGTHS, Acceptance, measure
@@ -18,6 +17,7 @@ from outrider.training.answering import Answerer
 from outrider.training.fitting import fit
 from outrider.training.gathering import gather
 from outrider.training.head import Design
+from outrider.training.migration import migrate
 from outrider.training.workspace import Workspace, save_tensors, writing
 from outrider.worker.kernels.select import KernelChoice
 
@@ -34,7 +34,9 @@ class Budget:
 
 def train(settings: Settings, prompts: list[list[int]], output: Path, budget: Budget) -> Acceptance:
     design = Design.for_target(settings.model)
-    workspace = Workspace(output / "training", _identity(settings, prompts))
+    identity = run_identity(settings, prompts)
+    migrate(output / "training", settings, prompts, identity)
+    workspace = Workspace(output / "training", identity)
 
     torch.set_num_threads(1 if settings.kernel_backend == "native" else settings.cpu_threads)
     with torch.no_grad():
@@ -65,8 +67,6 @@ def train(settings: Settings, prompts: list[list[int]], output: Path, budget: Bu
     return acceptance
 
 
-def _identity(settings: Settings, prompts: list[list[int]]) -> str:
-    """A fine-tune has the same fingerprint, so some of the weights count too."""
-    stored = settings.load_format == "safetensors"
-    weights = sampled_digest(Path(settings.model_folder)) if stored else ""
-    return hashlib.sha256(msgspec.json.encode([settings.fingerprint, weights, prompts])).hexdigest()
+def run_identity(settings: Settings, prompts: list[list[int]]) -> str:
+    """Returns what a saved run must share with this one to be resumed."""
+    return hashlib.sha256(msgspec.json.encode([settings.fingerprint, prompts])).hexdigest()

@@ -21,7 +21,7 @@ from outrider.training.command import train_draft
 from outrider.training.gathering import gather
 from outrider.training.head import Design, Head
 from outrider.training.optimiser import Optimiser
-from outrider.training.run import _identity
+from outrider.training.run import run_identity
 from outrider.training.workspace import Workspace
 from tests.speculation.conftest import PINNED
 from tests.speculation.heads import save_head
@@ -193,7 +193,7 @@ def test_a_fine_tune_is_another_model(targets, tmp_path):
     target = targets("llama")
     tuned = {name: t * 1.01 if "q_proj" in name else t for name, t in target.tensors.items()}
     folders = target.folder, save_checkpoint(tmp_path, target.config, tuned)
-    assert len({_identity(settings_for(folder), [[1]]) for folder in folders * 2}) == 2
+    assert len({run_identity(settings_for(folder), [[1]]) for folder in folders * 2}) == 2
 
 
 def test_a_workspace_of_version_1_opens(tmp_path):
