@@ -15,7 +15,7 @@ namespace outrider::amx {
 #include "avx512bf16.h"
 
 constexpr int streamed_panels(int) { return 4; }
-constexpr Int kStreamAhead = 2048;
+constexpr Int stream_ahead(int) { return 2048; }
 
 #include "vector.h"
 

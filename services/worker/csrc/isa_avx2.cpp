@@ -12,7 +12,10 @@ constexpr bool kPairProducts = false;
 constexpr int kTileRows = 6;
 constexpr int tile_panels(int rows) { return rows == 1 ? 4 : rows <= 3 ? 2 : 1; }
 constexpr int streamed_panels(int rows) { return tile_panels(rows); }
-constexpr Int kStreamAhead = 4096;
+// One or two rows read several panels at once, which the hardware's prefetcher follows best: on
+// Zen 2, fetching over 512 bytes ahead in each panel costs a fifth of the bandwidth. Most of the
+// experts that a decode step visits have so few rows.
+constexpr Int stream_ahead(int rows) { return rows <= 2 ? 1024 : 4096; }
 
 // A full tile takes all 16 registers. With the intrinsic, GCC moves sums between them, and spills.
 INLINE Vec fma(Vec a, Vec b, Vec c) {

@@ -10,7 +10,7 @@ namespace outrider::avx512 {
 
 constexpr bool kPairProducts = false;
 constexpr int streamed_panels(int) { return 4; }  // Ice Lake reads four streams faster than one.
-constexpr Int kStreamAhead = 2048;
+constexpr Int stream_ahead(int) { return 2048; }
 
 INLINE Ints add_int_products(Ints sums, Vec a, Vec b) {
   return (Ints)_mm512_add_epi32((__m512i)sums, _mm512_madd_epi16((__m512i)a, (__m512i)b));

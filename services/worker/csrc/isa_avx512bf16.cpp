@@ -9,7 +9,7 @@ namespace outrider::avx512bf16 {
 #include "avx512bf16.h"
 
 constexpr int streamed_panels(int) { return 1; }  // One sequential read for each thread.
-constexpr Int kStreamAhead = 6144;
+constexpr Int stream_ahead(int) { return 6144; }
 
 #include "kernels.h"
 

@@ -11,7 +11,7 @@ constexpr bool kPairProducts = false;
 constexpr int kTileRows = 4;
 constexpr int tile_panels(int rows) { return rows <= 2 ? 2 : 1; }
 constexpr int streamed_panels(int rows) { return tile_panels(rows); }
-constexpr Int kStreamAhead = 2048;
+constexpr Int stream_ahead(int) { return 2048; }
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 INLINE Vec load(const F16* p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&p->bits))); }

@@ -9,7 +9,7 @@ constexpr bool kPairProducts = false;
 constexpr int kTileRows = 2;
 constexpr int tile_panels(int rows) { return rows == 1 ? 2 : 1; }
 constexpr int streamed_panels(int rows) { return tile_panels(rows); }
-constexpr Int kStreamAhead = 2048;
+constexpr Int stream_ahead(int) { return 2048; }
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE Vec load(const F16* p) { return Vec{widen(p[0]), widen(p[1]), widen(p[2]), widen(p[3])}; }

@@ -6,7 +6,7 @@
 //   kTileRows           the most rows in a register tile
 //   tile_panels(rows)   its width in panels, when arithmetic is the limit: 1, 2 or 4
 //   streamed_panels     the same for a matmul of one tile, when memory is the limit
-//   kStreamAhead        the bytes that such a tile keeps on their way from memory
+//   stream_ahead(rows)  the bytes that such a tile keeps on their way from memory
 //   kPairProducts       whether it multiplies bfloat16 in pairs. If so, it also has add_pair_products,
 //                       load_interleaved, rough_exp, and a store that rounds to Bf16.
 //

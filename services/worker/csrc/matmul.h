@@ -92,7 +92,7 @@ struct Fetcher {
   INLINE Fetcher(const Matrix& m, const Strip& s, Int first, Int step_bytes) {
     for (int p = 0; p < P; ++p) panels[p] = m.panel<W>(s.panel + p);
     const Int bytes = m.size<W>() * sizeof(W);
-    ahead = s.lone ? kStreamAhead / P : P * bytes + bytes * first / s.rows;
+    ahead = s.lone ? stream_ahead(R) / P : P * bytes + bytes * first / s.rows;
     pace = ceil_div(step_bytes * R, s.rows);
   }
 
