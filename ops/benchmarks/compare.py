@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -32,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
     add = parser.add_argument
     add("--peer-python", required=True, help="has llama-cpp-python and gguf")
-    add("--models", nargs="+", default=MODELS, help="folders or hub ids of plain Llama models")
+    add("--models", nargs="+", default=MODELS, help="folders or hub ids of Llama or Granite models")
     add("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--repeat", type=int, default=3)
@@ -54,7 +55,7 @@ def main() -> None:
 def _measure(
     args: argparse.Namespace, model: str, precision: str, flags: Sequence[str]
 ) -> Findings:
-    folder, name = hub.fetch_model(model), Path(model).name.removesuffix("-Instruct")
+    folder, name = hub.fetch_model(model), re.sub("(?i)-instruct$", "", Path(model).name)
     pythons = {"llama": args.peer_python}
     if precision == "16-bit" and not args.without_transformers:
         pythons["transformers"] = sys.executable

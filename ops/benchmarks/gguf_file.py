@@ -1,4 +1,4 @@
-"""Converting a plain Llama checkpoint to a GGUF file, for timing llama.cpp on token ids."""
+"""Converting a Llama or Granite checkpoint to a GGUF file, for timing llama.cpp on token ids."""
 
 import json
 import sys
@@ -11,19 +11,21 @@ import numpy as np
 
 Array = np.ndarray[Any, Any]
 
+MODEL_TYPES = "llama", "granite", "granitemoe"  # llama.cpp's architectures have the same names.
+
 
 def convert(folder: Path, target: Path, kind: str) -> None:
     """`kind` is llama.cpp's name for the type of the matrices."""
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     rope = config.get("rope_parameters") or config
     scaled = config.get("rope_scaling") or rope.get("rope_type", "default") != "default"
-    if config["model_type"] != "llama" or scaled or config.get("attention_bias"):
-        sys.exit("the llama.cpp peer takes only Llama models without RoPE scaling or biases")
+    if config["model_type"] not in MODEL_TYPES or scaled or config.get("attention_bias"):
+        sys.exit(f"the llama.cpp peer takes only {MODEL_TYPES}, without RoPE scaling or biases")
     heads = config["num_attention_heads"]
     kv_heads = config.get("num_key_value_heads", heads)
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
 
-    writer = gguf.GGUFWriter(target, "llama")
+    writer = gguf.GGUFWriter(target, config["model_type"])
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
@@ -38,19 +40,39 @@ def convert(folder: Path, target: Path, kind: str) -> None:
     writer.add_rope_dimension_count(head_dim)
     writer.add_rope_freq_base(rope.get("rope_theta", 10000.0))
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in _tensors(folder):
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
+    if config["model_type"] != "llama":
+        writer.add_embedding_scale(config.get("embedding_multiplier", 1.0))
+        writer.add_residual_scale(config.get("residual_multiplier", 1.0))
+        writer.add_attention_scale(config.get("attention_multiplier", 1.0))
+        writer.add_logit_scale(config.get("logits_scaling", 1.0))
+    if config["model_type"] == "granitemoe":
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+    for name, tensor in _renamed(_tensors(folder), config["num_hidden_layers"]):
+        if name.endswith(("attn_q.weight", "attn_k.weight")):
             # Checkpoints rotate the pairs (i, i + half) of a head, and llama.cpp (2i, 2i + 1).
             halves = tensor.reshape(-1, 2, head_dim // 2, tensor.shape[1])
             tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
-        stored_as = gguf.GGMLQuantizationType["F32" if tensor.ndim == 1 else kind]
+        precise = tensor.ndim == 1 or name.endswith("ffn_gate_inp.weight")  # Norms and routers.
+        stored_as = gguf.GGMLQuantizationType["F32" if precise else kind]
         stored = gguf.quantize(tensor.astype(np.float32), stored_as)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored, None, stored_as)
+        writer.add_tensor(name, stored, None, stored_as)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _renamed(tensors: Iterator[tuple[str, Array]], layers: int) -> Iterator[tuple[str, Array]]:
+    """Gives tensors llama.cpp's names, and parts the stacked gate and up projections."""
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
+    for name, tensor in tensors:
+        if name.endswith("block_sparse_moe.input_linear.weight"):
+            for part, half in zip(("gate", "up"), np.split(tensor, 2, axis=1), strict=True):
+                yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", half
+        else:
+            known = names.get_name(name, try_suffixes=(".weight",))
+            yield known or sys.exit(f"llama.cpp has no name for the tensor {name}"), tensor
 
 
 def _tensors(folder: Path) -> Iterator[tuple[str, Array]]:

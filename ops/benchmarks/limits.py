@@ -2,6 +2,7 @@
 
 Each step is charged the larger of its memory time and its arithmetic time. Arithmetic is at the
 peak of the fastest instruction for its precision, and a shared prefix is computed and read once.
+A step reads each expert that it uses once, and is taken to route its tokens evenly at random.
 """
 
 import os
@@ -14,7 +15,7 @@ import msgspec
 
 from outrider.bench.workloads import Workload
 from outrider.config.footprint import estimate_for
-from outrider.protocol.models import GroupedSpec
+from outrider.protocol.models import ExpertsSpec, GroupedSpec
 from outrider.protocol.settings import Settings
 
 
@@ -37,12 +38,18 @@ class Peaks:
 
 
 def least_seconds(workload: Workload, settings: Settings, peaks: Peaks) -> float:
-    """For a dense model with grouped attention."""
+    """For a model with grouped attention."""
     model, rough = settings.model, estimate_for(settings)
     table = model.vocab_size * model.hidden_size
     looked_up = 0 if model.tied_embeddings else table
-    body = model.matrix_parameters - table - looked_up
-    weight_bytes = rough.weight_bytes * (1 - looked_up / rough.parameters)
+    mixtures = [layer.mlp for layer in model.layers if isinstance(layer.mlp, ExpertsSpec)]
+
+    def unused(tokens: int) -> float:
+        """Counts the weights of the experts that none of so many tokens chooses."""
+        idle = (m.width * m.count * (1 - m.routing.chosen / m.count) ** tokens for m in mixtures)
+        return 3 * model.hidden_size * sum(idle)
+
+    body = model.matrix_parameters - table - looked_up - unused(1)
     matrix_ops = peaks.byte_ops if settings.quantization == "int8" else peaks.half_ops
     layers = [layer.attention for layer in model.layers if isinstance(layer.attention, GroupedSpec)]
     per_pair = sum(layer.heads * (layer.key_dim + layer.value_dim) for layer in layers)
@@ -51,6 +58,7 @@ def least_seconds(workload: Workload, settings: Settings, peaks: Peaks) -> float
     def step(tokens: int, pairs: float, cached: int) -> float:
         """`pairs` counts each query with each key that it sees."""
         arithmetic = (tokens * body + rows * table) / matrix_ops + pairs * per_pair / peaks.half_ops
+        weight_bytes = rough.weight_bytes * (1 - (looked_up + unused(tokens)) / rough.parameters)
         return max(2 * arithmetic, (weight_bytes + cached * rough.token_bytes) / peaks.bytes_per_s)
 
     prefill = step(shared + rows * own, shared**2 / 2 + rows * own * (shared + own / 2), 0)

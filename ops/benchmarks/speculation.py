@@ -8,6 +8,7 @@ import time
 import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from outrider.markup.templates import ChatTemplate
 from outrider.protocol.settings import Settings
 
 PROMPTS = tomllib.loads(Path(__file__).with_name("speculation_prompts.toml").read_text())
+DRAFTERS = "EAGLE3", "NGRAM", "useless"
 GREEDY = {"temperature": 0, "max_new_tokens": 256}
 # For each task: its requests, each a batch of prompts, and how they sample.
 TASKS: Mapping[str, tuple[list[list[str]], Mapping[str, float]]] = {
@@ -46,9 +48,13 @@ def main() -> None:
     parser.add_argument("--head", required=True, type=Path, help="from outrider train-draft")
     names = [*TASKS, *WORKLOADS]
     parser.add_argument("--workloads", nargs="*", choices=names, default=names)
+    parser.add_argument("--drafters", nargs="+", choices=DRAFTERS, default=DRAFTERS)
+    parser.add_argument("--prompts", type=int, help="the most requests of each task")
     parser.add_argument("--repeat", type=int, default=3, help="rounds for each request")
     parser.add_argument("--peer-python", help="has llama-cpp-python: adds llama.cpp to `chat`")
     args, flags = parser.parse_known_args()
+    if args.peer_python and "EAGLE3" not in args.drafters:
+        parser.error("--peer-python needs EAGLE3 among --drafters")
     with ExitStack() as stack:
         useless = _scrambled(args.head, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         drafters = {
@@ -60,6 +66,7 @@ def main() -> None:
         servers = {
             name: stack.enter_context(background_server([args.model, *own, *flags]))
             for name, own in drafters.items()
+            if name in ("none", *args.drafters)
         }
         settings = msgspec.convert(servers["none"].call("/server_info"), Settings)
         for server in servers.values():
@@ -67,7 +74,7 @@ def main() -> None:
         print("Times the speed without speculation (tokens for each decode step)")
         print(f"{'':<10}{'tok/s':>8}", *(f"{name:>13}" for name in list(servers)[1:]))
         for name in args.workloads:
-            measure = _task if name in TASKS else _workload
+            measure = partial(_task, most=args.prompts) if name in TASKS else _workload
             tokens, seconds, notes = measure(servers, settings, name, args.repeat)
             plain = seconds.pop("none")
             cells = (f"{plain / own:.2f}{notes.get(who, '')}" for who, own in seconds.items())
@@ -102,10 +109,12 @@ def _workload(servers: Servers, settings: Settings, name: str, repeat: int) -> M
     return workload.counted_tokens, _typical(rounds), {}
 
 
-def _task(servers: Servers, settings: Settings, name: str, repeat: int) -> Measured:
+def _task(
+    servers: Servers, settings: Settings, name: str, repeat: int, most: int | None
+) -> Measured:
     requests, sampling = TASKS[name]
     seconds, steps, tokens = dict.fromkeys(servers, 0.0), dict.fromkeys(servers, 0), 0
-    for number, prompts in enumerate(requests):
+    for number, prompts in enumerate(requests[:most]):
         body = _request(prompts, sampling, settings)
         rounds = [
             {who: _timed(servers[who], body) for who in _turns(servers, number + n)}
