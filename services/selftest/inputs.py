@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from outrider.checkpoint.spec import read_spec
 from outrider.protocol.models import (
@@ -65,6 +67,18 @@ def spoil(*caches: Tensor) -> None:
     """With NaN, since the allocator may hand out what the reference has just written."""
     for cache in caches:
         cache.view(torch.uint8).fill_(0xFF)
+
+
+class SpoiledAllocations(TorchFunctionMode):
+    """Within it `torch.empty` gives NaN or -1, so that an output which is left unwritten shows."""
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[object] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.empty:
+            spoil(result.view(-1))
+        return result
 
 
 class Inputs:

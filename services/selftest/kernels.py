@@ -12,7 +12,7 @@ from torch import Tensor
 
 from outrider.selftest.cases.trial import Case, Trial
 from outrider.selftest.device import DeviceReport, open_for_checks
-from outrider.selftest.inputs import Inputs
+from outrider.selftest.inputs import Inputs, SpoiledAllocations
 from outrider.selftest.isolation import ChildFailed, from_child
 from outrider.selftest.timing import Clock, Peaks, Work, best_seconds, clock_for
 from outrider.worker.kernels.interface import Kernels, NotRecordable
@@ -78,7 +78,7 @@ def _check(case: Case, given: Inputs, clock: Clock, peaks: Peaks) -> KernelRepor
     reference = ReferenceKernels(given.kernels.device, torch.float32)
     expected = case.prepare(Inputs(reference, given.dtype, given.scale)).run()
     trial = case.prepare(given)
-    outputs = [output.clone() for output in trial.run()]
+    outputs = [output.clone() for output in run_on_spoiled_memory(trial)]
     error = worst_error(outputs, expected, trial.near_ties)
     repeatable = all(same_bits(again, outputs) for again in _replays(case, trial, given))
     ours = best_seconds(clock, _without_python(given.kernels, trial), given.scale.runs)
@@ -105,7 +105,12 @@ def _replays(case: Case, trial: Trial, given: Inputs) -> Iterator[Sequence[Tenso
     for _ in range(given.scale.replays):
         if trial.stateful:
             trial = case.prepare(Inputs(given.kernels, given.dtype, given.scale))
-        yield trial.run()
+        yield run_on_spoiled_memory(trial)
+
+
+def run_on_spoiled_memory(trial: Trial) -> Sequence[Tensor]:
+    with SpoiledAllocations():
+        return trial.run()
 
 
 def same_bits(outputs: Sequence[Tensor], others: Sequence[Tensor]) -> bool:

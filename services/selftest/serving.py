@@ -4,11 +4,12 @@ import math
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPException
+from itertools import chain
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ from outrider.worker.kernels.select import KernelChoice
 from outrider.worker.parallel.groups import ONE_RANK
 from outrider.worker.state import new_state
 
-OUTPUT_TOKENS = 5
+OUTPUT_TOKENS = 11
 # The long prompt takes several chunks, and three rows are padded to four.
 SMALL = (
     "--load-format dummy --max-total-tokens 1024 --max-running-requests 4 "
@@ -38,7 +39,8 @@ SMALL = (
 )
 REFERENCE = ["--device", "cpu", "--kernel-backend", "torch"]
 LOGPROB_TOLERANCES = {"bfloat16": 0.1, "float16": 0.02, "float32": 1e-3}
-FP8_TOLERANCE = 0.2  # Activations and cached values may be rounded to four bits.
+# Where a GPU rounds activations to FP8, or near ties change many of one request's keys.
+COARSE_TOLERANCE = 0.3
 
 
 class Run(Struct, frozen=True):
@@ -97,9 +99,13 @@ class Judge:
         self._model, self._rules = model, rules
         self._reference = _Reference(model)
         self._first_answers: dict[int, Any] = {}  # By the length of the prompt.
-        self._tolerance = FP8_TOLERANCE if rounds_to_fp8 else LOGPROB_TOLERANCES[rules.dtype]
         # Below float32, a near tie may pick another expert or key, and move that token a long way.
-        self._by_median = routes and (rounds_to_fp8 or rules.dtype != "float32")
+        by_median = routes and (rounds_to_fp8 or rules.dtype != "float32")
+        self._summarise: Callable[[Iterable[float]], float] = (
+            statistics.median if by_median else max
+        )
+        usual = LOGPROB_TOLERANCES[rules.dtype] / (2 if by_median else 1)
+        self._tolerance = COARSE_TOLERANCE if rounds_to_fp8 else usual
 
     @contextmanager
     def servers(self, *modes: Sequence[str]) -> Iterator[list[BackgroundServer]]:
@@ -116,14 +122,14 @@ class Judge:
         replies = self._generate(server, self.requests)
         batch_ms = round(1000 * (time.perf_counter() - started), 1)
         errors = [
-            error
+            self._reference.errors(request, reply["output_token_logprobs"])
             for request, reply in zip(self.requests, replies, strict=True)
-            for error in self._reference.errors(request, reply["output_token_logprobs"])
         ]
-        error = statistics.median(errors) if self._by_median else max(errors)
-        if not error <= self._tolerance / (2 if self._by_median else 1):
+        error, worst_request = self._summarise(chain(*errors)), max(map(self._summarise, errors))
+        if not (error <= self._tolerance and worst_request <= COARSE_TOLERANCE):
             self.problems.append(
-                f"with graphs {graphs}, logprobs are {error:.3g} from the reference's"
+                f"with graphs {graphs}, logprobs are {error:.3g} from the reference's, "
+                f"and {worst_request:.3g} in one request"
             )
         server.call("/health")
         self.runs.append(Run(graphs, error, round(server.ready_s, 1), batch_ms))
@@ -155,8 +161,11 @@ class ServingCheck:
         quantisation = self.config.get("quantization_config", {}).get("quant_method")
         rounds_to_fp8 = quantisation == "fp8" or "fp8_e4m3" in self.model_flags
         routes = "num_experts_per_tok" in self.config
+        config = self.config
+        if "index_topk" in config:  # Among few keys, a near tie would move most tokens a long way.
+            config = config | {"index_topk": rules.longest_prompt // 2}
         with tempfile.TemporaryDirectory() as scratch:
-            folder = write_description(Path(scratch), self.config)
+            folder = write_description(Path(scratch), config)
             model = [str(folder), *SMALL.split(), "--dtype", rules.dtype, *self.model_flags]
             try:
                 self.scenario(judge := Judge(model, rules, rounds_to_fp8, routes))
@@ -167,11 +176,11 @@ class ServingCheck:
 
 
 class _Reference:
-    """The torch kernels on the CPU, in one pass and without a scheduler."""
+    """The torch kernels on the CPU, in float32, in one pass and without a scheduler."""
 
     def __init__(self, model: list[str]) -> None:
         settings = describe(parse([*model, *REFERENCE]), inspect("cpu", 0))
-        self._kernels = ReferenceKernels(torch.device("cpu"), getattr(torch, settings.dtype))
+        self._kernels = ReferenceKernels(torch.device("cpu"), torch.float32)
         whole = settings.max_total_tokens // settings.page_size
         windows = tuple(
             WindowCache(whole, 0, size) for size in measure(settings).window_token_bytes

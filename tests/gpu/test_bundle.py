@@ -110,6 +110,8 @@ def test_a_job_that_hangs_or_crashes_costs_only_itself(context, tmp_path):
 
     def crashes(*_):
         yield Result("first", True, "")
+        if not os.fork():  # As a pool's workers do, it holds the job's pipe open.
+            signal.pause()
         os._exit(3)
 
     def works(_, lock):
@@ -123,7 +125,7 @@ def test_a_job_that_hangs_or_crashes_costs_only_itself(context, tmp_path):
     failed = {job: r["summary"].split()[:2] for (job, _), r in results.items() if not r["ok"]}
     assert failed == {
         "hangs": ["killed", "at"],
-        "crashes": ["it", "crashed:"],
+        "crashes": ["it", "crashed"],
         "silent": ["it", "gave"],
     }
     assert results["crashes", "first"]["ok"]

@@ -172,6 +172,18 @@ def test_a_server_that_samples_with_other_noise_fails_its_family(monkeypatch):
     assert "from the reference's" in serve_family("llama").problems[0]
 
 
+def test_one_wrong_request_fails_a_family_with_experts(monkeypatch):
+    def with_a_wrong_longest_answer(server, path, body=None):
+        replies = call(server, path, body)
+        for entry in replies[-1]["meta_info"]["output_token_logprobs"] if body else ():
+            entry[0] -= 1
+        return replies
+
+    call = background.BackgroundServer.call
+    monkeypatch.setattr(background.BackgroundServer, "call", with_a_wrong_longest_answer)
+    assert "from the reference's" in serve_family("qwen3_moe").problems[0]
+
+
 def test_a_server_that_never_gets_ready_fails_its_family(monkeypatch):
     monkeypatch.setattr(background, "TIMEOUT_S", 0)
     assert serve_family("llama").problems == ["the server did not start within 0 s"]
@@ -219,6 +231,18 @@ def test_a_kernel_whose_replay_changes_one_bit_fails():
     chosen = [case for case in cases(SMALL) if case.kernel == "gather"]
     (report,) = check(Racy(HOST, torch.float32), torch.float32, chosen, replace(SMALL, replays=50))
     assert report.error == 0 and not report.repeatable and not report.ok
+
+
+def test_a_kernel_that_leaves_a_row_unwritten_gives_nan():
+    class Lazy(ReferenceKernels):
+        def gather(self, x, indices):
+            out = self.empty(x.shape, x.dtype)
+            out[1:] = x[indices[1:]]
+            return out
+
+    chosen = [case for case in cases(SMALL) if case.kernel == "gather"]
+    (report,) = check(Lazy(HOST, torch.float32), torch.float32, chosen)
+    assert report.error > 1e30
 
 
 WIDE = replace(SMALL, hidden=512, inner=32, tokens=3)  # Several blocks of scales to a row.

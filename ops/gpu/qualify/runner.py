@@ -11,13 +11,15 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import msgspec
 
 from ops.gpu.qualify.jobs import Context, GpuLock, Job, Result, Wave
+
+POLL_S = 0.1
 
 
 @dataclass(slots=True)
@@ -77,10 +79,8 @@ class StageRunner:
                     elif self._fit_together([job, *(each.job for each in running)]):
                         running.append(self._start(job, scratch, logs))
                         waiting.remove(job)
-                if running:
-                    soonest = min(each.deadline for each in running)
-                    wait([each.results for each in running], max(0, soonest - time.monotonic()))
-                    running = [each for each in running if self._goes_on(each)]
+                time.sleep(POLL_S)
+                running = [each for each in running if self._goes_on(each)]
         finally:
             for each in running:
                 _kill(each.process)
@@ -103,24 +103,25 @@ class StageRunner:
 
     def _goes_on(self, running: _Running) -> bool:
         """Records a job's new results, and stops it if it has ended or is late."""
-        name, late = running.job.name, time.monotonic() >= running.deadline
-        seconds = time.monotonic() - running.started
-        try:
+        # The pipe's end would not tell, since processes that the job has forked hold it too.
+        name, exit_code, now = running.job.name, running.process.exitcode, time.monotonic()
+        with suppress(EOFError):
             while running.results.poll():
                 self._record(name, running.results.recv())
                 running.reported = True
-            if not late:
-                return True
-            problem = f"killed at its deadline, after {seconds:.0f} s"
-        except EOFError:
-            running.process.join(10)
-            last_line = running.log.read_text(errors="replace").strip().rpartition("\n")[2]
-            problem = f"it crashed: {last_line[:300]}" if running.process.exitcode != 0 else ""
-            if not problem and not running.reported:
-                problem = "it gave no result"
+        if exit_code is None and now < running.deadline:
+            return True
         _kill(running.process)
         running.results.close()
-        self._record(name, Result("job", not problem, problem or f"{seconds:.0f} s"))
+        summary = f"{now - running.started:.0f} s"
+        if exit_code is None:
+            summary = f"killed at its deadline, after {summary}"
+        elif exit_code:
+            last_line = running.log.read_text(errors="replace").strip().rpartition("\n")[2]
+            summary = f"it crashed with status {exit_code}: {last_line[:300]}"
+        elif not running.reported:
+            summary = "it gave no result"
+        self._record(name, Result("job", exit_code == 0 and running.reported, summary))
         return False
 
     def _record(self, job: str, result: Result) -> None:

@@ -23,4 +23,4 @@ def waves(context: Context) -> list[Wave]:
     ]
     if context.tiny:
         return [[peers[0], ranks[0]], [servers[0]]]
-    return [[*peers, *ranks], servers]
+    return [[*servers, *ranks], peers]  # The peers come last, since they may compile for minutes.

@@ -18,7 +18,7 @@ from ops.gpu.qualify.jobs import Context, GpuLock, Job, Result, Wave
 from ops.gpu.qualify.problems import Problem
 from outrider.selftest.cases.trial import Trial
 from outrider.selftest.inputs import Inputs
-from outrider.selftest.kernels import TOLERANCES, same_bits, worst_error
+from outrider.selftest.kernels import TOLERANCES, run_on_spoiled_memory, same_bits, worst_error
 from outrider.selftest.timing import Clock, best_seconds, clock_for
 from outrider.worker.kernels.triton.tuning import Options, TileEntry, TileKey, TileTable, read_table
 
@@ -127,7 +127,7 @@ class Tuner:
         for tile in problem.candidates:
             self.tiles.chosen[key] = tile
             try:
-                outputs = trial.run()
+                outputs = run_on_spoiled_memory(trial)
             except (TritonError, RuntimeError) as error:  # Most often, too much shared memory.
                 print(key, tile, str(error)[:200])
                 continue
