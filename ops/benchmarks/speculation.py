@@ -50,6 +50,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="*", choices=names, default=names)
     parser.add_argument("--drafters", nargs="+", choices=DRAFTERS, default=DRAFTERS)
     parser.add_argument("--prompts", type=int, help="the most requests of each task")
+    parser.add_argument("--fixed-steps", help="always draft so many tokens, and do not adapt")
     parser.add_argument("--repeat", type=int, default=3, help="rounds for each request")
     parser.add_argument("--peer-python", help="has llama-cpp-python: adds llama.cpp to `chat`")
     args, flags = parser.parse_known_args()
@@ -63,6 +64,9 @@ def main() -> None:
             "NGRAM": ["--speculative-algorithm", "NGRAM"],
             "useless": ["--speculative-draft-model-path", str(useless)],
         }
+        if args.fixed_steps:
+            fixed = ["--disable-adaptive-speculation", "--speculative-num-steps", args.fixed_steps]
+            drafters |= {name: drafters[name] + fixed for name in DRAFTERS}
         servers = {
             name: stack.enter_context(background_server([args.model, *own, *flags]))
             for name, own in drafters.items()
