@@ -66,8 +66,8 @@ def _add_rms_norm(given: Inputs) -> Trial:
     x, residual = given.activations(2, given.scale.tokens, width)
     weight = given.activations(width)
     return Trial(
-        lambda: [given.kernels.add_rms_norm(x, residual, weight, 1e-6), residual],
-        lambda: F.rms_norm(residual.add_(x), [width], weight, 1e-6),
+        lambda: [given.kernels.add_rms_norm(x, residual, weight, 1e-6, 0.22), residual],
+        lambda: F.rms_norm(residual.add_(x, alpha=0.22), [width], weight, 1e-6),
         4 * x.nbytes,
         stateful=True,
     )
