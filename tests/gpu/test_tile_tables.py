@@ -85,6 +85,7 @@ def test_a_table_that_windows_saved_reads_the_same(folders):
         (table(0), r"entries\[0\]\.tile"),
         (table(48), "48 is not a power of two"),
         (table(32).replace("BLOCK_M", "HEADS"), "HEADS"),
+        (table(32).replace("linear", "Linear"), "'Linear' is none of linear, "),
         (table(32)[:-5], "not valid JSON"),
     ],
 )

@@ -21,6 +21,11 @@ TunedOption = Literal[
     "num_warps", "num_stages", "programs_per_processor",
 ]  # fmt: skip
 
+TUNED_KERNELS = (
+    "linear", "linear_by_head", "linear_by_expert",
+    "attend_whole", "attend_split", "attend_latent", "score_keys",
+)  # fmt: skip
+
 FOLDER_VARIABLE = "OUTRIDER_TUNED_CONFIG_FOLDER"
 SHIPPED_FOLDER = Path(__file__).with_name("configs")
 FARTHEST_RATIO = 4  # An entry serves sizes up to this many times larger or smaller than its own.
@@ -47,6 +52,8 @@ class TileEntry(Struct, frozen=True, forbid_unknown_fields=True):
     tile: dict[TunedOption, Positive]
 
     def __post_init__(self) -> None:
+        if self.key.kernel not in TUNED_KERNELS:
+            raise ValueError(f"kernel {self.key.kernel!r} is none of {', '.join(TUNED_KERNELS)}")
         for name, size in self.tile.items():
             if name.startswith(("BLOCK", "num_warps")) and size.bit_count() > 1:
                 raise ValueError(f"{name} {size} is not a power of two")
