@@ -22,7 +22,7 @@ from outrider.selftest.faults import fault_checks
 from outrider.selftest.inputs import PAGE_SIZE
 from outrider.selftest.isolation import ChildFailed
 from outrider.selftest.kernels import Crash, KernelReport, check_despite_faults
-from outrider.selftest.serving import FamilyReport, Rules
+from outrider.selftest.serving import FamilyReport, ServingOptions
 from outrider.worker.kernels.select import KernelChoice, device_for
 
 FORMS = {"--json", "--json-lines"}
@@ -86,8 +86,8 @@ def selftest(words: Sequence[str]) -> None:
     output, words = _Output(min(forms, default=None)), [w for w in words if w not in FORMS]
     logs.configure("warning", "selftest")
     choice, ranks = choose_kernels(words)
-    rules = Rules.of(choice, words)
-    output.header(kernel_backend=choice.backend, dtype=rules.dtype)
+    options = ServingOptions.of(choice, words)
+    output.header(kernel_backend=choice.backend, dtype=options.dtype)
     if ranks == 1:
         _check_device(choice, output)
     else:
@@ -96,7 +96,7 @@ def selftest(words: Sequence[str]) -> None:
     checks = [*family_checks(), *fault_checks()] if ranks == 1 else layout_checks(ranks)
     # A GPU's kernels compile slowly, so several servers start at once.
     with ThreadPoolExecutor(min(4, max(1, choice.threads // 4)) if ranks == 1 else 1) as pool:
-        for family in pool.map(lambda check: check.run(rules), checks):
+        for family in pool.map(lambda check: check.run(options), checks):
             output.add("families", family, _family_line(family))
     output.finish(round(time.monotonic() - started, 1))
     if output.failed:

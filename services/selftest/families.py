@@ -5,7 +5,7 @@ from functools import partial
 
 from outrider.checkpoint.spec import read_spec
 from outrider.selftest.checkpoints import REAL, TINY, Config, tiny_for_ranks
-from outrider.selftest.serving import Judge, ServingCheck
+from outrider.selftest.serving import AnswerChecker, ServingCheck
 
 # Two graphs share memory.
 SPECULATING = "--cuda-graph-bs 1 4 --speculative-num-steps 2 --disable-adaptive-speculation"
@@ -43,8 +43,8 @@ def _check(
     return ServingCheck(name, config, partial(_with_and_without, drafter, layout), model_flags)
 
 
-def _with_and_without(drafter: str, layout: Sequence[str], judge: Judge) -> None:
+def _with_and_without(drafter: str, layout: Sequence[str], checker: AnswerChecker) -> None:
     speculating = [*layout, *SPECULATING.split(), "--speculative-algorithm", drafter]
-    with judge.servers(speculating, [*layout, "--disable-cuda-graph"]) as (on, off):
-        judge.ask(on, graphs="on")
-        judge.ask(off, graphs="off")
+    with checker.servers(speculating, [*layout, "--disable-cuda-graph"]) as (on, off):
+        checker.ask(on, graphs="on")
+        checker.ask(off, graphs="off")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from outrider.errors import UserError
 from outrider.launch.background import TIMEOUT_S
 from outrider.selftest.checkpoints import TINY
-from outrider.selftest.serving import Judge, ServingCheck
+from outrider.selftest.serving import AnswerChecker, ServingCheck
 
 GRAPHS = "--cuda-graph-bs", "4"
 
@@ -18,27 +18,27 @@ def fault_checks() -> Iterator[ServingCheck]:
     yield ServingCheck("killed worker", TINY["qwen3"], _across_a_killed_worker)
 
 
-def _through_a_pair(judge: Judge) -> None:
-    with judge.servers([*GRAPHS, "--disaggregation-mode", "prefill"]) as (prefill,):
-        judge.ask(prefill, graphs="on")
+def _through_a_pair(checker: AnswerChecker) -> None:
+    with checker.servers([*GRAPHS, "--disaggregation-mode", "prefill"]) as (prefill,):
+        checker.ask(prefill, graphs="on")
         linked = "--disaggregation-mode", "decode", "--prefill-url", prefill.url
-        with judge.servers([*GRAPHS, *linked]) as (decode,):
+        with checker.servers([*GRAPHS, *linked]) as (decode,):
             _wait_until(
                 lambda: decode.call("/server_info")["prefill_instances"][0]["state"] == "up",
                 "the decode instance did not reach the prefill instance",
             )
-            if not judge.ask(decode, graphs="on")[-1]["transferred_tokens"]:
-                judge.problems.append("no KV came from the prefill instance")
+            if not checker.ask(decode, graphs="on")[-1]["transferred_tokens"]:
+                checker.problems.append("no KV came from the prefill instance")
 
 
-def _across_a_killed_worker(judge: Judge) -> None:
+def _across_a_killed_worker(checker: AnswerChecker) -> None:
     """The requests that follow the kill wait for the next worker."""
-    with judge.servers(GRAPHS) as (server,):
-        judge.ask(server, graphs="on")
+    with checker.servers(GRAPHS) as (server,):
+        checker.ask(server, graphs="on")
         processes = server.call("/server_info")["processes"]
         (worker,) = (process["pid"] for process in processes if process["role"] == "worker")
         os.kill(worker, signal.SIGKILL)
-        judge.ask(server, graphs="on")
+        checker.ask(server, graphs="on")
 
 
 def _wait_until(condition: Callable[[], bool], failure: str) -> None:

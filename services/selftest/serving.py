@@ -58,16 +58,16 @@ class FamilyReport(Struct, frozen=True):
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class ServingOptions:
     flags: Sequence[str]  # For every server.
     dtype: str
     exact: bool  # Answers must be bit-identical, whatever the schedule.
     longest_prompt: int
 
     @staticmethod
-    def of(choice: KernelChoice, flags: Sequence[str]) -> "Rules":
+    def of(choice: KernelChoice, flags: Sequence[str]) -> "ServingOptions":
         interpreted = choice.backend == "triton" and choice.device.type == "cpu"
-        return Rules(
+        return ServingOptions(
             flags=flags,
             dtype=str(choice.dtype).removeprefix("torch."),
             exact=choice.deterministic or choice.backend == "native",
@@ -85,38 +85,40 @@ class Request(NamedTuple):
         return {"ignore_eos": True, "max_new_tokens": OUTPUT_TOKENS, **drawn}
 
 
-class Judge:
+class AnswerChecker:
     """Starts servers of one model, and gathers how they answer the same requests."""
 
-    def __init__(self, model: list[str], rules: Rules, rounds_to_fp8: bool, routes: bool) -> None:
+    def __init__(
+        self, model: list[str], options: ServingOptions, rounds_to_fp8: bool, routes: bool
+    ) -> None:
         short, middle, long = (
             Random(length).choices(range(3, 512), k=length)
-            for length in (1, 5, rules.longest_prompt)
+            for length in (1, 5, options.longest_prompt)
         )
         self.requests = [Request(short), Request(middle, seed=7), Request(long)]
         self.runs: list[Run] = []
         self.problems: list[str] = []
-        self._model, self._rules = model, rules
+        self._model, self._options = model, options
         self._reference = _Reference(model)
         self._first_answers: dict[int, Any] = {}  # By the length of the prompt.
         # Below float32, a near tie may pick another expert or key, and move that token a long way.
-        by_median = routes and (rounds_to_fp8 or rules.dtype != "float32")
+        by_median = routes and (rounds_to_fp8 or options.dtype != "float32")
         self._summarise: Callable[[Iterable[float]], float] = (
             statistics.median if by_median else max
         )
-        usual = LOGPROB_TOLERANCES[rules.dtype] / (2 if by_median else 1)
+        usual = LOGPROB_TOLERANCES[options.dtype] / (2 if by_median else 1)
         self._tolerance = COARSE_TOLERANCE if rounds_to_fp8 else usual
 
     @contextmanager
     def servers(self, *modes: Sequence[str]) -> Iterator[list[BackgroundServer]]:
-        lines = [[*self._model, *self._rules.flags, *mode] for mode in modes]
+        lines = [[*self._model, *self._options.flags, *mode] for mode in modes]
         with ExitStack() as stack:
             with ThreadPoolExecutor(len(lines)) as pool:
                 servers = list(pool.map(stack.enter_context, map(background_server, lines)))
             yield servers
 
     def ask(self, server: BackgroundServer, graphs: str) -> list[Any]:
-        """Judges the longest request alone, and then all at once. Returns those replies."""
+        """Checks the longest request alone, and then all at once. Returns those replies."""
         self._generate(server, self.requests[-1:])
         started = time.perf_counter()
         replies = self._generate(server, self.requests)
@@ -145,7 +147,7 @@ class Judge:
         for request, reply in zip(requests, replies, strict=True):
             answer = reply["output_token_logprobs"]
             first = self._first_answers.setdefault(len(request.prompt), answer)
-            if self._rules.exact and answer != first:
+            if self._options.exact and answer != first:
                 self.problems.append("the answer changes with the schedule")
         return replies
 
@@ -154,25 +156,25 @@ class Judge:
 class ServingCheck:
     name: str
     config: Config
-    scenario: Callable[[Judge], None]
+    scenario: Callable[[AnswerChecker], None]
     model_flags: Sequence[str] = ()  # The reference takes these too.
 
-    def run(self, rules: Rules) -> FamilyReport:
+    def run(self, options: ServingOptions) -> FamilyReport:
         quantisation = self.config.get("quantization_config", {}).get("quant_method")
         rounds_to_fp8 = quantisation == "fp8" or "fp8_e4m3" in self.model_flags
         routes = "num_experts_per_tok" in self.config
         config = self.config
         if "index_topk" in config:  # Among few keys, a near tie would move most tokens a long way.
-            config = config | {"index_topk": rules.longest_prompt // 2}
+            config = config | {"index_topk": options.longest_prompt // 2}
         with tempfile.TemporaryDirectory() as scratch:
             folder = write_description(Path(scratch), config)
-            model = [str(folder), *SMALL.split(), "--dtype", rules.dtype, *self.model_flags]
+            model = [str(folder), *SMALL.split(), "--dtype", options.dtype, *self.model_flags]
             try:
-                self.scenario(judge := Judge(model, rules, rounds_to_fp8, routes))
+                self.scenario(checker := AnswerChecker(model, options, rounds_to_fp8, routes))
             except (UserError, OSError, HTTPException) as error:
                 return FamilyReport(self.name, False, [str(error)], [])
-        problems = list(dict.fromkeys(judge.problems))
-        return FamilyReport(self.name, not problems, problems, judge.runs)
+        problems = list(dict.fromkeys(checker.problems))
+        return FamilyReport(self.name, not problems, problems, checker.runs)
 
 
 class _Reference:

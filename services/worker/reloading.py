@@ -50,14 +50,14 @@ class CheckpointGuard:
         groups: CacheGroups,
         positions: int,
     ) -> Built:
-        """Calls `load_model`, and raises `OtherWeights` if any byte differs from the first load."""
+        """Calls `load_model`. Raises `ChecksumMismatch` if a byte differs from the first load."""
         self._stamps = file_stamps(settings)
         built = load_model(settings, kernels, ranks, groups, positions)
         if self._context.first_checksum not in (None, built.checksum):
             folders = [settings.model_folder]
             if isinstance(settings.drafter, HeadSpec):
                 folders.append(settings.drafter.folder)
-            raise OtherWeights(
+            raise ChecksumMismatch(
                 f"the weights in {' or '.join(folders)} have changed since the start"
             )
         self.checksum = built.checksum
@@ -68,7 +68,7 @@ class CheckpointGuard:
         context = self._context
         if context.restarts:
             context.stalled(str(change))
-        if isinstance(change, OtherWeights):
+        if isinstance(change, ChecksumMismatch):
             self._wait(
                 lambda: str(change) if file_stamps(context.settings) == self._stamps else None
             )
@@ -94,5 +94,5 @@ class CheckpointGuard:
             began = time.monotonic()
 
 
-class OtherWeights(CheckpointChanged):
+class ChecksumMismatch(CheckpointChanged):
     """The weights differ only in bytes that the fingerprint does not sample."""

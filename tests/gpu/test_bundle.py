@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from ops.gpu.qualify import tune
-from ops.gpu.qualify.jobs import Context, Job, Result
-from ops.gpu.qualify.problems import Problem
+from ops.gpu.qualify.jobs import Job, JobResult, StageContext
+from ops.gpu.qualify.problems import TuningProblem
 from ops.gpu.qualify.runner import StageRunner
 from outrider.selftest.cases.trial import Trial
 from outrider.selftest.device import DeviceReport, tiny_scale
@@ -100,23 +100,23 @@ def test_without_a_gpu_it_refuses_to_run(bundle):
 def context(tmp_path):
     choice = KernelChoice("triton", torch.device("cpu"), torch.float32, 1, False, 16)
     device = DeviceReport("GPU", 0, {"triton": "3"}, Peaks(1, 1), tiny_scale())
-    return Context(True, [], choice, device, 2, tmp_path)
+    return StageContext(True, [], choice, device, 2, tmp_path)
 
 
 def test_a_job_that_hangs_or_crashes_costs_only_itself(context, tmp_path):
     def hangs(*_):
-        yield Result("server", True, "", subprocess.Popen(["sleep", "600"]).pid)
+        yield JobResult("server", True, "", subprocess.Popen(["sleep", "600"]).pid)
         signal.pause()
 
     def crashes(*_):
-        yield Result("first", True, "")
+        yield JobResult("first", True, "")
         if not os.fork():  # As a pool's workers do, it holds the job's pipe open.
             signal.pause()
         os._exit(3)
 
     def works(_, lock):
         lock.take()  # The one that hangs has lost its lock.
-        yield Result("timed", True, "")
+        yield JobResult("timed", True, "")
 
     wave = [Job("hangs", 3, hangs), Job("works", 100, works), Job("silent", 100, lambda *_: [])]
     runner = StageRunner("stage", context, time.monotonic() + 100)
@@ -156,7 +156,7 @@ def test_the_tuner_takes_the_fastest_tile_whose_result_is_right(context, determi
     )
     trial.run()
     candidates = [{"BLOCK_M": m} for m in (32, 64, 128)]
-    problem = Problem("linear", tiny_scale(), None, [1], candidates, deterministic)
+    problem = TuningProblem("linear", tiny_scale(), None, [1], candidates, deterministic)
     result = tune.Tuner(context, tiles, Clock(), "sm_90").tune(problem, key, trial)
     assert not result.ok and result.figures["wrong"] == [{"BLOCK_M": 128}]
     (entry,) = read_table(context.output / "GPU-triton-3.json").entries

@@ -22,7 +22,7 @@ from outrider.selftest.checkpoints import TINY
 from outrider.selftest.families import family_checks
 from outrider.selftest.inputs import Inputs
 from outrider.selftest.kernels import check_case, check_despite_faults, worst_error
-from outrider.selftest.serving import Rules
+from outrider.selftest.serving import ServingOptions
 from outrider.selftest.timing import Peaks
 from outrider.worker.formats import FP8
 from outrider.worker.kernels.interface import Kernels
@@ -163,7 +163,7 @@ def test_a_wrong_or_failing_server_fails_its_family(name, flags, problem):
 
 def serve_family(name, *flags):
     (chosen,) = (each for each in family_checks() if each.name == name)
-    return chosen.run(Rules(flags, "bfloat16", exact=True, longest_prompt=30))
+    return chosen.run(ServingOptions(flags, "bfloat16", exact=True, longest_prompt=30))
 
 
 def test_a_server_that_samples_with_other_noise_fails_its_family(monkeypatch):

@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ops.gpu.qualify import check, speed, tune
-from ops.gpu.qualify.jobs import Context
+from ops.gpu.qualify.jobs import StageContext
 from ops.gpu.qualify.runner import StageRunner
 from outrider import logs
 from outrider.config.machine import CGROUP, allowed_cores
@@ -51,13 +51,13 @@ def main() -> None:
     sys.exit(0 if StageRunner(args.stage, context, deadline).run(waves) else 1)
 
 
-def _context(tiny: bool, output: Path) -> Context:
+def _context(tiny: bool, output: Path) -> StageContext:
     flags = ["--device", "cuda", "--kernel-backend", "triton", "--cpu-threads", "4"]
     if tiny:
         os.environ["TRITON_INTERPRET"] = "1"  # Nothing has imported Triton yet.
         flags = ["--device", "cpu", "--kernel-backend", "torch", "--cpu-threads", "1"]
     choice = replace(choose_kernels(flags)[0], backend="triton")
-    return Context(tiny, flags, choice, measure_device(choice), allowed_cores(CGROUP), output)
+    return StageContext(tiny, flags, choice, measure_device(choice), allowed_cores(CGROUP), output)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from ops.gpu.qualify import parity
-from ops.gpu.qualify.jobs import DETERMINISTIC, Context, GpuLock, Job, Result, Wave
+from ops.gpu.qualify.jobs import GpuLock, Job, JobResult, StageContext, Wave
 from outrider.selftest.cases import attention, dense, drafts, experts, latent, rows
 from outrider.selftest.cases.trial import Case
 from outrider.selftest.collectives import check_collectives
@@ -16,7 +16,7 @@ from outrider.selftest.command import choose_kernels
 from outrider.selftest.families import family_checks
 from outrider.selftest.faults import fault_checks
 from outrider.selftest.kernels import Crash, check_despite_faults
-from outrider.selftest.serving import Rules, ServingCheck
+from outrider.selftest.serving import ServingCheck, ServingOptions
 
 DEADLINE_S = 300
 KERNELS_GB, SERVERS_GB = 12, 2
@@ -27,7 +27,7 @@ SERVED_DETERMINISTICALLY = {
 }  # fmt: skip
 
 
-def waves(context: Context) -> list[Wave]:
+def waves(context: StageContext) -> list[Wave]:
     models = ["qwen3"] if context.tiny else parity.MODELS
     jobs = [
         *_selftest_jobs(context, deterministic=False),
@@ -44,7 +44,7 @@ def waves(context: Context) -> list[Wave]:
     return [[*slowest, *jobs, *_selftest_jobs(context, deterministic=True)]]
 
 
-def _selftest_jobs(context: Context, deterministic: bool) -> Iterator[Job]:
+def _selftest_jobs(context: StageContext, deterministic: bool) -> Iterator[Job]:
     scale, served = context.device.scale, [*fault_checks(), *family_checks()]
     kinds = {
         "dense": [*dense.cases(scale)],
@@ -66,39 +66,39 @@ def _selftest_jobs(context: Context, deterministic: bool) -> Iterator[Job]:
 
 
 def _kernels(
-    cases: Sequence[Case], deterministic: bool, context: Context, _: GpuLock
-) -> Iterator[Result]:
+    cases: Sequence[Case], deterministic: bool, context: StageContext, _: GpuLock
+) -> Iterator[JobResult]:
     choice = replace(context.choice, deterministic=deterministic)
     device = replace(context.device, scale=replace(context.device.scale, runs=1))
     for report in check_despite_faults(choice, device, cases):
         name = f"{report.name}, {report.case}"
         if isinstance(report, Crash):
-            yield Result(name, False, " ".join(report.problem.split())[:300])
+            yield JobResult(name, False, " ".join(report.problem.split())[:300])
         else:
             summary = f"error {report.error:.1e}" + ", REPLAYS DIFFER" * (not report.repeatable)
             figures = {"error": report.error, "repeatable": report.repeatable}
-            yield Result(name, report.ok, summary, figures)
+            yield JobResult(name, report.ok, summary, figures)
 
 
 def _serve(
-    check: ServingCheck, deterministic: bool, context: Context, _: GpuLock
-) -> Iterator[Result]:
+    check: ServingCheck, deterministic: bool, context: StageContext, _: GpuLock
+) -> Iterator[JobResult]:
     choice = replace(context.choice, deterministic=deterministic)
-    report = check.run(Rules.of(choice, [*context.flags, *[DETERMINISTIC] * deterministic]))
+    report = check.run(ServingOptions.of(choice, context.server_flags(deterministic)))
     errors = ", ".join(f"{run.logprob_error:.1e}" for run in report.runs)
-    yield Result(
+    yield JobResult(
         "answers", report.ok, "; ".join(report.problems) or f"errors {errors}", report.runs
     )
 
 
-def _collectives(context: Context, _: GpuLock) -> Iterator[Result]:
+def _collectives(context: StageContext, _: GpuLock) -> Iterator[JobResult]:
     """A group of one rank: it shows that the library starts, and that its calls can be captured."""
     reports = check_collectives(choose_kernels(context.flags)[0], 1)
     wrong = [f"{report.name} over {report.transport}" for report in reports if not report.ok]
-    yield Result("one rank", not wrong, ", ".join(wrong) or f"{len(reports)} cases", reports)
+    yield JobResult("one rank", not wrong, ", ".join(wrong) or f"{len(reports)} cases", reports)
 
 
-def _sanitize(tool: str, context: Context, _: GpuLock) -> Iterator[Result]:
+def _sanitize(tool: str, context: StageContext, _: GpuLock) -> Iterator[JobResult]:
     # Only Triton's kernels, whose names are not mangled.
     options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name-exclude", "kns=_Z"]
     options += ["--report-api-errors", "no"] * (tool == "memcheck")  # Libraries probe with them.
@@ -108,6 +108,6 @@ def _sanitize(tool: str, context: Context, _: GpuLock) -> Iterator[Result]:
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     print(done.stdout)
     if "Device not supported" in done.stdout:  # As under gVisor.
-        yield Result("kernels", True, "SKIPPED: compute-sanitizer cannot watch this device")
+        yield JobResult("kernels", True, "SKIPPED: compute-sanitizer cannot watch this device")
         return
-    yield Result("kernels", done.returncode == 0, done.stdout.strip().rpartition("\n")[2][:300])
+    yield JobResult("kernels", done.returncode == 0, done.stdout.strip().rpartition("\n")[2][:300])

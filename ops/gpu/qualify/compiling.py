@@ -28,7 +28,7 @@ class _TensorArgument(NamedTuple):
         return torch.empty(self.offset + 1, dtype=self.dtype, device="meta")[self.offset :]
 
 
-class CompilingAhead:
+class PrecompilingPlatform:
     """The other processes fill Triton's cache on disk, where a later launch finds its kernel."""
 
     def __init__(self, device: torch.device, cores: int) -> None:

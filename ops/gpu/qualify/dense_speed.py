@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ops.gpu.qualify.jobs import DETERMINISTIC, Context, GpuLock, Result
+from ops.gpu.qualify.jobs import GpuLock, JobResult, StageContext
 from ops.gpu.qualify.parity import random_model
 from outrider.checkpoint.spec import read_spec
 from outrider.launch.background import BackgroundServer, background_server
@@ -22,7 +22,7 @@ from outrider.selftest.timing import Peaks
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class DenseWorkload:
     """With one output token it times the prefill, and with more a decode step."""
 
     name: str
@@ -32,42 +32,44 @@ class Load:
 
 
 REAL_LOADS = (
-    Load("decode 1 x 128", [128], 128, "small batches"),
-    Load("prefill 128", [128], 1, "small batches"),
-    Load("prefill 8192", [8192], 1, "small batches"),
-    Load("decode 64 x 1024", [1024] * 64, 64, "large batch"),
-    Load("decode 63 x 1024 and 32768", [32768, *[1024] * 63], 64, None),
+    DenseWorkload("decode 1 x 128", [128], 128, "small batches"),
+    DenseWorkload("prefill 128", [128], 1, "small batches"),
+    DenseWorkload("prefill 8192", [8192], 1, "small batches"),
+    DenseWorkload("decode 64 x 1024", [1024] * 64, 64, "large batch"),
+    DenseWorkload("decode 63 x 1024 and 32768", [32768, *[1024] * 63], 64, None),
 )
 TINY_LOADS = (
-    Load("decode 2 x 3", [3, 3], 3, "small batches"),
-    Load("prefill 8", [8], 1, "small batches"),
+    DenseWorkload("decode 2 x 3", [3, 3], 3, "small batches"),
+    DenseWorkload("prefill 8", [8], 1, "small batches"),
 )
 ROUNDS = 3
 
 
-def _sizes(context: Context) -> tuple[Config, Sequence[Load], int]:
+def _sizes(context: StageContext) -> tuple[Config, Sequence[DenseWorkload], int]:
     return (
         (TINY["qwen3"], TINY_LOADS, 1) if context.tiny else (REAL["Qwen3-8B"], REAL_LOADS, ROUNDS)
     )
 
 
-def time_outrider(deterministic: bool, context: Context, lock: GpuLock) -> Iterator[Result]:
+def time_outrider(deterministic: bool, context: StageContext, lock: GpuLock) -> Iterator[JobResult]:
     config, loads, rounds = _sizes(context)
     tokens = max(sum(load.prompts) + (load.outputs + 32) * len(load.prompts) for load in loads)
     rows = max(len(load.prompts) for load in loads)
     flags = f"--load-format dummy --max-total-tokens {tokens} --max-running-requests {rows}".split()
-    flags += *context.flags, *[DETERMINISTIC] * deterministic
+    flags += context.server_flags(deterministic)
     with tempfile.TemporaryDirectory() as scratch:
         write_description(Path(scratch), config)
         with background_server([scratch, *flags]) as server:
-            yield Result("start", True, f"{server.ready_s:.0f} s", {"seconds": server.ready_s})
+            yield JobResult("start", True, f"{server.ready_s:.0f} s", {"seconds": server.ready_s})
             lock.take()
             for load in loads:
                 seconds = _served_seconds(server, load, config["vocab_size"], rounds)
                 yield _result(load, seconds, config, context.device.peaks)
 
 
-def _served_seconds(server: BackgroundServer, load: Load, vocab: int, rounds: int) -> float:
+def _served_seconds(
+    server: BackgroundServer, load: DenseWorkload, vocab: int, rounds: int
+) -> float:
     """A step's time is what a longer output adds, with the prompts in the prefix cache."""
     random = Random(load.name)
 
@@ -91,7 +93,7 @@ def _served_seconds(server: BackgroundServer, load: Load, vocab: int, rounds: in
     return (long - short) / (load.outputs - few)
 
 
-def time_transformers(job: str, context: Context, lock: GpuLock) -> Iterator[Result]:
+def time_transformers(job: str, context: StageContext, lock: GpuLock) -> Iterator[JobResult]:
     """With SDPA. On a GPU, a static cache makes `generate` compile and capture its decode step."""
     config, loads, rounds = _sizes(context)
     loads = [load for load in loads if load.peer_job == job]
@@ -105,7 +107,7 @@ def time_transformers(job: str, context: Context, lock: GpuLock) -> Iterator[Res
         yield _result(load, seconds, config, context.device.peaks)
 
 
-def _generated_seconds(model: Any, load: Load) -> float:
+def _generated_seconds(model: Any, load: DenseWorkload) -> float:
     shape = len(load.prompts), load.prompts[0]
     prompts = torch.randint(3, model.config.vocab_size, shape, device=model.device)
     moments = [time.perf_counter()]
@@ -129,13 +131,13 @@ def _generated_seconds(model: Any, load: Load) -> float:
     return statistics.median(steps[1:] or steps)
 
 
-def _result(load: Load, seconds: float, config: Config, peaks: Peaks) -> Result:
+def _result(load: DenseWorkload, seconds: float, config: Config, peaks: Peaks) -> JobResult:
     limit = _limit_seconds(load, config, peaks)
     summary = f"{1000 * seconds:.2f} ms, against a limit of {1000 * limit:.2f}"
-    return Result(load.name, True, summary, {"ms": 1000 * seconds, "limit_ms": 1000 * limit})
+    return JobResult(load.name, True, summary, {"ms": 1000 * seconds, "limit_ms": 1000 * limit})
 
 
-def _limit_seconds(load: Load, config: Config, peaks: Peaks) -> float:
+def _limit_seconds(load: DenseWorkload, config: Config, peaks: Peaks) -> float:
     """The longer of reading the weights and the KV once, and of the arithmetic."""
     model = read_spec(config, "")
     table = model.vocab_size * model.hidden_size

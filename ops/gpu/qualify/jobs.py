@@ -8,13 +8,12 @@ from typing import Any
 
 from msgspec import Struct
 
+from outrider.config.flags import DETERMINISTIC
 from outrider.selftest.device import DeviceReport
 from outrider.worker.kernels.select import KernelChoice
 
-DETERMINISTIC = "--enable-deterministic-inference"
 
-
-class Result(Struct, frozen=True):
+class JobResult(Struct, frozen=True):
     name: str
     ok: bool
     summary: str
@@ -22,13 +21,16 @@ class Result(Struct, frozen=True):
 
 
 @dataclass(frozen=True, slots=True)
-class Context:
+class StageContext:
     tiny: bool  # On the CPU: kernels in Triton's interpreter, and servers on the torch kernels.
     flags: Sequence[str]  # They choose the device and the kernels of a server.
     choice: KernelChoice
     device: DeviceReport
     cores: int
     output: Path
+
+    def server_flags(self, deterministic: bool) -> list[str]:
+        return [*self.flags, DETERMINISTIC.name] if deterministic else [*self.flags]
 
 
 class GpuLock:
@@ -51,7 +53,7 @@ class GpuLock:
 class Job:
     name: str
     deadline_s: float
-    run: Callable[[Context, GpuLock], Iterable[Result]]
+    run: Callable[[StageContext, GpuLock], Iterable[JobResult]]
     gpu_gb: float = 3  # About the most memory that it takes.
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ops.gpu.qualify.jobs import Context, GpuLock, Result
+from ops.gpu.qualify.jobs import GpuLock, JobResult, StageContext
 from outrider.launch.background import background_server
 from outrider.selftest.checkpoints import REAL, TINY, Config, write_tokenizer
 
@@ -30,7 +30,7 @@ MODELS: Mapping[str, Config] = {
 }  # fmt: skip
 
 
-def compare(name: str, context: Context, _: GpuLock) -> Iterator[Result]:
+def compare(name: str, context: StageContext, _: GpuLock) -> Iterator[JobResult]:
     """Prompts take several chunks, and their outputs come from graphs."""
     torch.set_grad_enabled(False)
     config, lengths, outputs = MODELS[name], (3, 90, 700), 128
@@ -64,7 +64,7 @@ def compare(name: str, context: Context, _: GpuLock) -> Iterator[Result]:
         )
         summary = f"mean logprob error {error:.4f}; transformers in bfloat16 {yardstick:.4f}"
         figures = {"error": error, "transformers_error": yardstick}
-        yield Result(part, error <= ALLOWANCE * yardstick, summary, figures)
+        yield JobResult(part, error <= ALLOWANCE * yardstick, summary, figures)
 
 
 def _write_checkpoint(folder: Path, config: Config, device: torch.device) -> None:

@@ -27,7 +27,7 @@ CONTEXT = 4096
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
+class TuningProblem:
     kernel: str
     scale: Scale
     prepare: Callable[[int, Inputs], Trial]  # For a number of rows.
@@ -41,7 +41,7 @@ class Problem:
         return self.deterministic and self.kernel.startswith("linear")
 
 
-def real() -> Mapping[str, Sequence[Problem]]:
+def real() -> Mapping[str, Sequence[TuningProblem]]:
     counts = {"rows": 64, "context": CONTEXT, "tokens": 2048, "runs": 7, "replays": 0}
     scale = Scale.of(REAL["Qwen3-8B"], REAL["DeepSeek-V3.2"] | {"n_routed_experts": 32}, **counts)
     deepseek = (2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048)
@@ -64,7 +64,7 @@ def real() -> Mapping[str, Sequence[Problem]]:
     }
 
 
-def tiny() -> Mapping[str, Sequence[Problem]]:
+def tiny() -> Mapping[str, Sequence[TuningProblem]]:
     scale = tiny_scale()
     linear = _linear(scale, PLAIN, 32, 128, True)
     return {"matmuls": [replace(linear, rows=[2], candidates=linear.candidates[:2])]}
@@ -94,17 +94,17 @@ def _matmul_tiles(deterministic: bool, format: Format) -> list[Options]:
 
 def _linear(
     scale: Scale, format: Format, outputs: int, inputs: int, deterministic: bool
-) -> Problem:
+) -> TuningProblem:
     def prepare(rows: int, given: Inputs) -> Trial:
         return dense.linear(rows, outputs, format, given)
 
     tiles = _matmul_tiles(deterministic, format)
-    return Problem(
+    return TuningProblem(
         "linear", replace(scale, hidden=inputs), prepare, MATMUL_ROWS, tiles, deterministic
     )
 
 
-def _deepseeks_small_matmuls(scale: Scale) -> list[Problem]:
+def _deepseeks_small_matmuls(scale: Scale) -> list[TuningProblem]:
     """The router, and the products that absorb the keys' and the values' expansions."""
 
     def with_rows(case: Callable[[Inputs], Trial], rows: int, given: Inputs) -> Trial:
@@ -114,7 +114,9 @@ def _deepseeks_small_matmuls(scale: Scale) -> list[Problem]:
     router = replace(scale, hidden=7168, experts=msgspec.structs.replace(scale.experts, count=256))
     values = replace(scale, latent=msgspec.structs.replace(scale.latent, rank=128, nope_dim=512))
     return [
-        Problem(kernel, sized, partial(with_rows, case), MATMUL_ROWS, _matmul_tiles(False, PLAIN))
+        TuningProblem(
+            kernel, sized, partial(with_rows, case), MATMUL_ROWS, _matmul_tiles(False, PLAIN)
+        )
         for kernel, sized, case in (
             ("linear", router, experts.route),
             ("linear_by_head", scale, latent.linear_by_head),
@@ -123,17 +125,19 @@ def _deepseeks_small_matmuls(scale: Scale) -> list[Problem]:
     ]
 
 
-def _experts(scale: Scale, format: Format, hidden: int, width: int, deterministic: bool) -> Problem:
+def _experts(
+    scale: Scale, format: Format, hidden: int, width: int, deterministic: bool
+) -> TuningProblem:
     spec = msgspec.structs.replace(scale.experts, width=width)
 
     def prepare(rows: int, given: Inputs) -> Trial:
         return experts.experts(rows * spec.count // spec.routing.chosen, format, given)
 
     sized, tiles = replace(scale, hidden=hidden, experts=spec), _matmul_tiles(deterministic, format)
-    return Problem("linear_by_expert", sized, prepare, EXPERT_ROWS, tiles, deterministic)
+    return TuningProblem("linear_by_expert", sized, prepare, EXPERT_ROWS, tiles, deterministic)
 
 
-def _grouped_attention(scale: Scale) -> list[Problem]:
+def _grouped_attention(scale: Scale) -> list[TuningProblem]:
     def decode(rows: int, given: Inputs) -> Trial:
         return attention.attend([(CONTEXT - 1, 1)] * rows, 0, given.scale.cache, False, given)
 
@@ -154,13 +158,13 @@ def _grouped_attention(scale: Scale) -> list[Problem]:
         problem
         for sized in (scale, mimo)
         for problem in (
-            Problem("attend_split", sized, decode, (1, 8, 64), split),
-            Problem("attend_whole", sized, prefill, [1], whole),
+            TuningProblem("attend_split", sized, decode, (1, 8, 64), split),
+            TuningProblem("attend_whole", sized, prefill, [1], whole),
         )
     ]
 
 
-def _latent_attention(scale: Scale) -> list[Problem]:
+def _latent_attention(scale: Scale) -> list[TuningProblem]:
     def attend(spans: attention.Spans, sparse: bool, rows: int, given: Inputs) -> Trial:
         return latent.attend_latent(spans, 0, sparse, given)
 
@@ -176,9 +180,9 @@ def _latent_attention(scale: Scale) -> list[Problem]:
         )
         split = [tile | {"programs_per_processor": n} for tile, n in product(whole, (1, 2, 4))]
         problems += [
-            Problem("attend_latent", sized, partial(attend, spans, sparse), [1], tiles)
+            TuningProblem("attend_latent", sized, partial(attend, spans, sparse), [1], tiles)
             for sparse in (False, True)
             for spans, tiles in ((verify, split), (prefill, whole))
         ]
     indexer = _tiles("BLOCK_KEYS num_warps num_stages", [*product((64, 128, 256), (4, 8), (3, 5))])
-    return [*problems, Problem("score_keys", scale, index, [1], indexer)]
+    return [*problems, TuningProblem("score_keys", scale, index, [1], indexer)]

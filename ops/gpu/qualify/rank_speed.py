@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from ops.gpu.qualify.jobs import Context, GpuLock, Result
+from ops.gpu.qualify.jobs import GpuLock, JobResult, StageContext
 from outrider.config.arguments import parse
 from outrider.config.machine import Machine
 from outrider.config.resolve import resolve
@@ -34,7 +34,7 @@ LAYERS = 4  # Each with experts.
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class StepShape:
     name: str
     rows: int
     width: int
@@ -42,12 +42,12 @@ class Step:
 
 
 # 128 requests with 3 drafts; and the middle chunk of an 8k prompt in every group.
-REAL_STEPS = Step("decode", 16, 4, 4096), Step("prefill", 1, 1024, 3584)
-TINY_STEPS = (Step("decode", 1, 2, 20),)
+REAL_STEPS = StepShape("decode", 16, 4, 4096), StepShape("prefill", 1, 1024, 3584)
+TINY_STEPS = (StepShape("decode", 1, 2, 20),)
 
 
 @dataclass(frozen=True, slots=True)
-class Copies:
+class ReplicatedGroup:
     """A group whose other ranks all hold what this one does."""
 
     kernels: Kernels
@@ -69,12 +69,15 @@ class Copies:
         return x
 
 
-def time_rank(name: str, context: Context, lock: GpuLock) -> Iterator[Result]:
+def time_rank(name: str, context: StageContext, lock: GpuLock) -> Iterator[JobResult]:
     steps, kernels = TINY_STEPS if context.tiny else REAL_STEPS, open_for_checks(context.choice)
     settings = _settings(name, context)
     positions = max(step.context + step.width for step in steps) + SPARE_POSITIONS
     pages = max(step.rows for step in steps) * -(-positions // settings.page_size)
-    ranks, groups = Ranks(0, Alone(), Copies(kernels, RANKS)), CacheGroups(FullCache(pages, 0), ())
+    ranks, groups = (
+        Ranks(0, Alone(), ReplicatedGroup(kernels, RANKS)),
+        CacheGroups(FullCache(pages, 0), ()),
+    )
     built = load_model(settings, kernels, ranks, groups, positions)
     for cache, _ in built.caches.made:
         assert isinstance(cache, RowCache)
@@ -97,10 +100,10 @@ def time_rank(name: str, context: Context, lock: GpuLock) -> Iterator[Result]:
         largest = ", ".join(f"{kernel[:24]} {us:.0f}" for kernel, us in [*by_kernel.items()][:5])
         summary = f"{layer_us:.0f} us a layer, against a limit of {limit_us:.0f}; {largest}"
         figures = {"layer_us": layer_us, "limit_us": limit_us, "eager_host_us": host_us}
-        yield Result(step.name, True, summary, figures | {"kernel_us": by_kernel})
+        yield JobResult(step.name, True, summary, figures | {"kernel_us": by_kernel})
 
 
-def _settings(name: str, context: Context) -> Settings:
+def _settings(name: str, context: StageContext) -> Settings:
     config = REAL[name] | {"num_hidden_layers": LAYERS, "vocab_size": 8192}
     if context.tiny:
         config = TINY["deepseek_v32"] | {"num_hidden_layers": 1}
@@ -111,7 +114,7 @@ def _settings(name: str, context: Context) -> Settings:
         return resolve(parse([scratch, *flags.split()]), machine)
 
 
-def _forward_pass(step: Step, built: Built, given: Inputs) -> Callable[[], Tensor]:
+def _forward_pass(step: StepShape, built: Built, given: Inputs) -> Callable[[], Tensor]:
     state = given.state(step.rows, step.context + step.width)
     state.computed[1:] = step.context
     batch = given.batch(state, 1, [step.width] * step.rows, padding=0)
@@ -131,7 +134,7 @@ def _kernel_us(forward: Callable[[], Tensor], layers: int) -> dict[str, float]:
 
 
 def _limit_seconds(
-    step: Step, settings: Settings, experts_woken: float, visits: float, peaks: Peaks
+    step: StepShape, settings: Settings, experts_woken: float, visits: float, peaks: Peaks
 ) -> float:
     """For a layer: its matmuls and its attention, each limited by its bytes or its arithmetic.
 

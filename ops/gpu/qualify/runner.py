@@ -17,7 +17,7 @@ from pathlib import Path
 
 import msgspec
 
-from ops.gpu.qualify.jobs import Context, GpuLock, Job, Result, Wave
+from ops.gpu.qualify.jobs import GpuLock, Job, JobResult, StageContext, Wave
 
 POLL_S = 0.1
 
@@ -36,7 +36,7 @@ class _Running:
 class StageRunner:
     """It leaves `STAGE.jsonl` and `STAGE-logs.tar.gz` in the output folder."""
 
-    def __init__(self, stage: str, context: Context, deadline: float) -> None:
+    def __init__(self, stage: str, context: StageContext, deadline: float) -> None:
         self._stage, self._context, self._deadline = stage, context, deadline
         self._started = time.monotonic()
         self._lines = context.output / f"{stage}.jsonl"
@@ -51,7 +51,7 @@ class StageRunner:
         peaks = f"{device.peaks.bytes_per_s / 1e9:.0f} GB/s, {device.peaks.flops_per_s / 1e9:.0f}"
         figures = {"gpu": device.variant, "versions": device.versions, "peaks": device.peaks}
         self._record(
-            "device", Result(device.variant, True, f"{versions}; {peaks} GFLOP/s", figures)
+            "device", JobResult(device.variant, True, f"{versions}; {peaks} GFLOP/s", figures)
         )
         with tempfile.TemporaryDirectory() as scratch:
             (logs := Path(scratch, f"{self._stage}-logs")).mkdir()
@@ -74,7 +74,7 @@ class StageRunner:
                 for job in waiting.copy():
                     if time.monotonic() >= self._deadline:
                         problem = "not started: the stage's time had run out"
-                        self._record(job.name, Result("job", False, problem))
+                        self._record(job.name, JobResult("job", False, problem))
                         waiting.remove(job)
                     elif self._fit_together([job, *(each.job for each in running)]):
                         running.append(self._start(job, scratch, logs))
@@ -121,10 +121,10 @@ class StageRunner:
             summary = f"it crashed with status {exit_code}: {last_line[:300]}"
         elif not running.reported:
             summary = "it gave no result"
-        self._record(name, Result("job", exit_code == 0 and running.reported, summary))
+        self._record(name, JobResult("job", exit_code == 0 and running.reported, summary))
         return False
 
-    def _record(self, job: str, result: Result) -> None:
+    def _record(self, job: str, result: JobResult) -> None:
         at_s = round(time.monotonic() - self._started, 1)
         with self._lines.open("ab") as file:
             fields = {"job": job, "at_s": at_s, **msgspec.structs.asdict(result)}
@@ -134,7 +134,7 @@ class StageRunner:
         print(line, flush=True)
 
 
-def _run_job(job: Job, context: Context, sender: Connection, log: Path, scratch: Path) -> None:
+def _run_job(job: Job, context: StageContext, sender: Connection, log: Path, scratch: Path) -> None:
     os.setsid()  # So that its servers can be killed with it.
     os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)  # And what they leave be removed.
     with log.open("w") as file:

@@ -3,12 +3,12 @@
 from functools import partial
 
 from ops.gpu.qualify import dense_speed, rank_speed
-from ops.gpu.qualify.jobs import Context, Job, Wave
+from ops.gpu.qualify.jobs import Job, StageContext, Wave
 
 DEADLINE_S = 240
 
 
-def waves(context: Context) -> list[Wave]:
+def waves(context: StageContext) -> list[Wave]:
     peers = [
         Job(f"transformers, {size}", DEADLINE_S, partial(dense_speed.time_transformers, size), gb)
         for size, gb in (("small batches", 20), ("large batch", 38))

@@ -14,8 +14,8 @@ import msgspec
 import torch
 
 from ops.gpu.qualify import problems
-from ops.gpu.qualify.jobs import Context, GpuLock, Job, Result, Wave
-from ops.gpu.qualify.problems import Problem
+from ops.gpu.qualify.jobs import GpuLock, Job, JobResult, StageContext, Wave
+from ops.gpu.qualify.problems import TuningProblem
 from outrider.selftest.cases.trial import Trial
 from outrider.selftest.inputs import Inputs
 from outrider.selftest.kernels import TOLERANCES, run_on_spoiled_memory, same_bits, worst_error
@@ -27,7 +27,7 @@ LEAST_GAIN = 1.03  # A candidate must be this much faster than the default, or i
 FINALISTS = 3
 
 
-def waves(context: Context) -> list[Wave]:
+def waves(context: StageContext) -> list[Wave]:
     groups = problems.tiny() if context.tiny else problems.real()
     return [[Job(name, DEADLINE_S, partial(_tune_group, each))] for name, each in groups.items()]
 
@@ -44,17 +44,19 @@ class TrialTiles:
         return default | self.chosen.get(key, {})
 
 
-def _tune_group(group: Sequence[Problem], context: Context, _: GpuLock) -> Iterator[Result]:
+def _tune_group(
+    group: Sequence[TuningProblem], context: StageContext, _: GpuLock
+) -> Iterator[JobResult]:
     # These import Triton, which must first know whether it interprets.
-    from ops.gpu.qualify.compiling import CompilingAhead
+    from ops.gpu.qualify.compiling import PrecompilingPlatform
     from outrider.worker.kernels.triton.backend import DeterministicTritonKernels, TritonKernels
 
     torch.set_grad_enabled(False)
     tiles, dtype = TrialTiles(), context.choice.dtype
-    with closing(CompilingAhead(context.choice.device, context.cores)) as platform:
+    with closing(PrecompilingPlatform(context.choice.device, context.cores)) as platform:
         platform.hardware = replace(platform.hardware, tuned=tiles)
 
-        def prepare(problem: Problem, rows: int) -> tuple[Trial, list[TileKey]]:
+        def prepare(problem: TuningProblem, rows: int) -> tuple[Trial, list[TileKey]]:
             kind = DeterministicTritonKernels if problem.deterministic else TritonKernels
             trial = problem.prepare(rows, Inputs(kind(platform, dtype), dtype, problem.scale))
             tiles.asked, tiles.chosen = {}, {}
@@ -79,12 +81,12 @@ def _tune_group(group: Sequence[Problem], context: Context, _: GpuLock) -> Itera
 
 @dataclass(frozen=True, slots=True)
 class Tuner:
-    context: Context
+    context: StageContext
     tiles: TrialTiles
     clock: Clock
     architecture: str
 
-    def tune(self, problem: Problem, key: TileKey, trial: Trial) -> Result:
+    def tune(self, problem: TuningProblem, key: TileKey, trial: Trial) -> JobResult:
         """Adds the fastest right tile to the table. It fails if any candidate's result is wrong."""
 
         def seconds(tile: Options, runs: int = problem.scale.runs) -> float:
@@ -114,10 +116,10 @@ class Tuner:
         }
         summary = "{default_us:.0f} to {best_us:.0f} us (torch {torch_us:.0f}), ".format(**figures)
         summary += f"with {[*best.values()]}" + f"; WRONG with {wrong}" * bool(wrong)
-        return Result(f"{key.variant}, {key.sizes} x {key.rows}", not wrong, summary, figures)
+        return JobResult(f"{key.variant}, {key.sizes} x {key.rows}", not wrong, summary, figures)
 
     def _sort_out(
-        self, problem: Problem, key: TileKey, trial: Trial
+        self, problem: TuningProblem, key: TileKey, trial: Trial
     ) -> tuple[list[Options], list[Options]]:
         """The candidates that give the default's result, and those that are wrong."""
         from triton.runtime.errors import TritonError
