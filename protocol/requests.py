@@ -38,6 +38,7 @@ class OutputRules(Record, frozen=True):
     """When the output ends, and what the client is given of it."""
 
     max_new_tokens: Count
+    min_new_tokens: Count  # No stop string or pattern ends a shorter output.
     stop_token_ids: tuple[Count, ...]
     stop_strings: tuple[Annotated[str, Meta(min_length=1)], ...]
     stop_patterns: tuple[str, ...]  # In RE2's syntax. A match stays in the text.
@@ -51,7 +52,7 @@ class OutputRules(Record, frozen=True):
     def plain(max_new_tokens: int, stop_token_ids: tuple[int, ...]) -> "OutputRules":
         """For tools that drive the scheduler's core themselves."""
         return OutputRules(
-            max_new_tokens, stop_token_ids, (), (), False, True, True, False, Markup.none()
+            max_new_tokens, 0, stop_token_ids, (), (), False, True, True, False, Markup.none()
         )
 
 

@@ -125,6 +125,7 @@ class Settings(Struct, frozen=True):
     port: int
     uds: str  # If not empty, this Unix socket takes their place.
     allowed_origins: tuple[str, ...]
+    allowed_hosts: tuple[str, ...]
     schedule_low_priority_values_first: bool
     stream_interval: int
     incremental_streaming_output: bool

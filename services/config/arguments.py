@@ -112,7 +112,7 @@ def _read_words(
         spelling = extra.get(normalised(name)) or look_up(name)
         if not equals:
             value = _take_value(spelling.flag, queue)
-        after_secret |= spelling.flag in (flags.API_KEY, flags.CLUSTER_KEY, flags.KEY_PASSWORD)
+        after_secret |= spelling.flag in flags.SECRETS and spelling.flag is not flags.PREFILL_URL
         if dot:
             value = _one_key(spelling.flag, key, value)
         if spelling.flag is flags.MODEL_PATH:

@@ -136,6 +136,13 @@ ALLOWED_ORIGINS = Flag(
     "Web origins whose pages may call the model: a JSON list, or commas between. `[]` is none.",
     "several",
 )
+ALLOWED_HOSTS = Flag(
+    "--allowed-hosts",
+    values.host_names,
+    "none",
+    "More names that a request's `Host` may have on loopback, such as a proxy's. `*` is any.",
+    "several",
+)
 LOW_PRIORITY_FIRST = switch(
     "--schedule-low-priority-values-first", "The lowest `priority` goes first, as in vLLM."
 )
@@ -154,6 +161,12 @@ API_KEY = Flag(
     values.secret,
     "none",
     "A bearer token or `x-api-key` for all but health and metrics.",
+)
+ADMIN_API_KEY = Flag(
+    "--admin-api-key",
+    values.secret,
+    "`--api-key`",
+    "The only key for the routes that pause, abort all, flush, dump or profile.",
 )
 
 TOKENIZERS = Flag(
@@ -557,7 +570,8 @@ PROFILE_DIR = Flag(
 )
 
 # No message may show their values.
-SECRETS = API_KEY, CLUSTER_KEY, KEY_PASSWORD, PREFILL_URL  # A URL may hold a password.
+# A URL may hold a password.
+SECRETS = API_KEY, ADMIN_API_KEY, CLUSTER_KEY, KEY_PASSWORD, PREFILL_URL
 
 SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
     "Model": (
@@ -567,7 +581,8 @@ SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
     ),
     "HTTP": (
         HOST, PORT, UDS, STREAM_INTERVAL, INCREMENTAL_STREAMING, MAX_QUEUED_REQUESTS,
-        LOW_PRIORITY_FIRST, API_KEY, ALLOWED_ORIGINS, CERTIFICATE, PRIVATE_KEY, KEY_PASSWORD,
+        LOW_PRIORITY_FIRST, API_KEY, ADMIN_API_KEY, ALLOWED_ORIGINS, ALLOWED_HOSTS, CERTIFICATE,
+        PRIVATE_KEY, KEY_PASSWORD,
         CLIENT_AUTHORITIES,
     ),
     "Services": (TOKENIZERS, DETOKENIZERS, DETOKENIZER_PORT, HEALTH_PORT, HEALTH_TIMEOUT),

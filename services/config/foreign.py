@@ -100,7 +100,6 @@ REFUSED: Mapping[str, str] = {
     "a head drafts from its own vocabulary, as those of outrider train-draft do": """
         --speculative-token-map""",
     "use --disaggregation-mode and --prefill-url, which need no router": "--kv-transfer-config",
-    "there is one key, --api-key, for every route": "--admin-api-key",
     "llguidance is always used, and --reasoning-parser names the reasoning's markup": """
         --structured-outputs-config""",
     "choose the GPU with --base-gpu-id or CUDA_VISIBLE_DEVICES": "--device-ids",

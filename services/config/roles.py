@@ -34,6 +34,7 @@ _OWN: Mapping[Role, tuple[Flag[Any], ...]] = {
         flags.PORT, flags.INCREMENTAL_STREAMING, flags.MAX_QUEUED_REQUESTS, flags.API_KEY,
         flags.TOKENIZERS, flags.LOG_REQUESTS, flags.METRICS_PREFIX, flags.ENABLE_TRACE,
         flags.OTLP_ENDPOINT, flags.OTLP_SERVICE_NAME, flags.TRACE_SAMPLE_RATIO, flags.TRACE_PROMPTS,
+        flags.ADMIN_API_KEY, flags.ALLOWED_HOSTS,
         flags.UDS, flags.ALLOWED_ORIGINS, flags.LOW_PRIORITY_FIRST, flags.CERTIFICATE,
         flags.PRIVATE_KEY, flags.KEY_PASSWORD, flags.CLIENT_AUTHORITIES, flags.RECOVERY_TIMEOUT,
         foreign.SCHEDULE_POLICY,
@@ -66,6 +67,7 @@ def service_fields(args: Arguments) -> dict[str, Any]:
         "port": args.get(flags.PORT, 30000),
         "uds": str(user_path(uds).absolute()) if (uds := args.get(flags.UDS, "")) else "",
         "allowed_origins": args.get(flags.ALLOWED_ORIGINS, ("*",)),
+        "allowed_hosts": args.get(flags.ALLOWED_HOSTS, ()),
         "schedule_low_priority_values_first": args.get(
             flags.LOW_PRIORITY_FIRST, args.get(foreign.SCHEDULE_POLICY, "") == "priority"
         ),

@@ -68,6 +68,15 @@ def origins(value: str) -> tuple[str, ...]:
     return tuple(found)
 
 
+def host_names(value: str) -> tuple[str, ...]:
+    """Reads a list of host names or addresses, without ports, into lower case."""
+    found = [part.lower().removesuffix(".") for part in re.findall(r"[^\s,\"']+", _unlisted(value))]
+    pattern = r"\*|[\w.-]+|[0-9a-f.]*:[0-9a-f.]*:[0-9a-f:.]*"
+    if not value.strip() or not all(re.fullmatch(pattern, part, re.A) for part in found):
+        raise ValueError("expected * or names such as llm.example.com, without a scheme or port")
+    return tuple(found)
+
+
 def _unlisted(value: str) -> str:
     value = value.strip()
     return value[1:-1] if value.startswith("[") and value.endswith("]") else value

@@ -27,6 +27,7 @@ class Launch(Struct, frozen=True):
     flags: dict[str, str]  # As in an `Offer`.
     listeners: tuple[int, ...]  # Descriptors of HTTP sockets, which tokenizers inherit.
     api_key: str  # Empty for none. Unlike `Settings`, it is never shown.
+    admin_api_key: str  # Likewise.
     cluster_key: str  # Likewise. Here it is the one that other instances must have.
     tls: Plain | Tls  # Of the HTTP sockets.
 

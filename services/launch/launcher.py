@@ -78,7 +78,7 @@ class Launcher:
         folder = unix_sockets.socket_folder()
         local = [Endpoint(f"ipc://{folder}/scheduler", "")] * (len(ranks) > 1)
         scheduler = *local, *remote
-        guards = api_key, key, self._tls
+        guards = api_key, self.args.get(flags.ADMIN_API_KEY, ""), key, self._tls
         launch = Launch(settings, scheduler, scheduler_name, shared_flags, listeners, *guards)
         try:
             for role, own in ranks.items():

@@ -27,7 +27,10 @@ from outrider.launch.serve import serve_with
 from outrider.offline.private import FAILED, STOP_TIMEOUT_S
 
 LOOK_S = 0.25
-_LISTENING = flags.HOST, flags.PORT, flags.UDS, flags.HEALTH_PORT, flags.ALLOWED_ORIGINS, *TLS_FLAGS
+_LISTENING = (
+    *(flags.HOST, flags.PORT, flags.UDS, flags.HEALTH_PORT),
+    *(flags.ALLOWED_ORIGINS, flags.ALLOWED_HOSTS, *TLS_FLAGS),
+)
 
 
 def main() -> None:

@@ -131,6 +131,7 @@ class JobMaker:
         ends = () if fields.ignore_eos and not form.grammar else self._eos_ids
         rules = OutputRules(
             max_new_tokens=self._new_tokens(prompt, length),
+            min_new_tokens=fields.min_tokens,
             stop_token_ids=(*fields.stop_token_ids, *ends),
             stop_strings=_some(fields.stop),
             stop_patterns=_some(fields.stop_regex),

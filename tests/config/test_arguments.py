@@ -63,7 +63,6 @@ def test_spellings(line, same):
         ("--hf-overrides [1]", "expected a JSON object"),
         ("a b", "unexpected argument 'b'"),
         ("--pp-size 2", "only 1 is supported"),
-        ("--admin-api-key secret", "--admin-api-key is refused: there is one key"),
         ("--enable-lora", "--enable-lora is refused: there are no LoRA adapters"),
         ("--is-embedding", "--is-embedding is refused: this server only generates"),
         ("--numa-node 0 1", "--numa-node is refused: ranks are not pinned"),

@@ -33,6 +33,7 @@ VALUES = {
     flags.EXTERNAL_MODEL_PACKAGE: "ops.example_plugin.outrider_example",
     flags.HOST: "localhost",
     flags.ALLOWED_ORIGINS: "https://example.com",
+    flags.ALLOWED_HOSTS: "llm.example.com",
     flags.TOOL_CALL_PARSER: "glm",
     flags.REASONING_PARSER: "always_think",
     flags.KERNEL_BACKEND: "torch",
@@ -45,7 +46,7 @@ READ_ELSEWHERE = {flags.MODEL_PATH, flags.TOKENIZER_PATH, flags.SAMPLING_DEFAULT
 READ_ELSEWHERE |= {flags.DEVICE, flags.CONFIG, *flags.SECTIONS["Speculation"]}
 READ_ELSEWHERE |= {*flags.SECTIONS["Ranks and hosts"], *flags.SECTIONS["Experts"]}  # tests/parallel
 READ_ELSEWHERE |= {*flags.SECTIONS["Prefill and decode instances"]}  # tests/disaggregation
-READ_ELSEWHERE |= {flags.API_KEY, flags.HEALTH_PORT}  # The launcher's own: tests/deployment
+READ_ELSEWHERE |= {flags.API_KEY, flags.ADMIN_API_KEY, flags.HEALTH_PORT}  # The launcher's own.
 READ_ELSEWHERE |= {*TLS_FLAGS}  # Likewise: tests/clients
 
 

@@ -29,7 +29,9 @@ TRACE = {"traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01
 PROCESS = control.Process(control.Role.WORKER, 3, 4242)
 SAMPLING = requests.Sampling(2**62, 0.5, 40, 0.75, 0.125, 1.5, 0.25, -0.25, 2)
 MARKUP = markup.Markup("open", "glm", (markup.Tool("f", {"x": ("integer", "null")}),))
-RULES = requests.OutputRules(64, (2, 7), ("终", "\n\n"), ("a+",), False, True, True, True, MARKUP)
+RULES = requests.OutputRules(
+    64, 3, (2, 7), ("终", "\n\n"), ("a+",), False, True, True, True, MARKUP
+)
 STEERING = steering.Steering((3,), (-1.5,), 4, (2,), "start: /a+/", (5, 6))
 PARTS = markup.Reasoning("so"), markup.Content("é"), markup.Call("f", "{}")
 DELIVERED = requests.Delivered(int32([11, 12]), 5)
