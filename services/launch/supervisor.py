@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import groupby
 
 import psutil
 import structlog
@@ -123,9 +124,9 @@ class Supervisor:
         self._deadline = math.inf
 
     def start(self, jobs: Sequence[Assignment]) -> None:
-        """They have one role. Workers wait for each other in collectives, so they share a fate."""
-        together = jobs[0].role is Role.WORKER
-        self._wards += map(_Ward, [jobs] if together else [[job] for job in jobs])
+        """Starts jobs of one role. A replica's workers share collectives, so restart together."""
+        size = jobs[0].launch.settings.topology.tp_size if jobs[0].role is Role.WORKER else 1
+        self._wards += (_Ward([*own]) for _, own in groupby(jobs, lambda job: job.rank // size))
 
     def watch(self, on_ready: Callable[[], None]) -> None:
         """Returns once they have drained. A fault that restarts cannot mend is raised."""
