@@ -13,7 +13,7 @@ from outrider.checkpoint.files import user_path, without_nulls
 from outrider.config import flags, foreign, values
 from outrider.config.config_file import read_config
 from outrider.config.flags import Flag
-from outrider.config.spellings import Spelling, known_names, look_up, normalised, read_into
+from outrider.config.spellings import Spelling, known_names, look_up_prefix, normalised, read_into
 from outrider.errors import UserError
 
 VARIABLE_PREFIX = "OUTRIDER_"
@@ -72,7 +72,7 @@ def without_words_of(flag: Flag[Any], words: Sequence[str]) -> list[str]:
     others, queue = [], deque(words)
     while queue:
         word = queue.popleft()
-        if not _is_flag(word) or look_up(re.split("[=.]", word)[0]).flag is not flag:
+        if not _is_flag(word) or look_up_prefix(re.split("[=.]", word)[0]).flag is not flag:
             others.append(word)
         elif "=" not in word:
             queue.popleft()
@@ -109,7 +109,7 @@ def _read_words(
             continue
         name, equals, value = word.partition("=")
         name, dot, key = name.partition(".")  # vLLM sets one key of a JSON object so.
-        spelling = extra.get(normalised(name)) or look_up(name)
+        spelling = extra.get(normalised(name)) or look_up_prefix(name)
         if not equals:
             value = _take_value(spelling.flag, queue)
         after_secret |= spelling.flag in flags.SECRETS and spelling.flag is not flags.PREFILL_URL

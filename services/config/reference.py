@@ -13,9 +13,10 @@ _INTRODUCTION = f"""\
 
 <!-- Written by `make docs` from services/config/flags.py and foreign.py. -->
 
-The first name is SGLang's where it has one; the others are aliases, mostly vLLM's. Any prefix that
-fits one flag works (`--mem-fraction`), underscores may stand for dashes, and counts take a suffix:
-`8k` is 8,000 and `8K` is 8,192.
+The first name is SGLang's where it has one; the others are aliases, mostly vLLM's. Underscores may
+stand for dashes, and counts take a suffix: `8k` is 8,000 and `8K` is 8,192. On a command line, a
+flag with two dashes may be cut to any prefix that fits no other (`--mem-fraction`). Short flags,
+YAML keys, variables and `Engine` keywords need a full name.
 
 Each flag is also a variable, under any of its full names: `OUTRIDER_PAGE_SIZE=64`. An empty one
 counts as unset. `--config FILE` reads flags from YAML, where a null value counts as left out. The

@@ -39,18 +39,27 @@ def known_names() -> dict[str, Spelling | str]:
 
 
 def look_up(typed: str) -> Spelling:
-    """Underscores may stand for dashes, and any prefix that fits only one flag will do."""
+    """Returns the flag that has this full name. Underscores may stand for dashes."""
     known, name = known_names(), normalised(typed)
-    fitting = [name] if name in known else [full for full in known if full.startswith(name)]
-    if not fitting:
-        nearest = difflib.get_close_matches(name, known, n=1)
-        hint = f"did you mean {nearest[0]}?" if nearest else "see outrider serve --help"
+    if name not in known:
+        longer = sorted(full for full in known if full.startswith(name))[:8]
+        nearest = longer or difflib.get_close_matches(name, known, n=1)
+        hint = f"did you mean {' or '.join(nearest)}?" if nearest else "see outrider serve --help"
         raise UserError(f"unknown flag {typed!r}; {hint}")
-    if len({known[full] for full in fitting}) > 1:
-        raise UserError(f"{typed} is ambiguous: {', '.join(sorted(fitting)[:8])}")
-    if isinstance(found := known[fitting[0]], str):
-        raise UserError(f"{fitting[0]} is refused: {found}")
+    if isinstance(found := known[name], str):
+        raise UserError(f"{name} is refused: {found}")
     return found
+
+
+def look_up_prefix(typed: str) -> Spelling:
+    """Returns the flag for a word of a command line, where a long flag may be cut short."""
+    known, name = known_names(), normalised(typed)
+    if name in known or not name.startswith("--"):
+        return look_up(typed)
+    fitting = sorted(full for full in known if full.startswith(name))
+    if len({known[full] for full in fitting}) > 1:
+        raise UserError(f"{typed} is ambiguous: {', '.join(fitting[:8])}")
+    return look_up(fitting[0] if fitting else typed)
 
 
 def is_refused_and_off(name: str, value: str) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from outrider.config import foreign
-from outrider.config.arguments import parse
+from outrider.config.arguments import parse, unknown_variables
 from outrider.errors import UserError
 
 STORED = Path(__file__).with_name("version1.yaml")
@@ -42,6 +42,7 @@ def given(line):
         ("--enable-prefix-caching", "--disable-radix-cache=false"),
         ("--cuda-graph-bs 4 1 2 org/m", "org/m --cudagraph-capture-sizes 1,2,4"),
         ("--dtype HALF -tp 1", "--dtype float16 --tp-size 1"),
+        ("--mem .5 --tensor 2 --allowed-o *", "--mem-fraction-static .5 -tp 2 --allowed-origins *"),
         ("--port 1 --port 2", "--port 2"),
     ],
 )
@@ -55,6 +56,11 @@ def test_spellings(line, same):
         ("--page-sise 4", "unknown flag '--page-sise'; did you mean --page-size"),
         ("--zzzzzzzz", "see outrider serve --help"),
         ("--max", "ambiguous: .*--max-model-len"),
+        ("-t 4", r"unknown flag '-t'; did you mean -tp\?"),
+        ("-d=4", "unknown flag '-d'"),
+        ("-s.method ngram", "unknown flag '-s'"),
+        ("--allowed x", "ambiguous: --allowed-hosts, --allowed-origins"),
+        ("--enable-lor", "--enable-lora is refused"),
         ("--port", "--port needs a value"),
         ("--port 70000", "--port '70000': expected a whole number from 0 to 65535"),
         ("--page-size -4", "--page-size '-4'"),
@@ -102,6 +108,8 @@ def test_the_command_line_overrides_the_file():
     ("text", "message"),
     [
         ("port: 1\nprot: 2", "line 2: unknown flag '--prot'; did you mean --port"),
+        ("mem: 0.5", r"line 1: unknown flag '--mem'; did you mean --mem-fraction-static\?"),
+        ("tensor_parallel: 2", "did you mean --tensor-parallel-size"),
         ("version: 2", "version 2 is not one that this release reads"),
         ("port: [1, 2]", "takes one value"),
         ("port: 1\nPort: 2", "given twice"),
@@ -115,3 +123,10 @@ def test_mistakes_in_a_file_are_named(tmp_path, text, message):
     (tmp_path / "flags.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         given(f"--config {tmp_path}/flags.yaml")
+
+
+def test_a_variable_needs_a_flags_full_name():
+    variables = {"OUTRIDER_MEM": "0.5", "OUTRIDER_T": "4", "OUTRIDER_DP": "2"}
+    assert parse([], variables=variables).given == {"--dp-size": 2}
+    noticed = [line.split()[0] for line in unknown_variables(variables)]
+    assert noticed == ["OUTRIDER_MEM", "OUTRIDER_T"]
