@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from outrider.checkpoint import hub
+from outrider.checkpoint.draft_kinds import other_draft_kind
 from outrider.checkpoint.families.common import Fields
 from outrider.checkpoint.families.llama import read_llama
 from outrider.checkpoint.files import read_json, without_nulls
@@ -20,7 +21,7 @@ from outrider.protocol.models import ModelSpec
 FORMAT_KEY, FORMAT_VERSION = "outrider_head_version", 1  # In the heads that Outrider trains.
 REPEATS_KEY = "outrider_shortest_repeat"
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
-_OTHER_MATHS = "norm_before_fc", "fc_norm", "norm_output", "layernorms", "parallel_drafting"
+_OTHER_MATHS = "norm_before_fc", "fc_norm", "norm_output", "layernorms"
 
 
 class _Extras(msgspec.Struct):
@@ -38,14 +39,15 @@ def read_head(path: str, revision: str, target: ModelSpec, int8: bool) -> EagleS
     fields, names = _flattened(config), tensor_names(folder)
     if (version := str(fields.get(FORMAT_KEY, FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise UserError(f"{source}: {FORMAT_KEY} {version} is not one that this release reads")
+    if kind := other_draft_kind(fields, names):
+        raise UserError(
+            f"the draft {path} is {kind}, which is not supported; use an EAGLE or EAGLE-3 head, "
+            "or leave the draft out and give --speculative-algorithm NEXTN or NGRAM"
+        )
     if other := [key for key in _OTHER_MATHS if fields.get(key)]:
         raise UserError(f"{source}: {other[0]} is not supported in a draft head")
     if "sliding_attention" in str(fields.get("layer_types")):
         raise UserError(f"{source}: layer_types with sliding windows are not supported in a head")
-    if any(name.endswith("layers.0.input_layernorm.weight") for name in names) and not any(
-        name.endswith("fc.weight") for name in names
-    ):
-        raise UserError(f"the draft {path} is a model of its own; only EAGLE heads are supported")
     if "kv_lora_rank" in fields:
         raise UserError(
             f"{source}: a draft head must have Llama's layers; "

@@ -457,7 +457,14 @@ TRANSFER_TIMEOUT = Flag(
 MOST_DRAFTS = 31
 SPECULATIVE_ALGORITHM = Flag(
     "--speculative-algorithm",
-    values.choice({name: name.upper() for name in ("eagle", "eagle3", "nextn", "ngram", "none")}),
+    values.refusing(
+        values.choice({n: n.upper() for n in ("eagle", "eagle3", "nextn", "ngram", "none")}),
+        dflash="DFlash",
+        dspark="DSpark",
+        medusa="Medusa",
+        mlp_speculator="an MLP speculator",
+        **dict.fromkeys(("standalone", "draft_model"), "a whole model as the draft"),
+    ),
     "the draft's own kind, or none",
     "`EAGLE`, `EAGLE3`, `NEXTN` or `NGRAM`. `EAGLE` without a draft path uses the MTP layers.",
 )

@@ -157,6 +157,17 @@ def choice(options: Mapping[str, T], **aliases: T) -> Callable[[str], T]:
     return read
 
 
+def refusing(read: Callable[[str], T], **unsupported: str) -> Callable[[str], T]:
+    """Wraps a reader, to refuse known values by what they stand for."""
+
+    def checked(value: str) -> T:
+        if feature := unsupported.get(name(value)):
+            raise ValueError(f"{feature} is not supported")
+        return read(value)
+
+    return checked
+
+
 def one_of(*names: str, **aliases: str) -> Callable[[str], str]:
     return choice({name: name for name in names}, **aliases)
 

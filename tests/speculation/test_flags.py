@@ -10,7 +10,7 @@ from outrider.errors import UserError
 from outrider.protocol.drafters import MtpSpec, NgramSpec
 from outrider.worker.building import measure
 from tests.config.test_resolve import outcome
-from tests.speculation.heads import draw_eagle, draw_eagle3, save_head
+from tests.speculation.heads import LLAMA, draw_eagle, draw_eagle3, save_head
 from tests.support.engine import settings_for
 from tests.support.families import save_checkpoint
 from tests.support.server import run_outrider
@@ -158,6 +158,46 @@ def test_a_heads_version_may_be_text(targets, tmp_path):
 def test_a_whole_model_is_no_draft(targets):
     with pytest.raises(UserError, match="is a model of its own"):
         settings_for(targets("llama").folder, "--speculative-draft", targets("qwen3").folder)
+
+
+BLOCKS = {"mask_token_id": 3, "target_layer_ids": [0, 2]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind"),
+    [
+        ({"architectures": ["DFlashDraftModel"], "dflash_config": BLOCKS}, "a DFlash draft"),
+        ({"dflash_config": BLOCKS, "layer_types": ["sliding_attention"]}, "a DFlash draft"),
+        ({"speculators_model_type": "dflash", "draft_vocab_size": 64}, "a DFlash draft"),
+        ({"architectures": ["DSparkDraftModel"], "dflash_config": BLOCKS}, "a DSpark draft"),
+        ({"dflash_config": BLOCKS | {"projector_type": "dspark"}}, "a DSpark draft"),
+        ({"architectures": ["Qwen3DSparkModel"], "vocab_size": 9}, "a DSpark draft"),
+        ({"speculators_model_type": "peagle"}, "a P-EAGLE head"),
+        ({"draft_vocab_size": 64, "parallel_drafting": True}, "a P-EAGLE head"),
+        ({"medusa_num_heads": 3}, "a Medusa head"),
+        ({"model_type": "mlp_speculator"}, "an MLP speculator"),
+        ({"architectures": ["DeepseekV3ForCausalLMNextN"]}, "an MTP layer saved apart"),
+        ({"speculators_model_type": "novel"}, "a speculators draft of type 'novel'"),
+        ({"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 16}, "a model of its own"),
+    ],
+)
+def test_other_kinds_of_draft_are_named_from_their_config_alone(tiny, tmp_path, fields, kind):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | fields))
+    with pytest.raises(UserError, match=f"is {kind}.*, which is not supported"):
+        settings_for(tiny, "--speculative-draft-model-path", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("+algorithm DFLASH", "DFlash"),
+        ('+config {"method":"dspark","num_speculative_tokens":7}', "DSpark"),
+        ("+algorithm STANDALONE", "a whole model as the draft"),
+    ],
+)
+def test_other_algorithms_are_refused_by_name(tiny, line, name):
+    with pytest.raises(UserError, match=f"{name} is not supported"):
+        settings_for(tiny, *words(line))
 
 
 def without(name):
