@@ -164,6 +164,7 @@ class Settings(Struct, frozen=True):
     page_size: int
     max_running_requests: int
     chunked_prefill_size: int
+    groups_sharing_limits: int  # The flags of those two were divided among so many DP groups.
     disable_radix_cache: bool
     disable_overlap_schedule: bool
     check_invariants: bool

@@ -122,7 +122,8 @@ def expert_notices(args: Arguments, settings: Settings, sparse: tuple[bool, bool
     if topology.ep_size > 1 and not (flags.EP_SIZE in args or flags.EXPERT_PARALLEL in args):
         yield f"--ep-size becomes {topology.ep_size}, as an all-to-all dispatcher needs."
     if args.get(flags.EXPERT_PARALLEL, False) and topology.tp_size == 1:
-        yield f"{flags.EXPERT_PARALLEL.name} changes nothing without --tp-size."
+        reason = " without --tp-size or --dp-size" if any(sparse) else ": the model has no experts"
+        yield f"{flags.EXPERT_PARALLEL.name} changes nothing{reason}."
     placing_flags = flags.REDUNDANT_EXPERTS, flags.EXPERT_LOCATION, flags.EXPERT_DISPATCH
     for unused in (*placing_flags, flags.EPLB_ALGORITHM):
         if unused in args and topology.ep_size == 1:

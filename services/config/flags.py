@@ -315,7 +315,7 @@ DP_SIZE = Flag(
     "--dp-size --data-parallel-size --dp -dp",
     integer(1, MOST_RANKS),
     "1",
-    "Replicas, each of `--tp-size` ranks.",
+    "Replicas, each of `--tp-size` ranks; but see `--enable-expert-parallel`.",
 )
 DP_ATTENTION = switch("--enable-dp-attention", "`--dp-size` counts attention groups instead.")
 ATTN_DP_SIZE = Flag(
@@ -357,7 +357,11 @@ EP_SIZE = Flag(
     "1; `--tp-size` with an all-to-all dispatcher",
     "Sets of whole experts in a replica.",
 )
-EXPERT_PARALLEL = switch("--enable-expert-parallel", "Makes `--ep-size` equal `--tp-size`.")
+EXPERT_PARALLEL = switch(
+    "--enable-expert-parallel",
+    "Spreads whole experts over all ranks. As in vLLM, `--dp-size` then counts attention groups of "
+    "`--tp-size` ranks each.",
+)
 DISPATCHER = Flag(
     "--moe-a2a-backend --all2all-backend",
     values.name,

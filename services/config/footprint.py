@@ -177,7 +177,7 @@ def _refusal(settings: Settings, footprint: Footprint) -> str:
 def _remedies(s: Settings, footprint: Footprint) -> Iterator[str]:
     """Each names every flag that matters, since defaults would move with the change."""
     rows, chunk, memory = s.max_running_requests, s.chunked_prefill_size, s.memory_bytes
-    groups, each = s.topology.attn_dp_size, " a rank" * (s.topology.ranks > 1)
+    groups, each = s.groups_sharing_limits, " a rank" * (s.topology.ranks > 1)
     tokens = min(s.context_length, USEFUL_TOKENS) + 2 * s.page_size
 
     def needs(rows: int, chunk: int, saved: float = 0) -> tuple[float, float]:

@@ -22,10 +22,21 @@ from outrider.protocol.topology import Topology
 SUGGESTIONS = 3
 
 
-def requested_topology(args: Arguments) -> Topology:
-    """Not yet checked against a model."""
+def is_vllm_expert_layout(args: Arguments) -> bool:
+    """Whether `--dp-size` counts attention groups of `--tp-size` ranks that share the experts.
+
+    Only vLLM has `--enable-expert-parallel`, and only SGLang the flags for attention groups.
+    """
+    sglang = args.get(flags.DP_ATTENTION, False) or flags.ATTN_DP_SIZE in args
+    return args.get(flags.EXPERT_PARALLEL, False) and args.get(flags.DP_SIZE, 1) > 1 and not sglang
+
+
+def requested_topology(args: Arguments, dense: bool = False) -> Topology:
+    """Not yet checked against a model. The number of ranks is the same for a `dense` one."""
     tp, groups = args.get(flags.TP_SIZE, 1), args.get(flags.ATTN_DP_SIZE, 1)
     replicas = args.get(flags.DP_SIZE, 1)
+    if is_vllm_expert_layout(args) and not dense:
+        tp, groups, replicas = tp * replicas, replicas, 1
     if args.get(flags.DP_ATTENTION, False) and flags.DP_SIZE in args:
         if args.get(flags.ATTN_DP_SIZE, replicas) != replicas:
             raise UserError(
@@ -68,7 +79,10 @@ def check_layout(
     )
     valid = sorted((t for t in others if not problem(t)), key=lambda t: _distance(t, topology))
     nearest = "; ".join(map(_spelt, valid[:SUGGESTIONS])) or "none, with the other flags as given"
-    raise UserError(f"{_spelt(topology)} does not divide: {found}. The nearest that do: {nearest}")
+    asked = _spelt(topology)
+    if is_vllm_expert_layout(args) and topology.attn_dp_size > 1:
+        asked = f"--dp-size with --enable-expert-parallel stands for {asked}, which"
+    raise UserError(f"{asked} does not divide: {found}. The nearest that do: {nearest}")
 
 
 def rank_share(model: ModelSpec, topology: Topology) -> ModelSpec:

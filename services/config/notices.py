@@ -9,6 +9,7 @@ from outrider.config.arguments import Arguments
 from outrider.config.disaggregation import disaggregation_notices
 from outrider.config.experts import expert_notices
 from outrider.config.hosts import host_notices
+from outrider.config.layouts import is_vllm_expert_layout
 from outrider.config.resolve import external_package, with_objects
 from outrider.config.speculation import draft_layers, speculation_notices
 from outrider.config.tracing import tracing_notices
@@ -73,10 +74,11 @@ def _rank_notices(args: Arguments, settings: Settings) -> Iterator[str]:
     topology = settings.topology
     if args.get(flags.DP_ATTENTION, False) and topology.attn_dp_size == 1:
         yield "--enable-dp-attention changes nothing without --dp-size."
-    if args.get(flags.EXPERT_PARALLEL, False) and topology.replicas > 1:
+    if is_vllm_expert_layout(args) and topology.attn_dp_size > 1:
         yield (
-            "--dp-size counts replicas, each with all the experts. For vLLM's meaning, give "
-            f"--tp-size {topology.ranks} --attn-dp-size {topology.dp_groups}."
+            "--dp-size with --enable-expert-parallel has vLLM's meaning: "
+            f"--tp-size {topology.tp_size} --attn-dp-size {topology.attn_dp_size} "
+            f"--ep-size {topology.ep_size}."
         )
     shares_memory = settings.kernel_backend == "native" and topology.tp_size > 1
     if flags.DISABLE_SHARED_MEMORY in args and not shares_memory:
@@ -86,5 +88,5 @@ def _rank_notices(args: Arguments, settings: Settings) -> Iterator[str]:
         flags.CHUNKED_PREFILL_SIZE: settings.chunked_prefill_size,
     }
     for flag, share in shares.items():
-        if flag in args and topology.attn_dp_size > 1:
+        if flag in args and settings.groups_sharing_limits > 1:
             yield f"{flag.name} gives each of {topology.attn_dp_size} attention groups {share}."

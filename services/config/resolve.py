@@ -144,6 +144,7 @@ def describe(args: Arguments, machine: Machine) -> Settings:
         page_size=sizes.page_size,
         max_running_requests=sizes.max_running_requests,
         chunked_prefill_size=sizes.chunked_prefill_size,
+        groups_sharing_limits=sizes.groups_sharing_limits,
         disable_radix_cache=args.get(flags.DISABLE_RADIX_CACHE, False),
         disable_overlap_schedule=args.get(flags.DISABLE_OVERLAP, False),
         **service_fields(args),
@@ -207,7 +208,7 @@ def kernel_backend(args: Arguments, machine: Machine) -> KernelBackend:
 
 
 def _topology(args: Arguments, layers: Sequence[LayerSpec], all_to_all: bool) -> Topology:
-    topology = requested_topology(args)
+    topology = requested_topology(args, dense=not has_experts(layers))
     if all_to_all and flags.EP_SIZE not in args:
         topology = replace(topology, ep_size=topology.tp_size)
     check_layout(args, topology, layers, args.get(flags.REDUNDANT_EXPERTS, 0), all_to_all)

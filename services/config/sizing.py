@@ -8,6 +8,7 @@ from outrider.config.arguments import Arguments
 from outrider.config.flags import Flag
 from outrider.config.footprint import GPU_SHARE, estimate, fitting_pages, working_bytes
 from outrider.config.hosts import launchers
+from outrider.config.layouts import is_vllm_expert_layout
 from outrider.config.machine import Machine
 from outrider.errors import UserError
 from outrider.protocol.drafters import Speculation
@@ -27,6 +28,7 @@ class Sizes:
     max_total_tokens: int
     max_running_requests: int
     chunked_prefill_size: int
+    groups_sharing_limits: int
 
 
 def derive_sizes(
@@ -49,8 +51,13 @@ def derive_sizes(
     rough = estimate(model, topology, dtype, kv_dtype, quantization, context, speculation)
     page_size = args.get(flags.PAGE_SIZE, 16)
     groups = topology.attn_dp_size
-    chunk = _chunk_tokens(args, context, groups, 512 if on_cpu else 8192)
-    most_running = _divided(args, flags.MAX_RUNNING_REQUESTS, groups, 64 if on_cpu else 512)
+    sharing = 1 if is_vllm_expert_layout(args) else groups  # vLLM's limits are each group's.
+    # Experts see every group's tokens in one step, so the defaults are always divided.
+    usual_chunk, usual_running = (
+        max(n // groups, 16) for n in ((512, 64) if on_cpu else (8192, 512))
+    )
+    chunk = _chunk_tokens(args, context, sharing, usual_chunk)
+    most_running = _divided(args, flags.MAX_RUNNING_REQUESTS, sharing, usual_running)
     if on_cpu:  # The host is shared, so KV gets half of what the weights leave.
         usual = min(0.95, (1 + rough.weight_bytes / memory) / 2)
     else:
@@ -61,7 +68,9 @@ def derive_sizes(
     kv_bytes = int(fraction * memory) - rough.weight_bytes
     if (fitting := fitting_pages(kv_bytes, rough.token_bytes, page_size)) < 1:
         fitting = -(-context // page_size)  # It will be refused, with advice for the usual limits.
-        return Sizes(context, page_size, fraction, fitting * page_size, most_running, chunk)
+        return Sizes(
+            context, page_size, fraction, fitting * page_size, most_running, chunk, sharing
+        )
     ceiling = args.get(flags.MAX_TOTAL_TOKENS, fitting * page_size)
     if ceiling < page_size:
         raise UserError(f"--max-total-tokens {ceiling} is less than --page-size {page_size}")
@@ -77,12 +86,12 @@ def derive_sizes(
     # Launchers must agree on it, and each sees a little more or less free memory.
     fixed = flags.MAX_RUNNING_REQUESTS in args or launchers(args).count > 1
     running = most_running if fixed else min(affordable, pages, most_running)
-    return Sizes(context, page_size, fraction, tokens, running, chunk)
+    return Sizes(context, page_size, fraction, tokens, running, chunk, sharing)
 
 
 def _divided(args: Arguments, flag: Flag[int], groups: int, usual: int) -> int:
-    """A group's share of a replica's limit. Experts see every group's tokens in one step."""
-    return -(-args.get(flag, 0) // groups) if flag in args else max(usual // groups, 16)
+    """Returns one group's share of the flag's value, or `usual` if it was not given."""
+    return -(-args.get(flag, 0) // groups) if flag in args else usual
 
 
 def _chunk_tokens(args: Arguments, context: int, groups: int, usual: int) -> int:

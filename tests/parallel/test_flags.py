@@ -60,11 +60,37 @@ def test_no_flag_is_ignored_silently(folder, tiny, flag):
         ("--tp 4 --attn-dp-size 2 --dp-size 2", (4, 2, 1, 2, 1)),
         ("--data-parallel-size 3", (1, 1, 1, 3, 1)),
         ("-tp 4 --enable-expert-parallel --nnodes 2", (4, 1, 4, 1, 2)),
+        ("--data-parallel-size 8 --enable-expert-parallel", (8, 8, 8, 1, 1)),
+        ("-tp 2 -dp 4 --enable-expert-parallel --nnodes 2", (8, 4, 8, 1, 2)),
+        ("-dp 2 --enable-expert-parallel --all2all-backend deepep_low_latency", (2, 2, 2, 1, 1)),
+        ("--tp 4 --dp 2 --ep 4", (4, 1, 4, 2, 1)),
+        ("--tp 4 --dp 2 --enable-dp-attention --enable-expert-parallel", (4, 2, 4, 1, 1)),
+        ("--tp 4 --dp 2 --attn-dp-size 2 --enable-expert-parallel", (4, 2, 4, 2, 1)),
         ("--tp 4 --moe-a2a-backend DeepEP", (4, 1, 4, 1, 1)),
     ],
 )
 def test_spellings(folder, line, sizes):
     assert astuple(settings_for(folder, *line.split()).topology) == sizes
+
+
+def test_vllms_limits_are_each_groups_and_sglangs_are_divided(folder):
+    limits = "--max-num-seqs", 8, "--max-num-batched-tokens", 64
+    vllm, (line,) = outcome(folder, "-dp", 4, "--enable-expert-parallel", *limits)
+    assert (vllm.max_running_requests, vllm.chunked_prefill_size) == (8, 64)
+    assert "--tp-size 4 --attn-dp-size 4 --ep-size 4" in line
+    sglang = settings_for(folder, *layout(4, 4, 4), *limits)
+    assert (sglang.max_running_requests, sglang.chunked_prefill_size) == (2, 16)
+    assert sglang.topology == vllm.topology
+
+
+def test_a_dense_model_keeps_its_replicas_with_expert_parallelism(tiny):
+    settings, (line,) = outcome(tiny, "-dp", 2, "--enable-expert-parallel")
+    assert settings.topology.replicas == 2 and "the model has no experts" in line
+
+
+def test_a_refusal_of_vllms_layout_says_what_it_stands_for(folder):
+    with pytest.raises(UserError, match="stands for --tp-size 3 --attn-dp-size 3 --ep-size 3, "):
+        settings_for(folder, "-dp", 3, "--enable-expert-parallel")
 
 
 def test_every_refused_layout_comes_with_some_that_work(folder, tiny):
