@@ -158,12 +158,15 @@ def choice(options: Mapping[str, T], **aliases: T) -> Callable[[str], T]:
 
 
 def refusing(read: Callable[[str], T], **unsupported: str) -> Callable[[str], T]:
-    """Wraps a reader, to refuse known values by what they stand for."""
+    """Wraps a reader, so that it says what a known value that it refuses stands for."""
 
     def checked(value: str) -> T:
-        if feature := unsupported.get(name(value)):
-            raise ValueError(f"{feature} is not supported")
-        return read(value)
+        try:
+            return read(value)
+        except ValueError as error:
+            if feature := unsupported.get(name(value)):
+                raise ValueError(f"{feature} is not supported; {error}") from None
+            raise
 
     return checked
 
