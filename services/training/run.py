@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import torch
 
+from outrider.checkpoint.contents import weights_digest
 from outrider.checkpoint.heads import REPEATS_KEY
 from outrider.errors import UserError
 from outrider.protocol.settings import Settings
@@ -68,5 +69,6 @@ def train(settings: Settings, prompts: list[list[int]], output: Path, budget: Bu
 
 
 def run_identity(settings: Settings, prompts: list[list[int]]) -> str:
-    """Returns what a saved run must share with this one to be resumed."""
-    return hashlib.sha256(msgspec.json.encode([settings.fingerprint, prompts])).hexdigest()
+    """Returns what a saved run must share with this one to be resumed. It reads every weight."""
+    weights = None if settings.load_format == "dummy" else weights_digest(settings)
+    return hashlib.sha256(msgspec.json.encode([settings.fingerprint, weights, prompts])).hexdigest()

@@ -1,6 +1,7 @@
 """`outrider train-draft`. Its budgets are times, so no test asks how far it gets in one."""
 
 import json
+import shutil
 import signal
 import subprocess
 from dataclasses import replace
@@ -26,6 +27,7 @@ from outrider.training.workspace import Workspace
 from tests.speculation.conftest import PINNED
 from tests.speculation.heads import save_head
 from tests.speculation.maths import Maths, eagle3_logits
+from tests.support.changes import bit_flipped
 from tests.support.engine import Engine, settings_for
 from tests.support.families import save_checkpoint
 from tests.support.messages import submit
@@ -194,6 +196,15 @@ def test_a_fine_tune_is_another_model(targets, tmp_path):
     tuned = {name: t * 1.01 if "q_proj" in name else t for name, t in target.tensors.items()}
     folders = target.folder, save_checkpoint(tmp_path, target.config, tuned)
     assert len({run_identity(settings_for(folder), [[1]]) for folder in folders * 2}) == 2
+
+
+def test_a_change_of_one_bit_between_the_samples_is_another_model(tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    first = settings_for(model)
+    assert run_identity(first, [[1]]) == (identity := run_identity(settings_for(tiny), [[1]]))
+    with bit_flipped(model, "model.embed_tokens.weight", 0.25):
+        assert (changed := settings_for(model)).fingerprint == first.fingerprint
+        assert run_identity(changed, [[1]]) != identity
 
 
 def test_a_workspace_of_version_1_opens(tmp_path):

@@ -1,0 +1,73 @@
+"""A digest of every byte of a checkpoint's tensors, for where a sample of them is not enough.
+
+It depends on neither the sharding nor the ranks' layout. `train-draft` stores it, so a change here
+needs a migration there.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from outrider.checkpoint.shards import StoredTensor, has_weights, list_tensors
+from outrider.checkpoint.verification import file_stamps
+from outrider.errors import UserError
+from outrider.protocol.drafters import HeadSpec
+from outrider.protocol.settings import Settings
+
+BLOCK_BYTES = 32 << 20  # A tensor is cut into blocks, so that threads share a large one.
+READ_BYTES = 1 << 20
+READ_THREADS = 32  # They wait for the disk, and hash without the GIL.
+
+
+def weights_digest(settings: Settings) -> str:
+    """Returns the digest of the model's weights and its draft head's, reading all of them.
+
+    A head in a `torch.save` file is left out, since the fingerprint has each of its tensors' CRCs.
+    """
+    folders = [Path(settings.model_folder)]
+    if isinstance(head := settings.drafter, HeadSpec) and has_weights(Path(head.folder)):
+        folders.append(Path(head.folder))
+    return _digest([folder_digest(folder) for folder in folders])
+
+
+def folder_digest(folder: Path) -> str:
+    """Returns the digest of the name, type, shape and bytes of each tensor in a folder."""
+    tensors = sorted(list_tensors(folder).items())
+    # In the order of the files, which is the fastest for a disk.
+    blocks = sorted(block for _, tensor in tensors for block in _blocks(tensor))
+    with ThreadPoolExecutor(READ_THREADS) as pool:
+        digests = dict(zip(blocks, pool.map(lambda b: _block_digest(*b), blocks), strict=True))
+    return _digest(
+        [[name, t.dtype, t.shape, [digests[block] for block in _blocks(t)]] for name, t in tensors]
+    )
+
+
+def stamps_digest(settings: Settings) -> str:
+    """Returns a digest of the files' sizes and times on this host, which any write changes."""
+    return _digest(sorted(file_stamps(settings).values()))
+
+
+def _blocks(tensor: StoredTensor) -> Iterator[tuple[Path, int, int]]:
+    for start in range(tensor.start, tensor.end, BLOCK_BYTES):
+        yield tensor.shard, start, min(start + BLOCK_BYTES, tensor.end)
+
+
+def _block_digest(shard: Path, start: int, end: int) -> str:
+    digest, buffer = hashlib.sha256(), memoryview(bytearray(min(READ_BYTES, end - start)))
+    try:
+        with shard.open("rb", buffering=0) as file:
+            file.seek(start)
+            while start < end:
+                if not (count := file.readinto(buffer[: end - start])):
+                    raise UserError(f"{shard} was truncated while it was read")
+                digest.update(buffer[:count])
+                start += count
+    except OSError as error:
+        raise UserError(f"cannot read {shard}: {error.strerror}") from None
+    return digest.hexdigest()
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
