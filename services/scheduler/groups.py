@@ -1,18 +1,21 @@
 """One DP group's queue: who is admitted, prefilled and preempted.
 
 A request waits, is admitted to a slot with pages for all its known tokens, is prefilled in chunks,
-and decodes until it ends. When a decoding row needs a page and there is none, the youngest row is
-preempted: it returns to the front of the queue with its output so far, to be admitted again.
+and decodes until it ends. A row is preempted when one that goes before it needs a page and there is
+none, or when a waiting request of higher priority needs its slot or its pages. The victim is the
+youngest of the lowest priority. It returns to the queue with its output, to be admitted again.
 On a decode instance, a row first waits for its KV, and prefills only what is left.
 """
 
-from collections.abc import Iterable
-from itertools import chain
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import NamedTuple
 
 from outrider.protocol.outputs import Admitted, Preempted
 from outrider.protocol.shipments import Fetch, Local, Shipment
 from outrider.protocol.steps import Admit, Chunk
+from outrider.scheduler.budgets import PromptBudget
 from outrider.scheduler.grammars import Grammars
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.memory import Memory
@@ -51,7 +54,6 @@ class Group:
         self.released: list[int] = []  # Since its latest plan, as the wire numbers them.
         self.preemptions = 0
         self._limits = limits
-        self._chunk_tokens = limits.chunk_tokens
         self._table = table
         self._memory = memory
         self._outbox = outbox
@@ -72,30 +74,38 @@ class Group:
         return len(self._memory.match(self.index, hashes)) * self._limits.page_size
 
     def ration(self, needs: dict[int, int]) -> None:
-        """These slots need more pages than there are. The oldest get theirs."""
-        pool, rows = self.pools[0], self.rows
-        for slot in [slot for slot in rows if slot in needs]:
+        """These slots need more pages than there are. They get them by priority, then age."""
+        pool, rows, ranked = self.pools[0], self.rows, self._ranked()
+        for slot in [row.slot for row in ranked if row.slot in needs]:
             while slot in rows and needs[slot] > pool.available:
                 if self._memory.is_draining(self.index):  # Pages are on their way: sit this out.
                     break
-                self._preempt(next(reversed(rows)))
+                self._preempt(ranked.pop().slot)
             if slot in rows and needs[slot] <= pool.available:
                 self._memory.grow(rows[slot], needs[slot])
 
-    def plan_prefills(self, candidates: Iterable[Request], budget: int) -> Prefills:
-        """`budget` is the step's room for prompt tokens."""
+    def preempt_for_priority(self, tokens: int) -> None:
+        """Makes room for the next request in turn, if rows of lower priority keep it out.
+
+        Call it before the step's decodes are planned. `tokens` is the step's prompt budget.
+        """
+        if not self.waiting.outranks_a_row():
+            return
+        for request, cached in islice(self._ready(self.waiting.in_turn(), self._budget(tokens)), 1):
+            for row in self._victims(request, cached):
+                self._preempt(row.slot)
+
+    def plan_prefills(self, candidates: Iterable[Request], tokens: int) -> Prefills:
+        """`tokens` is the step's prompt budget."""
         if not (self.prefilling or self.waiting or self.receptions.whole):
             return NO_PREFILLS
-        chunks: list[Chunk] = []
-        self._chunk_tokens = budget
-        for row in self.prefilling.values():
-            self._plan_chunk(row, chunks)
-        admits: list[Admit] = []
+        budget, admits = self._budget(tokens), []
         for key, reception in list(self.receptions.whole.items()):
-            if self._budget(chunks):
-                self.receptions.finish(key)
-                admits.append(self._start(reception.row, reception.expect.end, chunks))
-        admits += self._admit(candidates, chunks)
+            self.receptions.finish(key)
+            admits.append(self._start(reception.row, reception.expect.end, budget))
+        if len(self.rows) < self._limits.max_running:
+            admits += self._admit(candidates, budget)
+        chunks = (self._chunk(self.rows[slot], width) for slot, width in budget.widths().items())
         return Prefills(tuple(admits), tuple(chunks))
 
     def vacate(self, slot: int) -> Row:
@@ -122,48 +132,94 @@ class Group:
         if key not in self.receptions.whole:
             self._requeue(self._table.slot_of[key])
 
-    def _plan_chunk(self, row: Row, chunks: list[Chunk]) -> None:
-        table, request = self._table, row.request
-        start = int(table.computed[row.slot] + table.pending_width[row.slot])
-        end = min(len(request.tokens), start + self._budget(chunks))
-        if end <= start:
-            return
+    def _ranked(self) -> list[Row]:
+        """The rows by priority, then age. The last is the first to be preempted."""
+        return sorted(self.rows.values(), key=lambda row: -row.request.submit.priority)
+
+    def _victims(self, request: Request, cached: list[int]) -> list[Row]:
+        """The fewest rows of lower priority whose leaving lets it in; none, if all would not."""
+        ranked, holders = self._ranked(), self.pools[0].holders
+        if self._memory.is_draining(self.index):  # The pages on their way may be enough.
+            full = len(ranked) == self._limits.max_running
+            lower = full and ranked[-1].request.submit.priority < request.submit.priority
+            return ranked[-1:] if lower else []
+        missing = self._missing_pages(request, cached)
+        victims: list[Row] = []
+        released, kept = Counter[int](), set(cached)
+        while missing > 0 or not self._has_slot(len(ranked)):
+            if not ranked or ranked[-1].request.submit.priority >= request.submit.priority:
+                return []
+            victims.append(row := ranked.pop())
+            released.update(row.pages)
+            freed = sum(released[page] == holders[page] and page not in kept for page in row.pages)
+            missing -= freed + self._limits.pages_for(HEADROOM_TOKENS)
+        return victims
+
+    def _planned(self, row: Row) -> int:
+        """The positions that plans have covered so far, retired or not."""
+        return int(self._table.computed[row.slot] + self._table.pending_width[row.slot])
+
+    def _budget(self, tokens: int) -> PromptBudget:
+        budget = PromptBudget(tokens)
+        for row in self.prefilling.values():
+            if (left := len(row.request.tokens) - self._planned(row)) > 0:
+                budget.add(row.request.submit, row.slot, left)
+        return budget
+
+    def _chunk(self, row: Row, width: int) -> Chunk:
+        request, start = row.request, self._planned(row)
+        end = start + width
         # The logits at position p score the token at p + 1.
         score_start = max(start, request.score_from - 1)
         score_width = max(0, min(end, len(request.submit.prompt) - 1) - score_start)
         slot, samples = row.slot - self.first_slot, end == len(request.tokens)
-        chunks.append(Chunk(slot, start, end - start, score_start, score_width, samples))
+        return Chunk(slot, start, width, score_start, score_width, samples)
 
-    def _budget(self, chunks: list[Chunk]) -> int:
-        return self._chunk_tokens - sum(chunk.width for chunk in chunks)
-
-    def _admit(self, candidates: Iterable[Request], chunks: list[Chunk]) -> list[Admit]:
-        """In turn, except that one waiting for its grammar or a shared prefix lets others pass."""
+    def _admit(self, candidates: Iterable[Request], budget: PromptBudget) -> list[Admit]:
+        """In turn. One that lacks pages holds back the rest, or smaller ones would starve it."""
         admits: list[Admit] = []
-        pool, limits = self.pools[0], self._limits
-        if len(self.rows) == limits.max_running:
-            return admits
-        for request in candidates:
-            rows = len(self.rows) + 1
-            room = rows <= limits.max_running and self._memory.has_windows_for(self.index, rows)
-            if not room or not self._budget(chunks):
+        for request, cached in self._ready(candidates, budget):
+            if not self._has_slot(len(self.rows)) or self._missing_pages(request, cached) > 0:
                 break
-            if not self.grammars.is_ready(request.submit):
-                continue
-            hashes = request.reusable_hashes(limits)
-            cached = self._memory.match(self.index, hashes)
-            if self._is_coming(hashes, len(cached)):
-                continue
-            needed = limits.pages_for(len(request.tokens)) - len(cached) + pool.idle_among(cached)
-            if needed + limits.pages_for(HEADROOM_TOKENS) * len(self.rows) > pool.available:
-                break
-            admits += self._seat(request, cached, chunks)
+            admits += self._seat(request, cached, budget)
         return admits
 
-    def _is_coming(self, hashes: list[bytes], cached: int) -> bool:
-        """Whether a running row is about to compute the pages that follow the cached ones."""
+    def _ready(
+        self, candidates: Iterable[Request], budget: PromptBudget
+    ) -> Iterator[tuple[Request, list[int]]]:
+        """Those that lack at most a slot and pages, each with its cached pages.
+
+        One that waits for its grammar, a shared prefix or a share of the budget lets others pass.
+        """
+        for request in candidates:
+            submit = request.submit
+            if not budget.left_for(submit.priority):
+                return
+            if not self.grammars.is_ready(submit):
+                continue
+            hashes = request.reusable_hashes(self._limits)
+            cached = self._memory.match(self.index, hashes)
+            uncached = len(request.tokens) - len(cached) * self._limits.page_size
+            tokens = 1 if isinstance(request.handover, Fetch) else uncached
+            if budget.accepts(submit, tokens) and not self._is_coming(request, hashes, len(cached)):
+                yield request, cached
+
+    def _has_slot(self, rows: int) -> bool:
+        """Whether one more can run beside so many."""
+        fits = rows < self._limits.max_running
+        return fits and self._memory.has_windows_for(self.index, rows + 1)
+
+    def _missing_pages(self, request: Request, cached: list[int]) -> int:
+        pool, limits = self.pools[0], self._limits
+        needed = limits.pages_for(len(request.tokens)) - len(cached) + pool.idle_among(cached)
+        return needed + limits.pages_for(HEADROOM_TOKENS) * len(self.rows) - pool.available
+
+    def _is_coming(self, request: Request, hashes: list[bytes], cached: int) -> bool:
+        """Whether a row of no lower priority is about to compute the pages after the cached."""
         receiving = (reception.row for reception in self.receptions.open.values())
         for row in chain(self.prefilling.values(), receiving):
+            if row.request.submit.priority < request.submit.priority:
+                continue
             worthwhile = self._limits.pages_for(row.request.cached_tokens + WORTH_WAITING_TOKENS)
             page = max(cached, worthwhile - 1)
             shared = row.request.hashes.hashes[page : page + 1]
@@ -172,7 +228,7 @@ class Group:
                 return True
         return False
 
-    def _seat(self, request: Request, cached: list[int], chunks: list[Chunk]) -> list[Admit]:
+    def _seat(self, request: Request, cached: list[int], budget: PromptBudget) -> list[Admit]:
         submit, size = self.waiting.pop(request.submit.key).submit, self._limits.page_size
         filled = hit = len(cached) * size
         if isinstance(request.handover, Fetch):
@@ -187,19 +243,19 @@ class Group:
         counts = request.cached_tokens, request.preemptions
         self._outbox.notify(submit, Admitted(submit.key, self.number, *counts))
         if filled == hit:
-            return [self._start(row, hit, chunks)]
+            return [self._start(row, hit, budget)]
         self.receptions.begin(row, self._memory.unfilled(row, filled))
         return []
 
-    def _start(self, row: Row, filled: int, chunks: list[Chunk]) -> Admit:
+    def _start(self, row: Row, filled: int, budget: PromptBudget) -> Admit:
         """After so many positions, whose KV its pages hold."""
         request, table = row.request, self._table
         transferred = filled - int(table.computed[row.slot])
         table.computed[row.slot] = computed = max(0, filled - self._limits.speculation.rewind)
         self.prefilling[row.slot] = row
         self._memory.announce(row)
-        self._plan_chunk(row, chunks)
         submit, handover = request.submit, request.handover
+        budget.add(submit, row.slot, len(request.tokens) - computed)
         return Admit(
             slot=row.slot - self.first_slot,
             admission=int(table.admission[row.slot]),

@@ -1,18 +1,20 @@
 """The order in which a DP group's waiting requests are admitted.
 
-Those that have lost a slot go first. Then priority decides, then the user with the fewest rows,
-then the user who has gone longest without one, and last the order of arrival.
+Priority decides first. Within one, preempted requests lead. Then comes the user with the fewest
+rows, then the user who has gone longest without one, and last the order of arrival.
 """
 
 import heapq
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import chain, count, islice
 
 from outrider.scheduler.requests import Request
 
 # Waiting requests considered in one step, which bounds the cost of a long queue.
 LOOKAHEAD = 256
+# So many of one user's may be passed over in a step, which leaves most of the lookahead to others.
+MOST_PASSED = 64
 
 _Line = OrderedDict[int, Request]  # By key.
 
@@ -21,9 +23,10 @@ class Queue:
     def __init__(self) -> None:
         self.requests: dict[int, Request] = {}
         self.tokens = 0  # Theirs.
-        self._returned: _Line = OrderedDict()
+        self._returned: dict[int, _Line] = {}  # Preempted requests, by priority.
         self._lines: dict[int, OrderedDict[str, _Line]] = {}  # By priority, then by user.
-        self._rows: Counter[str] = Counter()
+        self._rows: Counter[str] = Counter()  # By user.
+        self._row_priorities: Counter[int] = Counter()
 
     def __len__(self) -> int:
         return len(self.requests)
@@ -37,14 +40,19 @@ class Queue:
 
     def put_back(self, request: Request) -> None:
         key = request.submit.key
-        self.requests[key] = self._returned[key] = request
+        returned = self._returned.setdefault(request.submit.priority, OrderedDict())
+        self.requests[key] = returned[key] = request
         self.tokens += len(request.tokens)
-        self._returned.move_to_end(key, last=False)
+        returned.move_to_end(key, last=False)
 
     def pop(self, key: int) -> Request:
         submit = (request := self.requests.pop(key)).submit
         self.tokens -= len(request.tokens)
-        if not self._returned.pop(key, None):
+        if key in self._returned.get(submit.priority, ()):
+            del self._returned[submit.priority][key]
+            if not self._returned[submit.priority]:
+                del self._returned[submit.priority]
+        else:
             lines = self._lines[submit.priority]
             del lines[submit.user][key]
             if not lines[submit.user]:
@@ -55,30 +63,48 @@ class Queue:
 
     def count_row(self, request: Request, change: int) -> None:
         """It has taken a slot, or left one."""
-        user = request.submit.user
+        user, priority = request.submit.user, request.submit.priority
         self._rows[user] += change
         if not self._rows[user]:
             del self._rows[user]
-        if user in (lines := self._lines.get(request.submit.priority, OrderedDict())):
+        self._row_priorities[priority] += change
+        if not self._row_priorities[priority]:
+            del self._row_priorities[priority]
+        if user in (lines := self._lines.get(priority, OrderedDict())):
             lines.move_to_end(user)
+
+    def outranks_a_row(self) -> bool:
+        """Whether a waiting request has a higher priority than a running one."""
+        if not (self.requests and self._row_priorities):
+            return False
+        return max(chain(self._lines, self._returned)) > min(self._row_priorities)
 
     def in_turn(self) -> Iterator[Request]:
         """Each may be popped before the next is asked for."""
         return islice(self._in_turn(), LOOKAHEAD)
 
     def _in_turn(self) -> Iterator[Request]:
-        yield from _front(self._returned)
-        for priority in sorted(self._lines, reverse=True):
-            lines = islice(self._lines[priority].items(), LOOKAHEAD + len(self._rows))
-            places = count()
-            turns = [(self._rows[user], next(places), _front(line)) for user, line in lines]
-            heapq.heapify(turns)
-            while turns:
-                rows, _, line = heapq.heappop(turns)
-                if request := next(line, None):
-                    yield request
-                    heapq.heappush(turns, (rows + 1, next(places), line))
+        for priority in sorted({*self._lines, *self._returned}, reverse=True):
+            if priority in self._returned:
+                yield from self._front(self._returned[priority])
+            if priority in self._lines:
+                yield from self._by_user(self._lines[priority])
 
+    def _by_user(self, lines: OrderedDict[str, _Line]) -> Iterator[Request]:
+        places, rows = count(), self._rows
+        nearest = islice(lines.items(), LOOKAHEAD + len(rows))
+        turns = [(rows[user], next(places), self._front(line)) for user, line in nearest]
+        heapq.heapify(turns)
+        while turns:
+            *_, line = heapq.heappop(turns)
+            if request := next(line, None):
+                yield request
+                heapq.heappush(turns, (rows[request.submit.user], next(places), line))
 
-def _front(line: _Line) -> Iterator[Request]:
-    yield from list(islice(line.values(), LOOKAHEAD))
+    def _front(self, line: _Line) -> Iterator[Request]:
+        passed = 0
+        for request in list(islice(line.values(), LOOKAHEAD)):
+            yield request
+            passed += request.submit.key in self.requests
+            if passed == MOST_PASSED:
+                return
