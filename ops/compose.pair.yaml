@@ -29,6 +29,7 @@ services:
       <<: *prefill
       OUTRIDER_HEALTH_PORT: ""
       OUTRIDER_API_KEY: ${OUTRIDER_API_KEY:-}
+      OUTRIDER_ADMIN_API_KEY: ${OUTRIDER_ADMIN_API_KEY:-}
       OUTRIDER_OTLP_TRACES_ENDPOINT: http://jaeger:4317
   prefill-scheduler:
     extends: {file: compose.yaml, service: scheduler}

@@ -37,6 +37,9 @@ services:
     environment:
       <<: *link
       OUTRIDER_API_KEY: ${OUTRIDER_API_KEY:-}
+      OUTRIDER_ADMIN_API_KEY: ${OUTRIDER_ADMIN_API_KEY:-}
+      # It listens on every address of its container, so only this makes it check `Host`.
+      OUTRIDER_ALLOWED_HOSTS: tokenizer,${OUTRIDER_ALLOWED_HOSTS:-}
       OUTRIDER_OTLP_TRACES_ENDPOINT: http://jaeger:4317
     ports:
       - ${API_ADDRESS:-127.0.0.1:30000}:30000

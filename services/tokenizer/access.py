@@ -1,66 +1,92 @@
-"""`--api-key` and `--allowed-origins`. A route is guarded unless its entry says otherwise."""
+"""`--api-key` and `--admin-api-key`. A route needs a key unless its kind says otherwise."""
 
+import asyncio
 import hmac
-from collections.abc import Collection
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
+import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from outrider.tokenizer.errors import ApiError
+from outrider.tokenizer.errors import CLIENT_LEFT, ApiError
+from outrider.tokenizer.kinds import Kind, RouteKinds
 from outrider.tokenizer.routes import dashboard
 
+log = structlog.get_logger()
 
-def guard(api_key: str, open_paths: Collection[str]) -> Middleware:
+
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
+class ApiKeys:
+    """An empty key is not asked for. As in SGLang, neither key stands in for the other."""
+
+    client: str
+    admin: str
+
+    def check(self, request: web.Request, kind: Kind) -> None:
+        if kind is Kind.ADMINISTERS and self.admin:
+            if not _carries(request, self.admin):
+                raise _unauthorized("the admin key (--admin-api-key)")
+        elif kind is not Kind.PROBE and self.client:
+            keys = (self.client, self.admin) if kind is Kind.CANCELS else (self.client,)
+            if not any(key and _carries(request, key) for key in keys):
+                raise _unauthorized("the API key")
+
+
+API_KEYS = web.AppKey("api_keys", ApiKeys)
+
+
+def _carries(request: web.Request, key: str) -> bool:
+    scheme, _, token = request.headers.get("Authorization", "").strip().partition(" ")
+    offers = token * (scheme.lower() == "bearer"), request.headers.get("X-Api-Key", "")
+    given = (offer.strip().encode(errors="backslashreplace") for offer in offers)
+    return any(hmac.compare_digest(offer, key.encode()) for offer in given)
+
+
+def _unauthorized(key_name: str) -> ApiError:
+    message = f"Unauthorized: send {key_name} as a bearer token, or in x-api-key"
+    return ApiError(401, message, code="invalid_api_key")
+
+
+def key_check(kinds: RouteKinds) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        scheme, _, token = request.headers.get("Authorization", "").strip().partition(" ")
-        offers = token * (scheme.lower() == "bearer"), request.headers.get("X-Api-Key", "")
-        given = (offer.strip().encode(errors="backslashreplace") for offer in offers)
-        if request.path in open_paths or any(
-            hmac.compare_digest(g, api_key.encode()) for g in given
-        ):
-            return await handler(request)
-        if request.path == dashboard.PATH:  # The bare page holds no data, and asks for the key.
-            return dashboard.bare_page(401, {"WWW-Authenticate": "Bearer"})
-        message = "Unauthorized: send the API key as a bearer token, or in x-api-key"
-        raise ApiError(401, message, code="invalid_api_key")
+        try:
+            request.app[API_KEYS].check(request, kinds.of(request.path))
+        except ApiError:
+            if request.path == dashboard.PATH:  # The bare page holds no data, and asks for the key.
+                return dashboard.bare_page(401, {"WWW-Authenticate": "Bearer"})
+            raise
+        return await handler(request)
 
     return check
 
 
-class CrossOrigin:
-    """Other sites' pages may use the model, but never read the routes that run the server."""
+@contextmanager
+def admin_action(request: web.Request) -> Iterator[None]:
+    """Requires the admin key for the block, and logs who ran it and how it ended."""
+    request.app[API_KEYS].check(request, Kind.ADMINISTERS)
+    caller = {"client": request.remote or "a Unix socket"}
+    if forwarded := request.headers.get("X-Forwarded-For"):  # Unverified, so it is kept apart.
+        caller["forwarded_for"] = forwarded[-200:].encode(errors="replace").decode()
+    status = 500
+    try:
+        yield
+        status = 200
+    except ApiError as error:
+        status = error.status
+        raise
+    except (asyncio.CancelledError, ConnectionError):
+        status = CLIENT_LEFT
+        raise
+    finally:
+        log.info("Admin action", path=request.path, status=status, **caller)
 
-    def __init__(self, origins: Collection[str], paths: Collection[str]) -> None:
-        self._origins = origins
-        self._paths = paths
 
-    def preflights(self) -> Middleware:
-        @web.middleware
-        async def answer(request: web.Request, handler: Handler) -> web.StreamResponse:
-            if request.method != "OPTIONS" or "Origin" not in request.headers:
-                return await handler(request)
-            if not self._allows(request):  # Browsers send no key with it.
-                raise ApiError(403, "this origin may not call this route (--allowed-origins)")
-            asked = request.headers.get("Access-Control-Request-Headers", "")
-            headers = {
-                "Access-Control-Allow-Methods": "GET, POST, PUT",
-                "Access-Control-Allow-Headers": asked * (asked.isascii() and asked.isprintable()),
-                "Access-Control-Max-Age": "600",
-            }
-            return web.Response(status=204, headers=headers)
+def as_admin_action(handler: Handler) -> Handler:
+    async def administer(request: web.Request) -> web.StreamResponse:
+        with admin_action(request):
+            return await handler(request)
 
-        return answer
-
-    async def mark(self, request: web.Request, response: web.StreamResponse) -> None:
-        if "Origin" in request.headers and self._allows(request):
-            anyone = "*" in self._origins
-            response.headers["Access-Control-Allow-Origin"] = (
-                "*" if anyone else request.headers["Origin"]
-            )
-            response.headers["Access-Control-Expose-Headers"] = "Retry-After"
-            response.headers["Vary"] = "Origin"
-
-    def _allows(self, request: web.Request) -> bool:
-        known = "*" in self._origins or request.headers["Origin"].lower() in self._origins
-        return known and (request.path in self._paths or request.path.startswith("/v1/models/"))
+    return administer

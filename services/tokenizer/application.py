@@ -8,43 +8,45 @@ from aiohttp.typedefs import Handler, Middleware
 
 from outrider.launch.contract import ServiceContext
 from outrider.protocol.settings import PrefillMode
-from outrider.tokenizer import access, errors
+from outrider.tokenizer import access, errors, hosts
 from outrider.tokenizer.bodies import MAX_BODY_BYTES
+from outrider.tokenizer.connections import track_requests
 from outrider.tokenizer.frontend import FRONTEND
 from outrider.tokenizer.handover import terms
+from outrider.tokenizer.kinds import Kind, RouteKinds
 from outrider.tokenizer.observing.observer import Observer
+from outrider.tokenizer.origins import OriginPolicy
 from outrider.tokenizer.routes import openapi
 from outrider.tokenizer.routes.prefill import PrefillRoutes
-from outrider.tokenizer.routes.table import Kind, routes
+from outrider.tokenizer.routes.table import routes
 
 NEVER_HELD = "/live", "/ready"
 
 
 def application(context: ServiceContext, observer: Observer) -> web.Application:
-    table = routes(context.settings)
-
-    def paths(*kinds: Kind) -> set[str]:
-        return {path for route in table if route.kind in kinds for path in route.paths.split()}
-
-    origins = access.CrossOrigin(
-        context.settings.allowed_origins, paths(Kind.GENERATES, Kind.INFORMS)
-    )
-    guards = [access.guard(key, paths(Kind.PROBE)) for key in [context.launch.api_key] if key]
-    middlewares = [observer.counting(), errors.as_json, origins.preflights(), *guards]
+    settings, launch = context.settings, context.launch
+    table = routes(settings)
+    kinds = RouteKinds({path: route.kind for route in table for path in route.paths.split()})
+    origins = OriginPolicy(settings.allowed_origins, kinds)
+    middlewares = [track_requests, observer.counting(), errors.as_json]
+    if hosts.is_checked(settings, launch.listeners):
+        middlewares.append(hosts.host_check(settings))
+    middlewares += origins.middleware(), access.key_check(kinds)
     if context.restarts:
-        middlewares.append(_once_loaded(context.settings.health_check_timeout))
+        middlewares.append(_once_loaded(settings.health_check_timeout))
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
-    app.on_response_prepare.append(origins.mark)
+    app[access.API_KEYS] = access.ApiKeys(client=launch.api_key, admin=launch.admin_api_key)
+    app.on_response_prepare.append(origins.add_headers)
+    wrappers = {Kind.GENERATES: observer.observed, Kind.ADMINISTERS: access.as_admin_action}
     for route in table:
-        handler = (
-            observer.observed(route.handler) if route.kind is Kind.GENERATES else route.handler
-        )
+        wrap = wrappers.get(route.kind)
+        handler = wrap(route.handler) if wrap else route.handler
         methods = route.methods.split() + ["HEAD"] * (route.methods == "GET")
         for path, method in product(route.paths.split(), methods):
             app.router.add_route(method, path, handler)
     app.router.add_get(openapi.PATH, openapi.route(table))
-    if isinstance(context.settings.disaggregation, PrefillMode):
-        for_decode = PrefillRoutes(context.launch.cluster_key)
+    if isinstance(settings.disaggregation, PrefillMode):
+        for_decode = PrefillRoutes(launch.cluster_key)
         app.router.add_post(terms.HANDSHAKE_PATH, for_decode.handshake)
         app.router.add_post(terms.PREFILL_PATH, observer.observed(for_decode.prefill))
     return app

@@ -1,7 +1,7 @@
 """Taking connections from a socket that the launcher has opened."""
 
 import asyncio
-import json
+import os
 import resource
 import socket
 import ssl
@@ -12,21 +12,36 @@ import structlog
 from aiohttp import web
 
 from outrider.launch.ports import BACKLOG
-from outrider.tokenizer.errors import ApiError
+from outrider.tokenizer.connections import (
+    NO_DESCRIPTORS,
+    Connection,
+    WaitingConnections,
+    overloaded_reply,
+)
 
 SPARE_DESCRIPTORS = 64  # Clients never get these, which links and files need.
-NO_DESCRIPTORS = "the server has too many connections (ulimit -n); try again"
 
 log = structlog.get_logger()
 
 
 class Door:
-    """Accepts connections while there are descriptors to spare, and turns the rest away."""
+    """Accepts connections while there are descriptors to spare.
 
-    def __init__(self, descriptor: int, server: web.Server, tls: ssl.SSLContext | None) -> None:
+    When there are none, it closes a connection that has no request. If all have one, it turns the
+    newcomer away.
+    """
+
+    def __init__(
+        self,
+        descriptor: int,
+        server: web.Server,
+        tls: ssl.SSLContext | None,
+        waiting: WaitingConnections,
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self._server = server
         self._tls = tls
+        self._waiting = waiting
         self._opening: set[asyncio.Task[None]] = set()
         self._quiet_until = 0.0
         self._listener = socket.socket(fileno=descriptor)
@@ -43,37 +58,50 @@ class Door:
             self._loop.add_reader(descriptor, self._accept)
 
     def _accept(self) -> None:
+        if (full := self._is_full()) and self._waiting.any_closable():
+            self._warn(NO_DESCRIPTORS)
+            # The newcomer stays in the backlog until the descriptor is free.
+            self._pause(0.001 if self._waiting.close_one() else 0.02)
+            return
         try:
             client, _ = self._listener.accept()
         except (BlockingIOError, ConnectionError):  # Another tokenizer took it, or it has left.
             return
         except OSError as error:
             self._warn(str(error))
-            self._loop.remove_reader(self._listener.fileno())
-            self._loop.call_later(0.1, self._watch)
+            self._pause(0.1)
             return
         client.setblocking(False)
-        most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= most <= client.fileno() + SPARE_DESCRIPTORS:  # It got the lowest that was free.
+        if full:
             self._turn_away(client)
         else:
             self._opening.add(task := asyncio.create_task(self._open(client)))
             task.add_done_callback(self._opening.discard)
 
+    def _is_full(self) -> bool:
+        try:
+            os.close(lowest_free := os.dup(self._listener.fileno()))
+        except OSError:
+            return True
+        most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return 0 <= most <= lowest_free + SPARE_DESCRIPTORS
+
+    def _pause(self, seconds: float) -> None:
+        self._loop.remove_reader(self._listener.fileno())
+        self._loop.call_later(seconds, self._watch)
+
     async def _open(self, client: socket.socket) -> None:
-        with suppress(OSError):  # A failed TLS handshake.
-            await self._loop.connect_accepted_socket(self._server, client, ssl=self._tls)
+        connection = Connection(self._server, self._waiting)
+        try:
+            await self._loop.connect_accepted_socket(lambda: connection, client, ssl=self._tls)
+        except OSError:  # A failed TLS handshake.
+            connection.stop_waiting()
 
     def _turn_away(self, client: socket.socket) -> None:
         self._warn(NO_DESCRIPTORS)
-        body = json.dumps(ApiError(503, NO_DESCRIPTORS).body(""))
-        reply = (
-            "HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\n"
-            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
-        )
         with client, suppress(OSError):
             if not self._tls:
-                client.send(reply.encode())
+                client.send(overloaded_reply())
                 client.recv(1 << 16)  # Closing with a request unread would reset the connection.
 
     def _warn(self, reason: str) -> None:

@@ -14,6 +14,7 @@ CLIENT_LEFT = 499  # A status that only counts and traces show.
 ANTHROPIC_PATH = "/v1/messages"
 _ANTHROPIC_KINDS = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",

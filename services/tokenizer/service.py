@@ -24,6 +24,7 @@ from outrider.markup.grammars import Grammars
 from outrider.protocol.status import BEAT_S
 from outrider.tokenizer import errors
 from outrider.tokenizer.application import application
+from outrider.tokenizer.connections import WaitingConnections
 from outrider.tokenizer.doors import Door
 from outrider.tokenizer.engine import Engine, wait_for
 from outrider.tokenizer.forms import Forms
@@ -55,11 +56,11 @@ async def _serve(context: ServiceContext) -> None:
     app = application(context, observer)
     loading = app[FRONTEND] = asyncio.create_task(_load_frontend(context, vocabulary, engine))
     # Cancelling a handler when its client leaves is what frees the request.
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
     await runner.setup()
     assert runner.server
-    tls = context.launch.tls.context()
-    doors = [Door(descriptor, runner.server, tls) for descriptor in context.launch.listeners]
+    tls, waiting = context.launch.tls.context(), WaitingConnections()
+    doors = [Door(listener, runner.server, tls, waiting) for listener in context.launch.listeners]
     stop = asyncio.create_task(_drain(context, observer, runner.server))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.cancel)
     tasks = [asyncio.create_task(job) for job in (_work(context, loading), engine.keep_linked())]

@@ -114,5 +114,5 @@ def test_only_allowed_origins_reach_only_the_models_routes(agent, server):
     assert allowed(agent, "/generate", app, flood(1, stream=True)) == (200, app)
     assert allowed(agent, "/generate", app, {}) == (400, app)
     assert allowed(agent, "/generate", "https://other.example", **asking) == (403, None)
-    assert allowed(agent, "/server_info", app) == (200, None)
+    assert allowed(agent, "/server_info", app) == (403, None)
     assert allowed(server, "/v1/models", app) == (200, "*")

@@ -6,12 +6,13 @@ import resource
 import selectors
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
+from outrider.tokenizer.doors import SPARE_DESCRIPTORS
 from tests.support.programs import give_up
 from tests.support.server import PATIENCE_S, Server, answer, events, generate_body, wait_until
 
@@ -87,6 +88,10 @@ def test_each_of_2000_connections_is_served_or_refused(crowded):
     with ExitStack() as stack, healthy_throughout(crowded):
         crowd = [(KINDS[i % 4], connect(crowded, stack)) for i in range(CONNECTIONS)]
         wait_until(lambda: tokenizer.num_fds() > CONNECTIONS)
+        kept_alive = [connection for kind, connection in crowd if kind == "idle"][::50]
+        for connection in kept_alive:  # The others never send a request, and may be closed.
+            connection.request("GET", "/live")
+            connection.getresponse().read()
         asking = [(kind, connection) for kind, connection in crowd if kind != "idle"]
         for kind, connection in asking:
             ask(connection, kind != "unstreamed")
@@ -97,7 +102,7 @@ def test_each_of_2000_connections_is_served_or_refused(crowded):
         crowded.wait_idle()  # Those that do not read hold nothing up.
         served += [is_served(c, True, expected) for kind, c in asking if kind == "unread"]
         assert sum(served) == RUNNING + QUEUED
-        for connection in [connection for kind, connection in crowd if kind == "idle"][::50]:
+        for connection in kept_alive:
             ask(connection, False)
             assert is_served(connection, False, expected)
     wait_until(lambda: tokenizer.num_fds() <= descriptors)
@@ -112,30 +117,71 @@ def count_answered(connections):
         return len(selector.select(0))
 
 
-@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="only Linux can limit another process")
-def test_at_the_limit_on_descriptors_only_newcomers_are_turned_away(crowded):
-    expected = answer(crowded.json("/generate", BODY))
-    tokenizer = psutil.Process(crowded.pid_of("tokenizer"))
-    descriptors, logged = tokenizer.num_fds(), len(crowded.log().splitlines())
-    detokenizer = crowded.pid_of("detokenizer")
+@contextmanager
+def few_descriptors(server):
+    """The tokenizer under `ulimit -n 256`. Afterwards it must be well, and have logged little."""
+    if not hasattr(resource, "prlimit"):
+        pytest.skip("only Linux can limit another process")
+    tokenizer = psutil.Process(server.pid_of("tokenizer"))
+    descriptors, logged = tokenizer.num_fds(), len(server.log().splitlines())
     limits = tokenizer.rlimit(resource.RLIMIT_NOFILE)
-    with ExitStack() as stack:
-        tokenizer.rlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
-        stack.callback(tokenizer.rlimit, resource.RLIMIT_NOFILE, limits)
-        with ExitStack() as crowding:
-            crowd = [connect(crowded, crowding) for _ in range(600)]
-            wait_until(lambda: count_answered(crowd[-1:]))
-            with http.client.HTTPResponse(crowd[-1].sock) as refusal:
-                refusal.begin()
-                assert (refusal.status, refusal.headers["Retry-After"]) == (503, "1")
-                assert "ulimit -n" in json.load(refusal)["error"]["message"]
-            assert 128 < tokenizer.num_fds() < 256
-            psutil.Process(detokenizer).kill()  # A link to the next needs descriptors.
-            ask(crowd[0], True)
-            assert is_served(crowd[0], True, expected)
+    tokenizer.rlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        yield tokenizer
         wait_until(lambda: tokenizer.num_fds() <= descriptors)
-        assert crowded.call("/health").status == 200
-        crowded.check_well()
-    assert crowded.pid_of("tokenizer") == tokenizer.pid
-    assert len(crowded.log().splitlines()) < logged + 10
-    assert len(crowded.lines("Turning connections away")) == 1
+        assert server.call("/health").status == 200
+        server.check_well()
+    finally:
+        tokenizer.rlimit(resource.RLIMIT_NOFILE, limits)
+    assert server.pid_of("tokenizer") == tokenizer.pid
+    assert len(server.log().splitlines()) < logged + 10
+
+
+def assert_turned_away(connection):
+    with http.client.HTTPResponse(connection.sock) as refusal:
+        refusal.begin()
+        assert (refusal.status, refusal.headers["Retry-After"]) == (503, "1")
+        assert "ulimit -n" in json.load(refusal)["error"]["message"]
+
+
+def test_at_the_limit_on_descriptors_requests_stay_and_newcomers_are_turned_away(crowded):
+    expected = answer(crowded.json("/generate", BODY))
+    worker, detokenizer = (psutil.Process(crowded.pid_of(r)) for r in ("worker", "detokenizer"))
+    with few_descriptors(crowded) as tokenizer, ExitStack() as stack:
+        worker.suspend()  # So that no request ends.
+        try:
+            crowd = []
+            for _ in range(260):
+                crowd.append(connect(crowded, stack))
+                with suppress(ConnectionError):
+                    ask(crowd[-1], False)
+            assert_turned_away(connect(crowded, stack))
+            assert 128 < tokenizer.num_fds() < 256
+            detokenizer.kill()  # A link to the next needs descriptors.
+        finally:
+            worker.resume()
+        assert all(is_served(connection, False, expected) for connection in crowd[:100])
+    assert crowded.lines("Turning connections away")
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        b"",
+        b"GET /live HTTP/1.1\r\nHo",
+        b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{",
+        b"GET /live HTTP/1.1\r\nHost: localhost\r\n\r\n",
+    ],
+    ids=["nothing", "half a header", "half a body", "one request"],
+)
+def test_at_the_limit_on_descriptors_waiting_connections_make_room_for_probes(crowded, sent):
+    with few_descriptors(crowded) as tokenizer, ExitStack() as stack:
+        crowd = []
+        for _ in range(260):
+            crowd.append(connect(crowded, stack))
+            crowd[-1].sock.sendall(sent)
+        assert {crowded.call(path).status for path in ("/health", "/ready", "/live") * 5} == {200}
+        assert len(crowded.json("/generate", BODY)["output_ids"]) == 4
+        assert 128 < tokenizer.num_fds() <= 256 - SPARE_DESCRIPTORS
+        if not sent.endswith(b"\r\n\r\n"):
+            assert_turned_away(crowd[0])

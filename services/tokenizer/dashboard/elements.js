@@ -31,7 +31,8 @@ function duration(seconds) {
 // Relative to the page, so that it works behind a proxy with a path prefix.
 function call(path, options = {}) {
   const key = sessionStorage.getItem("key");
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  // Behind a plain HTTP proxy, only X-Same-Origin tells the server that this page is its own.
+  const headers = { "Content-Type": "application/json", "X-Same-Origin": "1", ...(key && { Authorization: `Bearer ${key}` }) };
   return fetch(path, { ...options, headers });
 }
 

@@ -10,6 +10,7 @@ from aiohttp.typedefs import Handler
 
 from outrider.protocol.recovery import Dump
 from outrider.protocol.requests import Flush
+from outrider.tokenizer.access import admin_action
 from outrider.tokenizer.bodies import read_object, typed
 from outrider.tokenizer.errors import ApiError, invalid
 from outrider.tokenizer.frontend import frontend
@@ -78,5 +79,9 @@ async def abort_request(request: web.Request) -> web.Response:
     fields = typed(await read_object(request), AbortFields)
     if not (fields.rid or fields.abort_all):
         raise invalid("rid", "is required, unless abort_all is true")
-    await engine.abort("" if fields.abort_all else fields.rid)
+    if fields.abort_all:
+        with admin_action(request):
+            await engine.abort("")
+    else:
+        await engine.abort(fields.rid)
     return web.Response()

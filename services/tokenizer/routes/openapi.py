@@ -10,15 +10,22 @@ from msgspec import json
 
 from outrider import __version__
 from outrider.tokenizer.bodies import Json
+from outrider.tokenizer.kinds import Kind
 from outrider.tokenizer.routes.described import Error
-from outrider.tokenizer.routes.table import Kind, Route
+from outrider.tokenizer.routes.table import Route
 
 PATH = "/openapi.json"
 _ABOUT = "A null field counts as left out. Unknown top-level fields are ignored."
-_SCHEMES = {
+_CLIENT_SCHEMES = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
+_ADMIN_SCHEMES = {
+    f"admin_{name}": scheme | {"description": "--admin-api-key, or without that flag --api-key"}
+    for name, scheme in _CLIENT_SCHEMES.items()
+}
+_SCHEMES = _CLIENT_SCHEMES | _ADMIN_SCHEMES
+_SCHEMES_BY_KIND = {Kind.ADMINISTERS: _ADMIN_SCHEMES, Kind.CANCELS: _SCHEMES}
 
 
 def route(routes: Sequence[Route]) -> Handler:
@@ -64,6 +71,7 @@ def _operation(route: Route, path: str, schemas: dict[object, Json]) -> Json:
     if route.kind is Kind.GENERATES:
         success["content"]["text/event-stream"] = {}
     failure = {"description": "The message names the cause", "content": as_json(schemas[Error])}
+    schemes = _SCHEMES_BY_KIND.get(route.kind, _CLIENT_SCHEMES)
     operation: Json = {
         "summary": route.summary,
         "tags": [route.kind.name.lower()],
@@ -72,7 +80,7 @@ def _operation(route: Route, path: str, schemas: dict[object, Json]) -> Json:
             *(parameter(name, "query", kind) for name, kind in route.query.items()),
         ],
         # The empty one is for a server without a key.
-        "security": [] if route.kind is Kind.PROBE else [{}, *({name: []} for name in _SCHEMES)],
+        "security": [] if route.kind is Kind.PROBE else [{}, *({name: []} for name in schemes)],
         "responses": {"200": success, "4XX": failure, "5XX": failure},
     }
     if route.body:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
 from aiohttp.typedefs import Handler
 
 from outrider.protocol.settings import Settings
+from outrider.tokenizer.kinds import Kind
 from outrider.tokenizer.routes import (
     chat,
     completions,
@@ -27,13 +27,6 @@ from outrider.tokenizer.shapes import ShapeFields
 from outrider.tokenizer.sharing import SharingFields
 
 
-class Kind(Enum):
-    GENERATES = auto()  # It is traced and counted as a request.
-    INFORMS = auto()  # For the model's users, as the one above.
-    PROBE = auto()  # It needs no API key.
-    OPERATES = auto()
-
-
 @dataclass(frozen=True, slots=True)
 class Route:
     methods: str  # With spaces between, as are the paths.
@@ -47,7 +40,7 @@ class Route:
 
 
 def routes(settings: Settings) -> list[Route]:
-    return [*_generating(), *_informing(), *_probes(settings), *_operating()]
+    return [*_generating(), *_informing(), *_probes(settings), *_operating(), *_administering()]
 
 
 def _generating() -> list[Route]:
@@ -114,11 +107,8 @@ def _probes(settings: Settings) -> list[Route]:
 
 
 def _operating() -> list[Route]:
-    def route(methods: str, paths: str, handler: Handler, summary: str, *body: type) -> Route:
-        return Route(methods, paths, handler, Kind.OPERATES, summary, body)
-
-    def refused(methods: str, paths: str, reason: str) -> Route:
-        return route(methods, paths, control.refused(reason), f"Always 400: {reason}")
+    def route(methods: str, paths: str, handler: Handler, summary: str) -> Route:
+        return Route(methods, paths, handler, Kind.OPERATES, summary)
 
     return [
         route("GET", "/server_info /get_server_info", info.server_info, "Settings and state"),
@@ -128,21 +118,37 @@ def _operating() -> list[Route]:
             query={"dp_rank": "integer"},
         ),
         route("GET", "/get_load", info.old_loads, "Each DP group's load, as a list"),
-        Route(
-            "GET POST", "/flush_cache /reset_prefix_cache", control.flush_cache, Kind.OPERATES,
-            "Empty the prefix cache", query={"timeout": "number"},
-        ),
-        route("POST", "/abort_request", control.abort_request, "End requests", control.AbortFields),
-        route("POST", "/pause_generation", control.pause, "Start no steps", control.PauseFields),
-        route("POST", "/continue_generation", control.resume, "End a pause"),
-        route("POST", "/dump_flight_recorder", control.dump, "Write a flight recording"),
         route("GET", "/expert_load", experts.load, "Each expert's load"),
         route("GET", "/expert_location", experts.location, "Where each expert is"),
-        route("GET POST", "/start_profile", profiles.start, "Begin a trace of each rank's steps"),
-        route("GET POST", "/stop_profile", profiles.stop, "Write that trace"),
         route("GET", dashboard.PATH, dashboard.page, "A page for people"),
         route("GET", f"{dashboard.PATH}/state", dashboard.state, "That page's data; internal"),
-        refused("POST", "/v1/embeddings /encode", "this server only generates"),
-        refused("POST", "/update_weights_from_disk", "start a server with the new weights"),
-        refused("GET POST", "/set_trace_level", "every trace has all its spans"),
+        _refused("POST", "/v1/embeddings /encode", Kind.OPERATES, "this server only generates"),
+        _refused("GET POST", "/set_trace_level", Kind.OPERATES, "every trace has all its spans"),
     ]  # fmt: skip
+
+
+def _administering() -> list[Route]:
+    kind = Kind.ADMINISTERS
+    return [
+        Route(
+            "GET POST", "/flush_cache /reset_prefix_cache", control.flush_cache, kind,
+            "Empty the prefix cache", query={"timeout": "number"},
+        ),
+        Route(
+            "POST", "/abort_request", control.abort_request, Kind.CANCELS,
+            "End a request, or with the admin key all of them", (control.AbortFields,),
+        ),
+        Route(
+            "POST", "/pause_generation", control.pause, kind, "Start no steps",
+            (control.PauseFields,),
+        ),
+        Route("POST", "/continue_generation", control.resume, kind, "End a pause"),
+        Route("POST", "/dump_flight_recorder", control.dump, kind, "Write a flight recording"),
+        Route("GET POST", "/start_profile", profiles.start, kind, "Trace each rank's steps"),
+        Route("GET POST", "/stop_profile", profiles.stop, kind, "Write that trace"),
+        _refused("POST", "/update_weights_from_disk", kind, "start a server with the new weights"),
+    ]  # fmt: skip
+
+
+def _refused(methods: str, paths: str, kind: Kind, reason: str) -> Route:
+    return Route(methods, paths, control.refused(reason), kind, f"Always 400: {reason}")
