@@ -117,8 +117,9 @@ class Output:
         return delta
 
     def _write(self, piece: str) -> None:
-        piece, match = self._patterns.feed(piece)
-        text, stop = self._stops.feed(piece)
+        may_stop = self._count > self.rules.min_new_tokens
+        piece, match = self._patterns.feed(piece, may_stop)
+        text, stop = self._stops.feed(piece, may_stop)
         self._text += text
         if self._parts:
             self._parts.add(piece, text)

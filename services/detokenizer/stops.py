@@ -15,16 +15,17 @@ class StopStrings:
         self._keep_stop = keep_stop
         self._held = ""
 
-    def feed(self, piece: str) -> tuple[str, str | None]:
+    def feed(self, piece: str, may_stop: bool = True) -> tuple[str, str | None]:
         """The text that is now safe to send, and the stop string if one has ended the output.
 
         The stop that is complete first wins, so the answer does not depend on where pieces end.
+        One that ends in a piece without `may_stop` is ordinary text.
         """
         if not self._stops:
             return piece, None
-        text, self._held = self._held + piece, ""
-        found = [(at + len(s), at, s) for s in self._stops if (at := text.find(s)) >= 0]
-        if found:
+        seen, text, self._held = len(self._held), self._held + piece, ""
+        starts = ((text.find(s, max(0, seen - len(s) + 1)), s) for s in self._stops)
+        if may_stop and (found := [(at + len(s), at, s) for at, s in starts if at >= 0]):
             end, start, stop = min(found)
             return text[: end if self._keep_stop else start], stop
         safe = min(_partial_start(text, stop) for stop in self._stops)
@@ -42,21 +43,41 @@ class StopPatterns:
     def __init__(self, patterns: Sequence[str]) -> None:
         self._patterns = [compile_pattern(pattern) for pattern in patterns]
         self._tail = b""
+        # These count bytes from the start of the output.
+        self._length = 0
+        self._ignored_until = 0  # A match that ends by here is ordinary text.
+        self._search_from = [0] * len(patterns)  # Past the start of the last such match.
 
-    def feed(self, piece: str) -> tuple[str, str | None]:
-        """The piece up to the end of the match that ends first, and that match if there is one."""
+    def feed(self, piece: str, may_stop: bool = True) -> tuple[str, str | None]:
+        """The piece up to the end of the match that ends first, and that match if there is one.
+
+        A match that ends in a piece without `may_stop` is ordinary text.
+        """
         if not (self._patterns and piece):
             return piece, None
         tail, text = self._tail, self._tail + piece.encode()
-        self._tail = text[-WINDOW_BYTES - 1 :]
+        offset = self._length - len(tail)
+        self._tail, self._length = text[-WINDOW_BYTES - 1 :], offset + len(text)
+        if not may_stop:
+            self._ignored_until = self._length
+            return piece, None
         first = int(len(tail) > WINDOW_BYTES)  # One byte more is context, for ^ and \b.
-        matches = (pattern.search(text, first) for pattern in self._patterns)
-        if not (spans := [(match.end(), match.start()) for match in matches if match]):
+        found = (self._search(index, text, first, offset) for index in range(len(self._patterns)))
+        if not (spans := [span for span in found if span]):
             return piece, None
         end, start = min(spans)
         return text[len(tail) : end].decode(errors="ignore"), text[start:end].decode(
             errors="ignore"
         )
+
+    def _search(self, index: int, text: bytes, first: int, offset: int) -> tuple[int, int] | None:
+        """The end and start of a pattern's first match that counts. `text` begins at `offset`."""
+        pattern = self._patterns[index]
+        while match := pattern.search(text, max(first, self._search_from[index] - offset)):
+            if not self._ignored_until or offset + match.end() > self._ignored_until:
+                return match.end(), match.start()
+            self._search_from[index] = offset + match.start() + 1
+        return None
 
 
 def _partial_start(text: str, stop: str) -> int:

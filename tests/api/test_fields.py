@@ -54,6 +54,15 @@ def test_logit_bias_and_min_tokens(server):
     assert complete(server, logit_bias={str(EOS): 100}, min_tokens=5)["token_ids"].index(EOS) == 5
 
 
+@pytest.mark.parametrize("field", ["stop", "stop_regex"])
+def test_min_tokens_holds_against_stop_strings_and_patterns(server, field):
+    repeated = {"logit_bias": {"77": 100}}
+    stop = complete(server, max_tokens=1, **repeated)["text"] * 2
+    assert stop.isalnum() and len(complete(server, **repeated, **{field: stop})["token_ids"]) == 2
+    choice = complete(server, min_tokens=30, **repeated, **{field: stop})
+    assert (len(choice["token_ids"]), choice["matched_stop"]) == (31, stop)
+
+
 def test_a_stop_pattern_ends_the_text_with_its_match(server):
     choice = complete(server, regex="one 22 three", stop_regex=r"\d\d")
     assert (choice["text"], choice["finish_reason"]) == ("one 22", "stop")

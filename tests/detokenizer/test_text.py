@@ -107,6 +107,26 @@ def test_a_stop_string_cuts_text_ids_logprobs_and_usage(vocabulary, run, keep, t
     assert not stream.core.outputs
 
 
+@pytest.mark.parametrize("rule", ["stop_strings", "stop_patterns"])
+def test_only_a_stop_that_ends_past_min_tokens_counts_also_after_a_replay(vocabulary, rule):
+    random = Random(0)
+    pieces = {encode(vocabulary, text)[0]: text for text in ("a", "b", "ab", "ba")}
+    for _ in range(150):
+        ids, least = random.choices(list(pieces), k=14), random.randint(0, 10)
+        stops = tuple("".join(random.choices("ab", k=random.randint(1, 6))) for _ in range(2))
+        text, exempt = ("".join(map(pieces.get, some)) for some in (ids, ids[:least]))
+        ends = (n for n in range(len(exempt) + 1, len(text) + 1) if text[:n].endswith(stops))
+        expected = text[: next(ends, len(text))]
+        rules = {rule: stops, "min_new_tokens": least, "keep_stop": True}
+        whole = Stream(vocabulary, 14, **rules).feed(ids, random.randint(1, 3))
+        assert whole.text == expected
+        cut = random.randrange(whole.deltas[-1].usage.completion_tokens)
+        before = Stream(vocabulary, 14, **rules).feed(ids[:cut]).text
+        delivered = Delivered(int32(ids[:cut]), len(before))
+        after = Stream(vocabulary, 14, delivered=delivered, **rules).feed(ids[cut:])
+        assert (before + after.text, after.deltas[-1].state) == (expected, whole.deltas[-1].state)
+
+
 def test_held_text_is_released_at_any_end(vocabulary):
     ids, stops = encode(vocabulary, "one two three"), ("ree four",)
     assert Stream(vocabulary, 3, stop_strings=stops).feed(ids).text == "one two three"
