@@ -3,16 +3,24 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 
 from outrider.markup import schemas
 from outrider.markup.chats import Function
 from outrider.markup.errors import Rejected
+from outrider.markup.formats import PATTERNS, with_known_formats
 from outrider.markup.lark import ANY, Lark, one_of, quoted, regex
 from outrider.markup.schemas import Schema
 from outrider.markup.values import to_text
 
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
+# What tags cannot enforce: of a string, and of the arguments as a whole.
+_CONDITIONS = "not", "if"
+_ACROSS_ARGUMENTS = (
+    *_CONDITIONS, "const", "enum", "dependentRequired", "dependentSchemas", "dependencies",
+    "patternProperties",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +78,9 @@ class _Tagged:
                     pair = f"{start(quoted(key))} {self._value(schema)} {after}"
                     pairs.append(self._lark.rule(pair) + "?" * (key not in required))
             others = form.get("additionalProperties", True)
-            if not pairs and others is not False:
+            if unlisted := not pairs and others is not False:
                 pairs = [f"({start('/[0-9A-Za-z_.-]{1,64}/')} {self._value(others)} {after})*"]
+            self._pass_over(_unenforced(form, len(required), inf if unlisted else len(pairs)))
             forms.append(" ".join(pairs) or '""')
         if not forms:
             raise Rejected("tools", f"no arguments fit the schema of {self._function.name}")
@@ -90,7 +99,7 @@ class _Tagged:
                 options.append((True, lark.until(end, self._string(branch))))
                 continue
             if "type" not in branch and not branch.keys() & {"properties", "items"}:
-                options.append((True, lark.until(end)))
+                options.append((True, lark.until(end, self._string(branch))))
             alone = schemas.detached(branch, self._root)
             value = lark.json(alone, _ONE_LINE | leniency(self._function))
             options.append((False, f"{value} {lark.literal(end)}"))
@@ -100,7 +109,12 @@ class _Tagged:
         return lark.rule(one_of(*(f"{labels[string]} {value}" for string, value in options)))
 
     def _string(self, schema: Schema) -> str:
-        terms = []
+        schema, terms = with_known_formats({**schema, "type": "string"}), []
+        self._pass_over([keyword for keyword in _CONDITIONS if keyword in schema])
+        if (name := str(schema.get("format"))) in PATTERNS:
+            terms.append(regex(f"({PATTERNS[name]})"))
+        elif "format" in schema:
+            self._pass_over([f"the format {name[:100]!r}"])
         if "minLength" in schema or "maxLength" in schema:
             low, high = schema.get("minLength", 0), schema.get("maxLength", "")
             if not re.fullmatch(r"\d+,\d*", bounds := f"{low},{high}"):
@@ -110,3 +124,23 @@ class _Tagged:
             before, after = ANY * (not pattern.startswith("^")), ANY * (not pattern.endswith("$"))
             terms.append(f"({before} {regex(pattern)} {after})")
         return " & ".join([*terms, *self._tags.string_limits]) if terms else ANY
+
+    def _pass_over(self, keywords: list[str]) -> None:
+        if keywords and self._function.strict:
+            raise Rejected(
+                "tools",
+                f"{self._function.name} is strict, and {keywords[0]} cannot be enforced in this "
+                "model's calls",
+            )
+
+
+def _unenforced(form: Schema, fewest: int, most: float) -> list[str]:
+    """Returns the keywords that a call with so many tagged arguments could break."""
+    found = [keyword for keyword in _ACROSS_ARGUMENTS if keyword in form]
+    if isinstance(low := form.get("minProperties"), int | float) and low > fewest:
+        found.append("minProperties")
+    if isinstance(high := form.get("maxProperties"), int | float) and high < most:
+        found.append("maxProperties")
+    if most == inf and form.get("propertyNames", True) not in (True, {}, {"type": "string"}):
+        found.append("propertyNames")
+    return found

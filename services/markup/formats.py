@@ -1,4 +1,4 @@
-"""The formats of strings that Pydantic writes and llguidance does not know."""
+"""Formats of strings: Pydantic's, which llguidance lacks, and patterns for text outside JSON."""
 
 from outrider.markup.schemas import Schema, rewritten
 
@@ -6,6 +6,41 @@ _ANY_TEXT = "path", "file-path", "directory-path", "password", "binary"
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%d[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _INSTEAD: dict[str, dict[str, str]] = {name: {} for name in _ANY_TEXT}
 _INSTEAD |= {f"uuid{version}": {"pattern": _UUID % version} for version in range(1, 9)}
+
+_LEAP = "(0[48]|[2468][048]|[13579][26])"
+_DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_DATE = f"([0-9]{{4}}-({_DAY})|([0-9]{{2}}{_LEAP}|{_LEAP}00)-02-29)"
+_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_MINUTE})"
+_HOURS = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_DAYS = "([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
+_LABEL = "[0-9A-Za-z]([0-9A-Za-z-]{0,61}[0-9A-Za-z])?"
+_HOST = rf"{_LABEL}(\.{_LABEL})*"
+_ATOM = "[0-9A-Za-z!#$%&'*+/=?^_`{|}~-]+"
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_HEX = "[0-9A-Fa-f]"
+_IN_URI = f"([0-9A-Za-z._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})*"
+
+
+def _groups(most: int) -> str:
+    """Returns the pattern of 1 to `most` groups of an IPv6 address."""
+    return f"{_HEX}{{1,4}}(:{_HEX}{{1,4}}){{0,{most - 1}}}"
+
+
+_SHORT_IPV6 = "|".join(f"({_groups(n)})?::({_groups(7 - n)})?" for n in range(1, 7))
+# The formats that llguidance enforces within JSON. A few rare spellings are left out.
+PATTERNS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": f"P({_DAYS}({_HOURS})?|{_HOURS}|[0-9]+W)",
+    "email": rf"{_ATOM}(\.{_ATOM})*@{_HOST}",
+    "hostname": _HOST,
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": f"{_HEX}{{1,4}}(:{_HEX}{{1,4}}){{7}}|{_SHORT_IPV6}|{_groups(7)}::|::{_groups(7)}",
+    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "uri": f"[A-Za-z][0-9A-Za-z+.-]*:{_IN_URI}(#{_IN_URI})?",
+}
 
 
 def with_known_formats(schema: Schema) -> dict[str, object]:
