@@ -1,7 +1,7 @@
 """Digests of a checkpoint's files, and the fingerprint that they add up to.
 
 Only what the files hold counts: not their paths, times or spelling, nor the types that Outrider
-reads them into. `train-draft` stores the fingerprint, so a change here needs a migration there.
+reads them into. `train-draft` and `batch` store these, so a change here needs migrations there.
 """
 
 import hashlib

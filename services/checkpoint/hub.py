@@ -1,5 +1,6 @@
 """From a folder or a hub id to a local folder."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -78,6 +79,15 @@ def _is_whole(folder: Path) -> bool:
     return all((folder / name).exists() for name in needed) and has_weights(folder)
 
 
+def _listed(repository: Path, commit: str, names: Sequence[str]) -> list[str]:
+    """Returns those of the names that the commit has, if the hub's client has kept its list."""
+    try:
+        files = json.loads((repository / "trees" / f"{commit}.json").read_bytes())["files"]
+        return [name for name in names if name in files]
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+
+
 def _fetch(
     source: str, revision: str, patterns: Sequence[str], complete: Callable[[Path], bool]
 ) -> Path:
@@ -95,7 +105,10 @@ def _fetch(
     reference = repository / "refs" / revision
     commit = reference.read_text().strip() if os.path.isfile(reference) else revision
     cached = repository / "snapshots" / commit
-    if os.path.isdir(cached) and complete(cached):
+    missing = [
+        name for name in _listed(repository, commit, patterns) if not (cached / name).exists()
+    ]
+    if os.path.isdir(cached) and complete(cached) and not missing:
         return cached
 
     from huggingface_hub import hf_hub_download, model_info, snapshot_download
@@ -110,8 +123,13 @@ def _fetch(
         return Path(snapshot_download(source, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # The hub client raises its own, OS and HTTP library errors.
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        if missing:  # Such as the stop tokens or the chat template: answers would differ.
+            raise UserError(
+                f"the copy of {source} in {cached} lacks {', '.join(missing)}, "
+                f"and downloading from the model hub failed: {reason}"
+            ) from None
         if os.path.exists(cached / patterns[0]):
-            log.warning("The model hub failed, so an incomplete copy is used", reason=reason)
+            log.warning("The model hub failed, so the copy in its cache is used", reason=reason)
             return cached
         raise UserError(
             f"{source} is not a folder, and downloading it from the model hub failed: {reason}"

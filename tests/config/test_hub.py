@@ -5,14 +5,20 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread
 
+import pytest
+
 HELD, NEWER = "a" * 40, "b" * 40
 FILES = {
     name: name.encode()
-    for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
+    for name in (
+        *("config.json", "generation_config.json", "model.safetensors"),
+        *("tokenizer.json", "tokenizer_config.json"),
+    )
 }
 
 
@@ -46,18 +52,35 @@ class LaggingMirror(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
-def test_a_mirror_that_lags_gives_the_commit_that_it_holds(tmp_path):
-    def fetch():
-        program = "from outrider.checkpoint import hub; print(hub.fetch_model('a/b'))"
-        address = f"http://127.0.0.1:{mirror.server_port}"
-        env = os.environ | {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path)}
-        printed = subprocess.check_output([sys.executable, "-c", program], env=env, text=True)
-        return Path(printed.splitlines()[-1])
+@contextmanager
+def mirror():
+    with ThreadingHTTPServer(("127.0.0.1", 0), LaggingMirror) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), LaggingMirror) as mirror:
-        Thread(target=mirror.serve_forever, daemon=True).start()
-        folder = fetch()
-        mirror.shutdown()
+
+def fetch(address, cache):
+    program = "from outrider.checkpoint import hub; print(hub.fetch_model('a/b'))"
+    env = os.environ | {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(cache)}
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, env=env, text=True, capture_output=True, check=True)
+    return Path(done.stdout.splitlines()[-1])
+
+
+def test_a_mirror_that_lags_gives_the_commit_that_it_holds(tmp_path):
+    with mirror() as address:
+        folder = fetch(address, tmp_path)
     assert folder.name == HELD
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == FILES
-    assert fetch() == folder  # With the mirror gone.
+    assert fetch(address, tmp_path) == folder  # With the mirror gone.
+
+
+def test_a_copy_without_its_stop_tokens_is_completed_or_else_refused(tmp_path):
+    with mirror() as address:
+        (wanted := fetch(address, tmp_path) / "generation_config.json").unlink()
+        assert fetch(address, tmp_path) == wanted.parent and wanted.exists()
+    wanted.unlink()
+    with pytest.raises(subprocess.CalledProcessError) as raised:
+        fetch(address, tmp_path)
+    assert "lacks generation_config.json, and downloading" in raised.value.stderr
