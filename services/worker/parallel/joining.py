@@ -46,11 +46,13 @@ class Joining:
 
     @staticmethod
     def of(settings: Settings, rank: int, scheduler: Sequence[Endpoint]) -> "Joining":
+        """torch.distributed has no key, so it stays on loopback unless the replica spans hosts."""
         topology = settings.topology
+        local = _on_one_host(topology, rank, topology.tp_size)
         return Joining(
             topology,
             rank,
-            host_towards(scheduler[-1].address) if topology.nnodes > 1 else LOOPBACK,
+            LOOPBACK if local else host_towards(scheduler[-1].address),
             settings.dist_timeout,
             settings.enable_deterministic_inference,
             not settings.disable_custom_all_reduce,
@@ -64,8 +66,12 @@ class Joining:
 
     def on_one_host(self, size: int) -> bool:
         """Tells whether this rank's group of `size` consecutive ranks lies on one host."""
-        first, node_size = self.rank - self.rank % size, self.topology.node_size
-        return first // node_size == (first + size - 1) // node_size
+        return _on_one_host(self.topology, self.rank, size)
+
+
+def _on_one_host(topology: Topology, rank: int, size: int) -> bool:
+    first = rank - rank % size
+    return first // topology.node_size == (first + size - 1) // topology.node_size
 
 
 def open_store(joining: Joining) -> tuple[Store, Meet]:
