@@ -4,13 +4,13 @@ import hmac
 import ipaddress
 import math
 import secrets
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import structlog
 from aiohttp import web
 
-from outrider.protocol.base import int32
 from outrider.protocol.codec import ProtocolError, VersionMismatch, decode, encode
 from outrider.protocol.handover import Dropped, Handshake, Prefilling, PrefillOrder
 from outrider.protocol.markup import Markup
@@ -101,15 +101,16 @@ class PrefillRoutes:
 
 
 def _reply(
-    front: Frontend, requests: int, dropped: Sequence[Dropped], logprobs: Sequence[Logprob]
+    front: Frontend, requests: int, dropped: Sequence[Dropped], logprobs: Iterable[Logprob]
 ) -> web.Response:
-    tops = [top for entry in logprobs for top in entry.top]
-    scores = Scores(
-        int32(entry.token_id for entry in logprobs),
-        np.array([entry.logprob for entry in logprobs], np.float32),
-        int32(len(entry.top) for entry in logprobs),
-        int32(token_id for token_id, _ in tops),
-        np.array([logprob for _, logprob in tops], np.float32),
-    )
+    ids, counts, top_ids = array("i"), array("i"), array("i")
+    values, top_values = array("f"), array("f")
+    for entry in logprobs:
+        ids.append(entry.token_id)
+        values.append(entry.logprob)
+        counts.append(len(entry.top))
+        top_ids.extend(token_id for token_id, _ in entry.top)
+        top_values.extend(logprob for _, logprob in entry.top)
+    scores = Scores(*(np.array(column) for column in (ids, values, counts, top_ids, top_values)))
     body = encode(Prefilling(front.capacity.kernel_variant, requests, tuple(dropped), scores))
     return web.Response(body=body, content_type=terms.CONTENT_TYPE)
