@@ -1,4 +1,4 @@
-"""A launcher's flags, with the key's password kept out of the list of processes."""
+"""A launcher's flags, with keys and passwords kept out of the list of processes."""
 
 import os
 import sys
@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from outrider.config import flags
 from outrider.config.arguments import Arguments, parse, variable_for, without_words_of
 
+SECRETS = flags.API_KEY, flags.ADMIN_API_KEY, flags.CLUSTER_KEY, flags.KEY_PASSWORD
+
 
 def read_command_line(words: Sequence[str]) -> Arguments:
-    """If they hold the password, this process starts again with it in a variable."""
-    args = parse(words, variables=os.environ)
-    others = without_words_of(flags.KEY_PASSWORD, words)
-    if len(others) < len(words) and sys.orig_argv[-len(words) :] == list(words):
-        password = {variable_for(flags.KEY_PASSWORD.name): args.get(flags.KEY_PASSWORD, "")}
+    """Parses them. If they hold a secret, this process starts again with it in a variable."""
+    args, others, hidden = parse(words, variables=os.environ), list(words), {}
+    for flag in SECRETS:
+        if (fewer := without_words_of(flag, others)) != others:
+            others, hidden[variable_for(flag.name)] = fewer, args.get(flag, "")
+    if hidden and sys.orig_argv[-len(words) :] == list(words):
         command = [sys.executable, *sys.orig_argv[1 : -len(words)], *others]
-        os.execve(sys.executable, command, os.environ | password)
+        os.execve(sys.executable, command, os.environ | hidden)
     return args
