@@ -2,12 +2,15 @@
 
 import http.client
 import os
+import socket
 import ssl
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from http.client import BadStatusLine
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
 from urllib.parse import urlsplit
 
 from outrider.checkpoint.files import user_path
@@ -16,6 +19,8 @@ from outrider.launch import ports
 from outrider.launch.urls import connection_to, tcp_url, unix_url
 
 PATIENCE_S = 30
+PROBER_PATIENCE_S = 5
+MOST_CONNECTIONS = 64  # Each takes one of the launcher's descriptors, which restarts need too.
 SCHEMES = "http", "https"
 USAGE = """\
 usage: outrider health [PORT | URL | SOCKET]
@@ -24,11 +29,34 @@ Exits with 0 if /health there answers 200, and otherwise with 1 and the reason. 
 OUTRIDER_HEALTH_PORT, OUTRIDER_UDS, OUTRIDER_PORT or 30000, on this host."""
 
 
+class _Server(ThreadingHTTPServer):
+    """Closes its oldest connection when it has too many."""
+
+    def __init__(self, address: tuple[str, int], handler: type[BaseHTTPRequestHandler]) -> None:
+        super().__init__(address, handler, bind_and_activate=False)
+        self._open: deque[tuple[socket.socket, threading.Thread]] = deque()
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self._open = deque(entry for entry in self._open if entry[1].is_alive())
+        if len(self._open) >= MOST_CONNECTIONS:
+            oldest, thread = self._open.popleft()
+            with suppress(OSError):
+                oldest.shutdown(socket.SHUT_RDWR)
+            thread.join(PROBER_PATIENCE_S)
+        work = request, client_address
+        thread = threading.Thread(target=self.process_request_thread, args=work, daemon=True)
+        thread.start()
+        self._open.append((request, thread))
+
+    def handle_error(self, *_: object) -> None:
+        """A prober that hangs up early is no news."""
+
+
 def answer(host: str, port: int, ailment: Callable[[], str]) -> None:
     """From now on, in a thread."""
 
     class Handler(BaseHTTPRequestHandler):
-        timeout = PATIENCE_S
+        timeout = PROBER_PATIENCE_S
 
         def do_GET(self) -> None:
             known = (path := urlsplit(self.path).path) in ("/health", "/ready", "/live")
@@ -43,11 +71,7 @@ def answer(host: str, port: int, ailment: Callable[[], str]) -> None:
         def log_message(self, *_: object) -> None:
             pass
 
-    class Server(ThreadingHTTPServer):
-        def handle_error(self, *_: object) -> None:
-            """A prober that hangs up early is no news."""
-
-    server = Server((host, port), Handler, bind_and_activate=False)
+    server = _Server((host, port), Handler)
     server.socket.close()
     server.socket = ports.bind(host, port, "--health-port")
     ports.listen(server.socket, "--health-port")
