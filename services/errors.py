@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class Hopeless(UserError):
     """Starting the service again would not help."""
+
+
+class PeerRestarted(UserError):
+    """A worker must start again only because another rank of its replica has."""

@@ -38,7 +38,10 @@ def trace_id(trace: TraceContext) -> dict[str, str]:
     return {"trace_id": trace["traceparent"][3:35]} if trace else {}
 
 
-def configure(level: LogLevel, service: str, fields: Mapping[str, object] = {}) -> None:
+def configure(
+    level: LogLevel, service: str, fields: Mapping[str, object] = {}, to_terminal: bool = False
+) -> None:
+    """Sets up this process's log. `to_terminal` says that stderr is relayed to a terminal."""
     shared: list[structlog.typing.Processor] = [
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="iso"),
@@ -48,7 +51,7 @@ def configure(level: LogLevel, service: str, fields: Mapping[str, object] = {}) 
     # Both renderers quote values, so users' text cannot forge a line.
     renderer: structlog.typing.Processor = (
         structlog.dev.ConsoleRenderer(repr_native_str=True)
-        if sys.stderr.isatty()
+        if to_terminal or sys.stderr.isatty()
         else structlog.processors.JSONRenderer()
     )
     structlog.configure(

@@ -81,7 +81,7 @@ def _work(settings: Settings, endpoint: Endpoint, step_s: float) -> None:
     capacity = capacity_for(settings, settings.max_total_tokens)
     scheduler.send(Arrived(capacity.kernel_variant))
     scheduler.send(Ready(capacity))
-    worker, pulse = InstantWorker(0, settings.max_running_requests), Pulse(lambda: None)
+    worker, pulse = InstantWorker(0, settings.max_running_requests), Pulse(lambda _: None)
     steps: list[tuple[float, float]] = []  # When the wait for each began, and when it ended.
     while not scheduler.is_lost():
         for beat in pulse.due():

@@ -4,11 +4,8 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from outrider.checkpoint.generation import special_tokens
-from outrider.checkpoint.verification import verify_tokenizer
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.protocol.settings import Settings
 
@@ -27,8 +24,8 @@ def end_tokens(settings: Settings, vocabulary: Vocabulary) -> tuple[int, ...]:
 
     A worker reads those files only for its first grammar, by when they may have been replaced.
     """
-    verify_tokenizer(settings)
-    names = special_tokens(Path(settings.tokenizer_folder))
+    vocabulary.files.verify(settings)
+    names = vocabulary.files.special_tokens
     named = vocabulary.tokenizer.token_to_id(names.get("eos_token", ""))
     ends = set(settings.eos_token_ids)
     if named is not None and named < settings.model.vocab_size:

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, processors
 
-from outrider.checkpoint.files import read_optional_json, read_text
-from outrider.checkpoint.generation import special_tokens
+from outrider.checkpoint.tokenizer_files import TokenizerFiles
 from outrider.errors import UserError
 
 
@@ -22,18 +21,18 @@ def _byte_alphabet() -> dict[str, int]:
 class Vocabulary:
     """Text is built from each token's own bytes, so it cannot depend on how tokens are batched."""
 
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        source = read_text(path)
+    def __init__(self, source: TokenizerFiles | Path) -> None:
+        """Takes the files' contents, or the folder to read them from."""
+        self.files = files = TokenizerFiles.read(source) if isinstance(source, Path) else source
         try:
-            self.tokenizer = Tokenizer.from_str(source)
+            self.tokenizer = Tokenizer.from_str(files.source.decode())
         except Exception as error:  # The library raises nothing more specific.
-            raise UserError(f"{path} is not a tokenizer: {error}") from None
-        self.agreed = {"tokenizer.json": f"{zlib.crc32(source.encode()):08x}"}  # For a handshake.
+            raise UserError(f"{files.path} is not a tokenizer: {error}") from None
+        self.agreed = {"tokenizer.json": f"{zlib.crc32(files.source):08x}"}  # For a handshake.
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
-        if read_optional_json(folder / "tokenizer_config.json").get("add_bos_token") is True:
-            _start_with(self.tokenizer, special_tokens(folder).get("bos_token", ""))
+        if files.add_bos_token:
+            _start_with(self.tokenizer, files.special_tokens.get("bos_token", ""))
         added = self.tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         self._bytes = {index: added[index].content.encode() for index in self.special_ids}

@@ -8,32 +8,34 @@ import gc
 import importlib
 import os
 import shutil
+import signal
 import socket
 import sys
 import threading
 import time
 from contextlib import suppress
-from typing import NoReturn
+from pathlib import Path
+from typing import BinaryIO, NoReturn
 
 import msgspec
 import structlog
 
 from outrider import logs
-from outrider.errors import Hopeless, UserError
-from outrider.launch.contract import (
-    DRAIN,
-    Alive,
-    Assignment,
+from outrider.errors import Hopeless, PeerRestarted, UserError
+from outrider.launch.contract import Assignment, ServiceContext
+from outrider.launch.pulse import Pulse
+from outrider.launch.reports import (
+    Drain,
     Drained,
+    DroppedLogLines,
     Exited,
     Loaded,
+    Order,
     Report,
-    ServiceContext,
     Stalled,
     Started,
     Stopped,
 )
-from outrider.launch.pulse import Pulse
 from outrider.lazy_memory import trim_heap
 from outrider.protocol.codec import ProtocolError
 from outrider.protocol.control import Role
@@ -47,6 +49,7 @@ PARTING_S = 0.2  # For a drained service's last messages to leave.
 
 def main() -> None:
     gc.disable()
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The launcher gets it too, and drains.
     module = f"outrider.{sys.argv[1]}.service"
     lifelines = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[2:]]
     if len(lifelines) == 1:
@@ -69,17 +72,20 @@ def main() -> None:
 
 
 def _serve(module: str, lifeline: socket.socket) -> NoReturn:
+    orders = lifeline.makefile("rb")
     try:
-        job = msgspec.json.decode(lifeline.makefile("rb").readline(), type=Assignment)
+        job = msgspec.json.decode(orders.readline(), type=Assignment)
     except (OSError, msgspec.DecodeError):  # The launcher has gone already.
         os._exit(1)
-    following = lifeline, job.run_folder, (draining := threading.Event())
+    pulse = Pulse(lambda report: _report(lifeline, report, socket.MSG_DONTWAIT))
+    following = orders, job.run_folder, (draining := threading.Event()), pulse
     threading.Thread(target=_follow_launcher, args=following, daemon=True).start()
     level, topology = job.launch.settings.log_level, job.launch.settings.topology
     has_peers = job.role is Role.WORKER and topology.ranks > 1
     if has_peers and topology.local_rank(job.rank) and level != "debug":
         level = "error"  # It would only repeat what the host's first rank says.
-    logs.configure(level, job.role.value, {"rank": job.rank} if has_peers or job.rank else {})
+    fields = {"rank": job.rank} if has_peers or job.rank else {}
+    logs.configure(level, job.role.value, fields, job.launch.logs_to_terminal)
 
     def started() -> None:
         gc.freeze()  # What start-up built stays, so later collections need not walk it.
@@ -87,8 +93,8 @@ def _serve(module: str, lifeline: socket.socket) -> NoReturn:
         trim_heap()
         _report(lifeline, Started(os.getpid()))
 
-    def fail(reason: str, final: bool = False) -> NoReturn:
-        _report(lifeline, Stopped(reason, final))
+    def fail(reason: str, final: bool = False, blameless: bool = False) -> NoReturn:
+        _report(lifeline, Stopped(reason, final, blameless))
         os._exit(1)
 
     def leave() -> NoReturn:
@@ -100,7 +106,8 @@ def _serve(module: str, lifeline: socket.socket) -> NoReturn:
         launch=job.launch,
         restarts=job.restarts,
         first_checksum=job.first_checksum,
-        pulse=Pulse(lambda: _report(lifeline, Alive(), socket.MSG_DONTWAIT)),
+        tokenizer_source=job.tokenizer_files or Path(job.launch.settings.tokenizer_folder),
+        pulse=pulse,
         draining=draining,
         started=started,
         loaded=lambda checksum: _report(lifeline, Loaded(checksum)),
@@ -111,7 +118,7 @@ def _serve(module: str, lifeline: socket.socket) -> NoReturn:
     try:
         importlib.import_module(module).run(context)
     except (UserError, ProtocolError) as error:
-        fail(str(error), final=isinstance(error, Hopeless))
+        fail(str(error), isinstance(error, Hopeless), isinstance(error, PeerRestarted))
     except Exception as error:
         time.sleep(PEER_GRACE_S * has_peers)
         structlog.get_logger().exception("The service failed")
@@ -125,10 +132,16 @@ def _report(lifeline: socket.socket, message: Report, flags: int = 0) -> None:
         lifeline.sendall(msgspec.json.encode(message) + b"\n", flags)
 
 
-def _follow_launcher(lifeline: socket.socket, run_folder: str, draining: threading.Event) -> None:
-    with suppress(OSError):
-        while lifeline.recv(1) == DRAIN:
-            draining.set()
+def _follow_launcher(
+    orders: BinaryIO, run_folder: str, draining: threading.Event, pulse: Pulse
+) -> None:
+    with suppress(OSError, msgspec.DecodeError):
+        for line in orders:
+            match msgspec.json.decode(line, type=Order):
+                case Drain():
+                    draining.set()
+                case DroppedLogLines(total):
+                    pulse.dropped_log_lines = total
     shutil.rmtree(run_folder, ignore_errors=True)
     os._exit(1)
 

@@ -28,7 +28,7 @@ def connect(context: ServiceContext, sockets: Context, again: bool) -> Client:
     deadline = time.monotonic() + (settings.dist_timeout if is_worker else math.inf)
     passing = Unanswered, UnknownHost, *[Taken] * (again or context.restarts > 0)
     while (left_s := deadline - time.monotonic()) > 0:
-        with suppress(*passing):
+        with suppress(*passing), context.pulse.kept():
             seconds = min(ATTEMPT_S, left_s)
             endpoint = _find(context, sockets, seconds)
             return Client(sockets, endpoint, context.process, settings.agreed(), seconds)

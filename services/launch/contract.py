@@ -1,21 +1,18 @@
-"""What the launcher and a service tell each other, as JSON lines on a socket pair.
-
-The pair is also a lifeline: each end learns of the other's death, by any cause, when it closes.
-"""
+"""What the launcher gives a service to start with."""
 
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
 from msgspec import Struct
 
+from outrider.checkpoint.tokenizer_files import TokenizerFiles
 from outrider.config.tls import Plain, Tls
 from outrider.launch.pulse import Pulse
 from outrider.protocol.control import Process, Role
 from outrider.protocol.settings import Endpoint, Settings
-
-DRAIN = b"d"  # All that a launcher says after the assignment.
 
 
 class Launch(Struct, frozen=True):
@@ -30,6 +27,7 @@ class Launch(Struct, frozen=True):
     admin_api_key: str  # Likewise.
     cluster_key: str  # Likewise. Here it is the one that other instances must have.
     tls: Plain | Tls  # Of the HTTP sockets.
+    logs_to_terminal: bool  # Through the launcher, so a service cannot tell by itself.
 
     def __repr__(self) -> str:
         return "Launch(...)"
@@ -42,51 +40,13 @@ class Assignment(Struct, frozen=True):
     run_folder: str  # Holds the sockets; whoever outlives the others removes it.
     restarts: int
     first_checksum: int | None = None  # Of the weights that this rank first loaded, if it has.
+    tokenizer_files: TokenizerFiles | None = None  # For tokenizers and detokenizers.
 
     @property
     def name(self) -> str:
         topology = self.launch.settings.topology
         several = self.role is Role.WORKER and topology.ranks > 1
         return f"the {self.role}" + f" of {topology.named(self.rank)}" * several
-
-
-class Started(Struct, frozen=True, tag=True):
-    pid: int
-
-
-class Loaded(Struct, frozen=True, tag=True):
-    """A worker has its weights, whose checksum those that succeed it must have too."""
-
-    checksum: int
-
-
-class Stalled(Struct, frozen=True, tag=True):
-    """It cannot start until its files are put back, so it is not in a crash loop."""
-
-    reason: str | None  # None once they are back.
-
-
-class Alive(Struct, frozen=True, tag=True):
-    pass
-
-
-class Drained(Struct, frozen=True, tag=True):
-    """It was sent `DRAIN`, has finished its work, and exits."""
-
-
-class Stopped(Struct, frozen=True, tag=True):
-    reason: str
-    final: bool = False  # Starting it again would not help.
-
-
-class Exited(Struct, frozen=True, tag=True):
-    """From a fork server, about its child."""
-
-    pid: int
-    code: int  # A signal's number is negative.
-
-
-Report = Started | Loaded | Stalled | Alive | Drained | Stopped | Exited
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +57,7 @@ class ServiceContext:
     launch: Launch
     restarts: int
     first_checksum: int | None
+    tokenizer_source: TokenizerFiles | Path  # For a `Vocabulary`: the launcher's copy, if any.
     pulse: Pulse
     draining: threading.Event  # Then `run` returns as soon as it has nothing to do.
     started: Callable[[], None]  # To call once the service can do its work.

@@ -1,11 +1,11 @@
 """What every command that runs services does, from its flags to their end."""
 
 import os
-import shutil
 import signal
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
@@ -13,6 +13,7 @@ import msgspec
 import structlog
 
 from outrider import logs
+from outrider.checkpoint.tokenizer_files import TokenizerFiles
 from outrider.config import flags
 from outrider.config.arguments import Arguments, unknown_variables
 from outrider.config.disaggregation import check_key, resolve_disaggregation
@@ -22,6 +23,8 @@ from outrider.config.roles import service_fields
 from outrider.config.tls import Plain, Tls, resolve_tls, tls_notices
 from outrider.launch import health, ports, unix_sockets
 from outrider.launch.contract import Assignment, Launch
+from outrider.launch.relay import OutputRelays
+from outrider.launch.run_folder import RunFolder
 from outrider.launch.supervisor import Supervisor
 from outrider.launch.urls import tcp_url, unix_url
 from outrider.protocol.control import Role
@@ -29,6 +32,7 @@ from outrider.protocol.settings import DecodeMode, Endpoint, PrefillMode, Settin
 
 READY = "The server is fired up and ready to roll!"  # Launch scripts wait for SGLang's words.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+TEXT_ROLES = Role.TOKENIZER, Role.DETOKENIZER
 
 log = structlog.get_logger()
 
@@ -37,7 +41,10 @@ class Launcher:
     def __init__(self, args: Arguments) -> None:
         self.args = args
         self._fields = fields = service_fields(self.args)
-        self._supervisor = Supervisor()
+        self._relays = OutputRelays()
+        self._relays.start(terminals=False)  # A download's progress bars need the terminal itself.
+        self._supervisor = Supervisor(lambda: self._relays.dropped_lines)
+        self._terminated = False
         self._http: list[socket.socket] = []
         self._tls: Plain | Tls = Plain()
         logs.configure(fields["log_level"], "launcher")
@@ -68,35 +75,44 @@ class Launcher:
         scheduler_name: str = "",
     ) -> NoReturn:
         """Starts them in this order. With the scheduler among several roles, links are local."""
-        for number in STOP_SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As nohup.
-                signal.signal(number, _stop)
+        signal.signal(signal.SIGINT, _stop)
         signal.signal(signal.SIGTERM, self._drain)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As nohup leaves it.
+            signal.signal(signal.SIGHUP, self._drain)
+        to_terminal = sys.stderr.isatty()
+        self._relays.start(terminals=True)
+        files = dict.fromkeys(TEXT_ROLES, _tokenizer_files(settings, ranks))
         settings, api_key = self._open_http(settings), self.args.get(flags.API_KEY, "")
         check_key(settings.disaggregation, key := self._key(settings.disaggregation))
         listeners = tuple(listener.fileno() for listener in self._http)
-        folder = unix_sockets.socket_folder()
-        local = [Endpoint(f"ipc://{folder}/scheduler", "")] * (len(ranks) > 1)
+        folder = RunFolder()
+        local = [Endpoint(f"ipc://{folder.path}/scheduler", "")] * (len(ranks) > 1)
         scheduler = *local, *remote
         guards = api_key, self.args.get(flags.ADMIN_API_KEY, ""), key, self._tls
-        launch = Launch(settings, scheduler, scheduler_name, shared_flags, listeners, *guards)
+        launch = Launch(
+            settings, scheduler, scheduler_name, shared_flags, listeners, *guards, to_terminal
+        )
         try:
             for role, own in ranks.items():
-                self._supervisor.start([Assignment(role, r, launch, folder, 0) for r in own])
+                job = Assignment(role, 0, launch, folder.path, 0, tokenizer_files=files.get(role))
+                self._supervisor.start([msgspec.structs.replace(job, rank=rank) for rank in own])
             line = self._ready_line(settings, next(iter(ranks)))
-            self._supervisor.watch(on_ready=lambda: logs.Lines(sys.stdout).write(line))
+            self._supervisor.watch(
+                on_ready=lambda: logs.Lines(sys.stdout).write(line), on_tick=folder.restore
+            )
         finally:
             for number in STOP_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
             self._supervisor.stop()
-            shutil.rmtree(folder, ignore_errors=True)
+            folder.remove()
         raise SystemExit(0)
 
-    def _drain(self, _number: int, _frame: FrameType | None) -> None:
-        """A second SIGTERM stops it at once."""
-        supervisor = self._supervisor
-        if not (supervisor.has_served and supervisor.drain(self._fields["shutdown_timeout"])):
+    def _drain(self, number: int, _frame: FrameType | None) -> None:
+        """A second SIGTERM stops it at once. A closed terminal may well send two SIGHUPs."""
+        if not self._supervisor.has_served or (number == signal.SIGTERM and self._terminated):
             raise SystemExit(0)
+        self._terminated |= number == signal.SIGTERM
+        self._supervisor.drain(self._fields["shutdown_timeout"])
 
     def _key(self, mode: Unified | PrefillMode | DecodeMode) -> str:
         return "" if isinstance(mode, Unified) else cluster_key(self.args)
@@ -123,6 +139,14 @@ class Launcher:
         if role is Role.WORKER:
             return "The ranks here have loaded the model.\n"
         return f"The {role} is ready.\n"
+
+
+def _tokenizer_files(settings: Settings, roles: Collection[Role]) -> TokenizerFiles | None:
+    """Reads them if a service needs them. Its restarts then get the same, whatever is on disk."""
+    if not any(role in TEXT_ROLES for role in roles):
+        return None
+    (files := TokenizerFiles.read(Path(settings.tokenizer_folder))).verify(settings)
+    return files
 
 
 def _stop(_number: int, _frame: FrameType | None) -> None:

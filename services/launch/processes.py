@@ -6,27 +6,19 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 
 import msgspec
 
-from outrider.launch.contract import (
-    DRAIN,
-    Alive,
-    Assignment,
-    Drained,
-    Exited,
-    Loaded,
-    Report,
-    Stalled,
-    Started,
-    Stopped,
-)
+from outrider.launch.contract import Assignment
+from outrider.launch.reports import Drain, Exited, News, Order, Report, Stopped
 from outrider.protocol.control import Role
 
 STOP_TIMEOUT_S = 3.0
+ASSIGNING_S = 0.5
 
 
 class Lifeline:
@@ -36,13 +28,24 @@ class Lifeline:
         self.socket = end
         self.name, self.rank = job.name, job.rank
         self._process = process
+        # It may be more than the socket holds, and the process may hang before it reads any.
+        self._assigning = threading.Thread(target=self._send, args=(job,), daemon=True)
+        self._assigning.start()
+
+    def tell(self, order: Order) -> None:
+        """Sends it without waiting. A process that has long stopped reading misses it."""
+        self._assigning.join(ASSIGNING_S)
+        if not self._assigning.is_alive():
+            self._send(order, socket.MSG_DONTWAIT)
+
+    def _send(self, message: Assignment | Order, flags: int = 0) -> None:
         with suppress(OSError):  # If it has died already, `next_report` says how.
-            end.sendall(msgspec.json.encode(job) + b"\n")
+            self.socket.sendall(msgspec.json.encode(message) + b"\n", flags)
 
     def fileno(self) -> int:
         return self.socket.fileno()
 
-    def next_report(self) -> Started | Loaded | Stalled | Alive | Drained | Stopped:
+    def next_report(self) -> News:
         # Unbuffered, so that a report cannot hide from `select` behind an earlier one.
         line = b""
         with suppress(OSError), self.socket.makefile("rb", buffering=0) as reports:
@@ -92,14 +95,14 @@ class Service:
             env=quiet_pools | dict(os.environ),
             process_group=0,  # Ctrl-C reaches only the launcher, which stops them in order.
         )
+        self.pid = self._process.pid
         for end in theirs:
             end.close()
         self.lifelines = [Lifeline(*pair, self._process) for pair in zip(jobs, ours, strict=True)]
 
     def drain(self) -> None:
         for lifeline in self.lifelines:
-            with suppress(OSError):
-                lifeline.socket.send(DRAIN)
+            lifeline.tell(Drain())
 
     def stop(self, *gentler: signal.Signals) -> None:
         for number in (*gentler, signal.SIGKILL):
@@ -109,7 +112,8 @@ class Service:
             if all(lifeline.wait_until_closed(deadline) for lifeline in self.lifelines):
                 break
         self._process.kill()
-        self._process.wait()
+        with suppress(subprocess.TimeoutExpired):  # One that is stuck in a driver cannot be killed.
+            self._process.wait(STOP_TIMEOUT_S)
         for lifeline in self.lifelines:
             lifeline.socket.close()
 

@@ -7,22 +7,48 @@ from contextlib import contextmanager
 
 import psutil
 
+from outrider.launch.reports import Alive, Busy, Progress
 from outrider.protocol.status import BEAT_S, Beat
+
+PROGRESS_INTERVAL_S = 0.25
+IDLE_AFTER_S = 0.5  # Longer than the gap between two steps, so that load costs no reports.
 
 
 class Pulse:
-    def __init__(self, tell_launcher: Callable[[], None]) -> None:
+    def __init__(self, tell_launcher: Callable[[Alive | Busy | Progress], None]) -> None:
+        self.dropped_log_lines = 0  # As its launcher last said.
         self._tell_launcher = tell_launcher
         self._process = psutil.Process()
         self._next = 0.0
+        self._last_progress = "", 0.0  # The phase that was last reported, and when.
+        self._busy_at: float | None = None  # When a step with requests last began, unless idle.
 
     def due(self) -> list[Beat]:
         """A beat for the scheduler, if it is time for one."""
         if (now := time.monotonic()) < self._next:
             return []
         self._next = now + 0.9 * BEAT_S  # So that a loop that waits for `BEAT_S` misses none.
-        self._tell_launcher()
+        self._tell_launcher(Alive())
         return [Beat(self._process.memory_info().rss, time.process_time())]
+
+    def progress(self, phase: str) -> None:
+        """Reports that start-up has got further. Any thread may call it, however often."""
+        (last_phase, last_time), now = self._last_progress, time.monotonic()
+        if phase != last_phase or now - last_time > PROGRESS_INTERVAL_S:
+            self._last_progress = phase, now
+            self._tell_launcher(Progress(phase))
+
+    def busy(self) -> None:
+        """Reports that a step with requests begins, so that a crash in it is no crash loop."""
+        if self._busy_at is None:
+            self._tell_launcher(Busy(True))
+        self._busy_at = time.monotonic()
+
+    def idle(self) -> None:
+        """Reports that every step has ended well, unless the last began only just now."""
+        if self._busy_at is not None and time.monotonic() - self._busy_at > IDLE_AFTER_S:
+            self._busy_at = None
+            self._tell_launcher(Busy(False))
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -31,7 +57,7 @@ class Pulse:
 
         def keep() -> None:
             while not over.wait(BEAT_S / 2):
-                self._tell_launcher()
+                self._tell_launcher(Alive())
 
         threading.Thread(target=keep, daemon=True).start()
         try:

@@ -76,12 +76,19 @@ def measure(settings: Settings) -> Footprint:
 
 
 def load_model(
-    settings: Settings, kernels: Kernels, ranks: Ranks, groups: CacheGroups, positions: int
+    settings: Settings,
+    kernels: Kernels,
+    ranks: Ranks,
+    groups: CacheGroups,
+    positions: int,
+    progress: Callable[[], None] = lambda: None,
 ) -> Built:
     """Loads a rank's share, from files that must still be those of the settings' fingerprint."""
     slots = [(group.pages + 1) * settings.page_size for group in groups.in_order]  # With page 0.
     with nullcontext() if settings.load_format == "dummy" else unchanged_checkpoint(settings):
-        built, scope, drafts = _build(settings, kernels, ranks, positions, slots.__getitem__)
+        built, scope, drafts = _build(
+            settings, kernels, ranks, positions, slots.__getitem__, progress
+        )
     if widened := scope.loader.widened + drafts.widened:
         log.warning(
             "Some modules are dequantised, since they share a matmul with others stored otherwise, "
@@ -93,7 +100,12 @@ def load_model(
 
 
 def _build(
-    settings: Settings, kernels: Kernels, ranks: Ranks, positions: int, slots: Callable[[int], int]
+    settings: Settings,
+    kernels: Kernels,
+    ranks: Ranks,
+    positions: int,
+    slots: Callable[[int], int],
+    progress: Callable[[], None] = lambda: None,
 ) -> tuple[Built, Scope, Loader]:
     """With the target's scope, and the drafter's loader."""
     spec, plugin, drafting = settings.model, settings.model_plugin, settings.drafter
@@ -102,7 +114,9 @@ def _build(
     planning = kernels.device.type == "meta" and not settings.model_digests.weights
     checksum = Checksum()
     tensors = _tensors(settings, Path(settings.model_folder), spec, planning, checksum)
-    loader = Loader(tensors, kernels, dtype, int8=settings.quantization == "int8")
+    loader = Loader(
+        tensors, kernels, dtype, int8=settings.quantization == "int8", progress=progress
+    )
     context = DispatchContext(settings, kernels, ranks.attention, ranks.replica)
     placements = Placements(settings, kernels, ranks)
     caches = Caches(settings, kernels, ranks.attention, positions, slots)
@@ -112,7 +126,7 @@ def _build(
     if isinstance(drafting, HeadSpec):
         tensors = _tensors(settings, Path(drafting.folder), drafting.model, planning, checksum)
     int8 = isinstance(drafting, HeadSpec | MtpSpec) and drafting.int8
-    drafts = Loader(tensors, kernels, dtype, int8)
+    drafts = Loader(tensors, kernels, dtype, int8, progress)
     moe = _moe(settings.draft_moe, draft_layers(drafting, spec), context, placements)
     drafter = _drafter(replace(scope, loader=drafts, moe=moe), model)
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import structlog
 import torch
 
 from outrider.config.footprint import cache_groups
 from outrider.errors import UserError
+from outrider.launch.pulse import Pulse
 from outrider.protocol.control import CacheGroups
 from outrider.protocol.scores import SCORE_ROWS
 from outrider.protocol.settings import Settings
@@ -41,7 +43,10 @@ def load_runner(
     groups: CacheGroups,
     ranks: Ranks = ONE_RANK,
     load: Callable[[Settings, Kernels, Ranks, CacheGroups, int], Built] = load_model,
+    pulse: Pulse | None = None,
 ) -> Runner:
+    """Loads the model and warms it up. `pulse` tells a launcher that this is getting on."""
+    pulse = pulse or Pulse(lambda _: None)
     positions = min(settings.context_length, groups.full.pages * settings.page_size)
     positions += settings.speculation.overrun  # No page is given for these, so they use page 0.
     slots = settings.max_running_requests + 1  # With slot 0.
@@ -54,19 +59,22 @@ def load_runner(
     parts = model, drafter, settings.speculation, kernels, state, transfers
     steerer = Steerer(settings, kernels, state, transfers, ranks.dp_group)
     runner = Runner(*parts, ranks, placements, Packer(caches, kernels, state, transfers), steerer)
-    ranks.wait_for_all()  # Collectives have a time-out, and loading has none.
+    with pulse.kept():
+        ranks.wait_for_all()  # Collectives have a time-out, and a slow load has none.
     prepare = _prepare_cpu if kernels.device.type == "cpu" else _prepare_gpu
-    prepare(runner, settings)
+    (progress := partial(pulse.progress, "compiling kernels and capturing graphs"))()
+    prepare(runner, settings, progress)
     return runner
 
 
-def _prepare_cpu(runner: Runner, settings: Settings) -> None:
+def _prepare_cpu(runner: Runner, settings: Settings, progress: Callable[[], None]) -> None:
     """Recording one size shows whether it can be done; the rest wait for their use."""
     for rows in settings.cuda_graph_bs[:1]:
         runner.record(Shape.decode(rows))
+        progress()
 
 
-def _prepare_gpu(runner: Runner, settings: Settings) -> None:
+def _prepare_gpu(runner: Runner, settings: Settings, progress: Callable[[], None]) -> None:
     """Compiling and capturing stall the device, and may not fit, so all of it comes first."""
     widths, sizes = settings.speculation.widths, settings.cuda_graph_bs
     # Pinned, a step verifies nothing only after a prefill.
@@ -76,25 +84,30 @@ def _prepare_gpu(runner: Runner, settings: Settings) -> None:
         yield from (Shape.decode(rows, k) for k in reversed(lengths))
         yield from (DraftShape(rows, widths[:k]) for k in reversed(lengths) if k)
 
+    def rehearse(shape: Shape | DraftShape) -> None:
+        runner.rehearse(shape)
+        progress()
+
     graphs = [shape for size in reversed(sizes) for shape in decodes(size)]
     log.info("Compiling kernels and capturing graphs", graphs=len(graphs))
     with _needing_memory(settings, "graphs", "--cuda-graph-max-bs, or use --disable-cuda-graph"):
         for shape in graphs:  # Smaller ones reuse the largest's memory.
             runner.record(shape)
+            progress()
     rows = settings.max_running_requests
     chunk = min(settings.chunked_prefill_size, settings.max_total_tokens)
     with _needing_memory(settings, "a full step", "--chunked-prefill-size, --max-running-requests"):
         verified = rows * (len(widths) + 1)
-        runner.rehearse(Shape(rows, chunk + verified, max(verified, SCORE_ROWS), widest=chunk))
+        rehearse(Shape(rows, chunk + verified, max(verified, SCORE_ROWS), widest=chunk))
         # Tuned tiles follow the size of a step, and each is compiled at its first use.
         for tokens in _halvings(chunk):
-            runner.rehearse(Shape(1, tokens, min(tokens - 1, SCORE_ROWS), widest=tokens))
+            rehearse(Shape(1, tokens, min(tokens - 1, SCORE_ROWS), widest=tokens))
         for count in _halvings(rows):
-            runner.rehearse(Shape.decode(count, len(widths)))
+            rehearse(Shape.decode(count, len(widths)))
             if widths:
-                runner.rehearse(DraftShape(count, widths))
+                rehearse(DraftShape(count, widths))
         for small in decodes(1):  # Small steps have kernels of their own.
-            runner.rehearse(small)
+            rehearse(small)
         runner.rehearse_replays()
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.synchronize()  # A kernel's fault shows now, and not in the first request.

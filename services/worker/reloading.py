@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 from outrider.checkpoint.verification import (
@@ -52,7 +53,8 @@ class CheckpointGuard:
     ) -> Built:
         """Calls `load_model`. Raises `ChecksumMismatch` if a byte differs from the first load."""
         self._stamps = file_stamps(settings)
-        built = load_model(settings, kernels, ranks, groups, positions)
+        (progress := partial(self._context.pulse.progress, "loading weights"))()
+        built = load_model(settings, kernels, ranks, groups, positions, progress)
         if self._context.first_checksum not in (None, built.checksum):
             folders = [settings.model_folder]
             if isinstance(settings.drafter, HeadSpec):

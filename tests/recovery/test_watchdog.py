@@ -9,8 +9,9 @@ from unittest.mock import Mock
 import pytest
 
 from outrider.errors import UserError
-from outrider.launch import supervisor
+from outrider.launch import wards
 from outrider.launch.contract import Assignment
+from outrider.launch.reports import Stopped
 from outrider.protocol.control import Role
 from outrider.protocol.steps import Plan
 from outrider.worker import epochs
@@ -19,7 +20,7 @@ from outrider.worker import epochs
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=1000.0, monotonic=lambda: clock.now)
-    for module in supervisor, epochs:
+    for module in wards, epochs:
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -44,10 +45,10 @@ def test_a_worker_beats_between_steps_however_long_they_are(clock, monkeypatch):
 @pytest.fixture
 def ward(clock, monkeypatch):
     """Of a scheduler that has just started, and whose end of the lifeline is `ward.peer`."""
-    monkeypatch.setattr(supervisor, "Service", Mock())
-    monkeypatch.setattr(supervisor._Ward, "_is_stopped", lambda *_: False)
+    monkeypatch.setattr(wards, "Service", Mock())
+    monkeypatch.setattr(wards.Ward, "_is_stopped", lambda *_: False)
     launch = Mock(settings=Mock(watchdog_timeout=300, max_restarts=2))
-    ward = supervisor._Ward([Assignment(Role.SCHEDULER, 0, launch, "", 0)])
+    ward = wards.Ward([Assignment(Role.SCHEDULER, 0, launch, "", 0)])
     ours, ward.peer = socket.socketpair()
     with ours, ward.peer:
         ward.lifeline = Mock(fileno=ours.fileno)
@@ -68,5 +69,5 @@ def test_hanging_after_each_start_is_a_crash_loop(ward, clock, works_s):
         for _ in range(3):
             ward.heard[ward.lifeline] += works_s
             clock.now += 100
-            ward.restart_later(ward.hung())
+            ward.restart_later(Stopped(ward.hung()), dispensable=False)
             ward.started(ward.lifeline, 1)

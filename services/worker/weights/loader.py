@@ -28,7 +28,16 @@ log = structlog.get_logger()
 
 
 class Loader:
-    def __init__(self, tensors: Tensors, storage: Storage, dtype: torch.dtype, int8: bool) -> None:
+    def __init__(
+        self,
+        tensors: Tensors,
+        storage: Storage,
+        dtype: torch.dtype,
+        int8: bool,
+        progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`progress` is called whenever a piece has been loaded."""
+        self._progress = progress
         self.parameters = 0
         self.weight_bytes = 0
         self.widened: list[str] = []  # Quantised modules that could not stay so.
@@ -98,6 +107,7 @@ class Loader:
         pieces, self._pieces, reported_at = self._pieces, [], time.monotonic()
         with ThreadPoolExecutor(threads) as pool:
             for done, _ in enumerate(pool.map(lambda piece: piece(), pieces)):
+                self._progress()
                 if time.monotonic() - reported_at > PROGRESS_INTERVAL_S:
                     reported_at = time.monotonic()
                     log.info("Loading weights", percent=100 * done // len(pieces))
