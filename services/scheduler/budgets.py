@@ -56,7 +56,7 @@ class PromptBudget:
             )
             self._user_waits |= not joins
             return joins
-        share, (oldest, *others) = left // len(users), users[submit.user]
+        share, (oldest, *others) = max(1, left // len(users)), users[submit.user]
         if oldest.tokens + _total(others) < share and not self._user_waits:
             return True
         if 2 * tokens > oldest.tokens:

@@ -53,6 +53,7 @@ class Group:
         self.receptions = Receptions(number, limits.group_ranks, outbox)
         self.released: list[int] = []  # Since its latest plan, as the wire numbers them.
         self.preemptions = 0
+        self.max_rows = limits.max_running  # Fewer after a step has run out of memory.
         self._limits = limits
         self._table = table
         self._memory = memory
@@ -64,7 +65,10 @@ class Group:
 
     def enqueue(self, request: Request) -> None:
         self.grammars.hold(request.submit)
-        self.waiting.add(request)
+        if request.preemptions:  # It comes from a lost replica.
+            self.waiting.put_back(request)
+        else:
+            self.waiting.add(request)
 
     def dequeue(self, key: int) -> Request:
         self.grammars.release((request := self.waiting.pop(key)).submit)
@@ -103,7 +107,7 @@ class Group:
         for key, reception in list(self.receptions.whole.items()):
             self.receptions.finish(key)
             admits.append(self._start(reception.row, reception.expect.end, budget))
-        if len(self.rows) < self._limits.max_running:
+        if len(self.rows) < self.max_rows:
             admits += self._admit(candidates, budget)
         chunks = (self._chunk(self.rows[slot], width) for slot, width in budget.widths().items())
         return Prefills(tuple(admits), tuple(chunks))
@@ -140,7 +144,7 @@ class Group:
         """The fewest rows of lower priority whose leaving lets it in; none, if all would not."""
         ranked, holders = self._ranked(), self.pools[0].holders
         if self._memory.is_draining(self.index):  # The pages on their way may be enough.
-            full = len(ranked) == self._limits.max_running
+            full = len(ranked) >= self.max_rows
             lower = full and ranked[-1].request.submit.priority < request.submit.priority
             return ranked[-1:] if lower else []
         missing = self._missing_pages(request, cached)
@@ -206,11 +210,11 @@ class Group:
 
     def _has_slot(self, rows: int) -> bool:
         """Whether one more can run beside so many."""
-        fits = rows < self._limits.max_running
+        fits = rows < self.max_rows
         return fits and self._memory.has_windows_for(self.index, rows + 1)
 
     def _missing_pages(self, request: Request, cached: list[int]) -> int:
-        pool, limits = self.pools[0], self._limits
+        pool, limits = self._memory.full[self.index], self._limits
         needed = limits.pages_for(len(request.tokens)) - len(cached) + pool.idle_among(cached)
         return needed + limits.pages_for(HEADROOM_TOKENS) * len(self.rows) - pool.available
 

@@ -23,6 +23,8 @@ from outrider.scheduler.steps import Step, merged
 from outrider.scheduler.trials import Trials
 
 _NO_SLOTS = int32([])
+# A step with fewer prompt tokens is over too soon to be worth the loss of overlap.
+LONG_STEP_TOKENS = 128
 
 
 class Replica:
@@ -46,12 +48,14 @@ class Replica:
 
     def plan(self) -> dict[int, Plan]:
         """For every group, idle or not; or for none, until another event."""
-        if len(self.flights) >= self._limits.depth:
+        if len(self.flights) >= self._limits.depth or self._runs_a_long_step():
             return {}
         probe, self.wants_probe = self.wants_probe and not self.flights, False
         trial = self.trials.make_way() if self.trials.suspects else []
-        decodes, lengths, short = self._plan_decodes()
         budget = self._limits.budget(self._steps)
+        for group in () if trial or probe else self.groups:
+            group.preempt_for_priority(budget)
+        decodes, lengths, short = self._plan_decodes()
         prefills = [
             group.plan_prefills(() if probe else self._candidates(group, short, trial), budget)
             for group in self.groups
@@ -174,6 +178,17 @@ class Replica:
         self._outbox.forward(table.detokenizer[slots], time, rows)
         ended: Int32 = slots[ends]
         return ended
+
+    def _runs_a_long_step(self) -> bool:
+        """Whether the step in flight used the whole prompt budget, so that the next should wait.
+
+        Overlap saves next to nothing there, and a plan made early would keep whatever arrives
+        meanwhile waiting for one more long step.
+        """
+        if not self.flights:
+            return False
+        whole = self._limits.budget(self._steps - 1) * len(self.groups)
+        return sum(chunk.width for chunk in self.flights[-1].chunks) >= max(whole, LONG_STEP_TOKENS)
 
     def _candidates(
         self, group: Group, short: list[int], trial: list[tuple[Group, list[Request]]]

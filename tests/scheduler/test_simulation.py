@@ -1,15 +1,21 @@
 from collections import Counter
+from random import Random
 
 import pytest
 
 from outrider.protocol.drafters import Speculation
 from outrider.protocol.handover import Transferred
+from outrider.scheduler import budgets
+from outrider.scheduler.budgets import PromptBudget
+from outrider.scheduler.groups import Group
 from outrider.scheduler.lengths import Lengths, Pinned
 from outrider.scheduler.memory import Memory
 from outrider.scheduler.pages import PageHashes, PagePool
+from outrider.scheduler.queues import Queue
 from outrider.scheduler.receptions import Receptions
 from outrider.scheduler.simulator.command import simulate_many
 from outrider.scheduler.simulator.run import simulate
+from outrider.scheduler.simulator.servers import random_limits
 from outrider.scheduler.trials import Trials
 from outrider.scheduler.windows import Window
 
@@ -20,12 +26,13 @@ EXERCISED += ["crashes", "resumed answers", "probes"]
 EXERCISED += ["idle groups", "groups that only prefill"]
 EXERCISED += ["transfers", "abandoned transfers", "late parcels", "shipments"]
 EXERCISED += ["transfers past a window", "transfers after a hit"]
+EXERCISED += ["shared budgets", "preemptions for a priority"]
 
 
 def test_every_answer_is_right_under_random_schedules():
     seen = sum(map(simulate, range(250)), Counter())
     assert all(seen[event] >= 100 for event in EXERCISED), seen
-    assert seen["convictions"] > 20
+    assert seen["convictions"] > 20 and seen["short prompts passing"] > 20
 
 
 @pytest.mark.slow
@@ -80,6 +87,81 @@ def test_the_simulator_finds_a_planted_fault(monkeypatch, fault):
     with pytest.raises((AssertionError, IndexError), match="simulator seed"):
         for seed in range(50):
             simulate(seed)
+
+
+def shares_steps(seed):
+    """Whether its server runs several prompts at once, in several chunks each."""
+    limits = random_limits(Random(seed))
+    return limits.chunk_tokens in (7, 32) and limits.max_running > 3 and limits.groups == 1
+
+
+def verdict(seed):
+    try:
+        simulate(seed)
+    except AssertionError as error:
+        return str(error)
+    return "passed"
+
+
+def preempted_go_first(queue, in_turn=Queue.in_turn):
+    return iter(sorted(in_turn(queue), key=lambda request: not request.preemptions))
+
+
+def shortest_go_first(queue, in_turn=Queue.in_turn):
+    return iter(sorted(in_turn(queue), key=lambda r: (-r.submit.priority, len(r.tokens))))
+
+
+def oldest_are_victims(group):
+    return sorted(reversed(group.rows.values()), key=lambda row: -row.request.submit.priority)
+
+
+def first_take_all(needs, tokens):
+    return [min(need, max(0, tokens - sum(needs[:index]))) for index, need in enumerate(needs)]
+
+
+def newest_take_all(prompts, share):
+    widths = first_take_all([prompt.tokens for prompt in reversed(prompts)], share)
+    return zip((prompt.slot for prompt in reversed(prompts)), widths, strict=True)
+
+
+def lowest_take_first(budget, widths=PromptBudget.widths):
+    budget._prompts = {-priority: users for priority, users in budget._prompts.items()}
+    return widths(budget)
+
+
+def only_into_spare_budget(budget, submit, tokens):
+    return budget._wanted.get(submit.priority, 0) < budget.left_for(submit.priority)
+
+
+def one_user_at_a_time(budget, submit, tokens, accepts=PromptBudget.accepts):
+    if submit.user in budget._prompts.get(submit.priority, {}):
+        return accepts(budget, submit, tokens)
+    return only_into_spare_budget(budget, submit, tokens)
+
+
+def one_prompt_to_a_user(budget, submit, tokens):
+    users = budget._prompts.get(submit.priority, {})
+    return submit.user not in users or only_into_spare_budget(budget, submit, tokens)
+
+
+@pytest.mark.parametrize(
+    ("fault", "finding"),
+    [
+        ((Queue, "in_turn", preempted_go_first), "a lower one is admitted first"),
+        ((Group, "_ranked", lambda group: list(group.rows.values())), "priority is inverted"),
+        ((Group, "preempt_for_priority", lambda group, tokens: None), "waits behind lower ones"),
+        ((PromptBudget, "widths", lowest_take_first), "a lower one takes prompt tokens"),
+        ((Queue, "in_turn", shortest_go_first), "later ones keep passing it"),
+        ((Group, "_ranked", oldest_are_victims), "a younger one outlasts"),
+        ((budgets, "_equal_shares", first_take_all), "another user has a greater share"),
+        ((budgets, "_divide", newest_take_all), "newer prompts take its tokens"),
+        ((PromptBudget, "accepts", one_user_at_a_time), "its user gets no share"),
+        ((PromptBudget, "accepts", one_prompt_to_a_user), "waits for a far longer one"),
+    ],
+)
+def test_the_simulator_finds_planted_unfairness(monkeypatch, fault, finding):
+    monkeypatch.setattr(*fault)
+    assert any(finding in verdict(seed) for seed in filter(shares_steps, range(400)))
 
 
 def test_the_command_counts_what_was_exercised_or_prints_the_seed(monkeypatch, capsys):

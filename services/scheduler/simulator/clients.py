@@ -116,7 +116,7 @@ def random_client(
         rules=OutputRules.plain(most, stops),
         steering=replace(Steering.none(), grammar=grammar),
         user=random.choice(["", "", "a", "b"]),
-        priority=random.choice([0, 0, 0, 1]),
+        priority=random.choice([0, 0, 0, 0, 0, 1, 1, -1]),
         delivered=Delivered(int32(delivered), 0),
         suspect=random.random() < 0.03,
         dp_groups=groups if random.random() < 0.7 else (random.choice(groups),),

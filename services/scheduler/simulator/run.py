@@ -21,6 +21,7 @@ from outrider.scheduler.recording.recorder import STRETCH_BYTES, Recorder
 from outrider.scheduler.shrinking import after_fault
 from outrider.scheduler.simulator.afar import Afar
 from outrider.scheduler.simulator.clients import Client, random_client
+from outrider.scheduler.simulator.fairness import FairnessChecks
 from outrider.scheduler.simulator.servers import random_limits
 from outrider.scheduler.simulator.worker import FakeWorker, Page
 
@@ -77,6 +78,7 @@ class Simulation:
         for worker in self._workers:
             worker.shipped = self._shipped
         self._in_flight: list[deque[_Flight]] = [deque() for _ in groups]
+        self._fairness = FairnessChecks(self._core, self._seen)
         self._afar = Afar(random, self.recorder, self._workers, self._clients, self._seen)
 
     def run(self) -> Counter[str]:
@@ -105,7 +107,7 @@ class Simulation:
             for event in random.choices(events, weights, k=random.randint(1, 3)):
                 event()
             core, recorder = self._core, self.recorder
-            while plans := recorder.plan():
+            while plans := self._fairness.around(recorder.plan):
                 self._afar.deliver(self._check_unused)
                 for group, plan in plans.items():
                     self._start(group, _over_the_wire(plan))
