@@ -140,7 +140,8 @@ ALLOWED_HOSTS = Flag(
     "--allowed-hosts",
     values.host_names,
     "none",
-    "More names that a request's `Host` may have on loopback, such as a proxy's. `*` is any.",
+    "More names that a request's `Host` may have, such as a proxy's; `*` is any. Without it, only "
+    "a loopback listener checks `Host`.",
     "several",
 )
 LOW_PRIORITY_FIRST = switch(
@@ -262,7 +263,8 @@ GRAPH_SIZES = Flag(
 MEM_FRACTION = Flag(
     "--mem-fraction-static --gpu-memory-utilization",
     values.fraction,
-    "CPU: the weights and half of the rest; GPU: what steps and graphs leave, up to 0.9",
+    "CPU: the weights, and half of what they and the processes leave; GPU: what steps and graphs "
+    "leave, up to 0.9",
     "Share of the free memory for weights and KV.",
 )
 MAX_TOTAL_TOKENS = Flag(

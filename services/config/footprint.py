@@ -11,16 +11,23 @@ from outrider.protocol.control import CacheGroups, FullCache, WindowCache, windo
 from outrider.protocol.drafters import Speculation
 from outrider.protocol.models import DType, ExpertsSpec, GroupedSpec, LatentSpec, ModelSpec
 from outrider.protocol.scores import SCORE_ROWS
-from outrider.protocol.settings import KvDType, Settings, dtype_bytes
+from outrider.protocol.settings import Device, KvDType, Settings, dtype_bytes
 from outrider.protocol.topology import Topology
 
-GIB = 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 GPU_SHARE = 0.9  # The most that weights and KV take by default.
 # BLAS work spaces, loaded kernels and the graphs themselves.
 LIBRARY_BYTES = GIB
 NCCL_BYTES = 2 * GIB  # A guess, for the buffers of two communicators.
 DRAFT_GRAPH_BYTES = GIB // 8  # A guess, for the two more graphs a size of each draft length.
 INDEX_SCORE_BYTES = GIB // 2  # The indexer scores as many tokens at a time as this holds.
+# Host memory, rounded up from what ops/benchmarks/memory_limit.py measures.
+SERVICE_BYTES = 40 * MIB  # Python and a service's libraries.
+SCHEDULER_BYTES = 48 * MIB  # With its flight recorder.
+WORKER_BYTES = 176 * MIB  # With torch.
+HTTP_BYTES = 100 * 10**6  # The most that a body or a reply adds to a tokenizer.
+LIBRARY_CODE_BYTES = 64 * MIB  # Mapped files that must stay cached, once for all processes.
+VOCABULARY_ENTRY_BYTES = 512
 USEFUL_TOKENS = 8192  # Advice leaves room for at least this much KV.
 _QUANTISED_BYTES = {"fp8": 1.0, "int8": 1.0, "nvfp4": 9 / 16}
 
@@ -79,17 +86,37 @@ def estimate_for(s: Settings) -> Footprint:
     return estimate(s.model, s.topology, *types, s.context_length, s.speculation)
 
 
+def process_bytes(vocab_size: int, ranks: int, tokenizers: int, detokenizers: int) -> int:
+    """Estimates what the processes that a launcher starts will take, without their tensors."""
+    vocabulary = vocab_size * VOCABULARY_ENTRY_BYTES
+    return (
+        LIBRARY_CODE_BYTES
+        + SCHEDULER_BYTES
+        + tokenizers * (SERVICE_BYTES + vocabulary + HTTP_BYTES)
+        + detokenizers * (SERVICE_BYTES + vocabulary)
+        + ranks * (WORKER_BYTES + 2 * vocabulary)  # Grammars need it in a second form.
+    )
+
+
 def working_bytes(
     model: ModelSpec,
     topology: Topology,
+    *,
+    device: Device,
     dtype: DType,
     speculation: Speculation,
     chunk: int,
     running: int,
     context: int,
     page_size: int,
+    tokenizers: int,
+    detokenizers: int,
 ) -> int:
-    """An estimate of what a GPU holds beside weights and KV. Start-up tries the largest step."""
+    """Estimates what a rank's memory must hold beside weights and KV.
+
+    On a CPU that includes its share of the host's processes.
+    """
+    value_bytes = 4 if device == "cpu" else dtype_bytes(dtype)
     hidden, layers = model.hidden_size, set(rank_share(model, topology).layers)
     # Experts see every group's tokens, and a rank also keeps what the others send it.
     visits = topology.attn_dp_size * (2 if topology.ep_size > 1 else 1)
@@ -98,8 +125,8 @@ def working_bytes(
         + layer.mlp.activations(hidden) * (visits if isinstance(layer.mlp, ExpertsSpec) else 1)
         for layer in layers
     )
-    per_token = (4 * hidden + widest) * dtype_bytes(dtype)
-    logits = dtype_bytes(dtype) * (2 if topology.group_size > 1 else 1)  # Gathered, then joined.
+    per_token = (4 * hidden + widest) * value_bytes
+    logits = value_bytes * (2 if topology.group_size > 1 else 1)  # Gathered, then joined.
     per_sample = model.vocab_size * (logits + 4)  # With tallies for penalties.
     verified = running * (speculation.most + 1)
     mixed_step = (chunk + verified) * per_token + max(verified, SCORE_ROWS) * per_sample
@@ -108,10 +135,31 @@ def working_bytes(
         mixed_step += min(INDEX_SCORE_BYTES, 4 * context * (chunk + verified))
         graphs += min(INDEX_SCORE_BYTES, 4 * context * verified)
     tables = 4 * (running + 1) * (context + 2 * context // page_size)
+    if device == "cpu":
+        ranks = max(1, topology.node_size)
+        processes = process_bytes(model.vocab_size, ranks, tokenizers, detokenizers)
+        return mixed_step + graphs + tables + processes // ranks
     libraries = LIBRARY_BYTES + (NCCL_BYTES if topology.tp_size > 1 else 0)
     libraries += DRAFT_GRAPH_BYTES * (speculation.most if speculation.adaptive else 0)
     # Doubled for fragmentation, and for the copy of the logits that a steered step makes.
     return 2 * (mixed_step + graphs) + tables + libraries
+
+
+def working_bytes_for(s: Settings, running: int, chunk: int) -> int:
+    """Returns `working_bytes` for these settings, with the given limits on a step."""
+    return working_bytes(
+        s.model,
+        s.topology,
+        device=s.device,
+        dtype=s.dtype,
+        speculation=s.speculation,
+        chunk=chunk,
+        running=running,
+        context=s.context_length,
+        page_size=s.page_size,
+        tokenizers=s.tokenizer_worker_num,
+        detokenizers=s.detokenizer_worker_num,
+    )
 
 
 def fitting_pages(kv_bytes: int, token_bytes: int, page_size: int) -> int:
@@ -165,11 +213,15 @@ def _refusal(settings: Settings, footprint: Footprint) -> str:
     taken = f"{whose} weights take {gib(footprint.fixed_bytes)}"
     if reserved := _reserved(settings, footprint):
         taken += f" and its window layers' KV {gib(reserved)}"
-    more_ranks = "A larger --tp-size gives each GPU less. " * (settings.device != "cpu")
+    if settings.device == "cpu":
+        limits = settings.max_running_requests, settings.chunked_prefill_size
+        note = f"Processes and activations need {gib(working_bytes_for(settings, *limits))} more."
+    else:
+        note = "A larger --tp-size gives each GPU less."
     return (
         f"the model does not fit: {taken}, and --mem-fraction-static "
         f"{settings.mem_fraction_static} of the {gib(settings.memory_bytes)} available "
-        f"({settings.device}) leaves no room for KV. {more_ranks}It would fit with "
+        f"({settings.device}) leaves no room for KV. {note} It would fit with "
         + ", or ".join(_remedies(settings, footprint))
     )
 
@@ -184,9 +236,8 @@ def _remedies(s: Settings, footprint: Footprint) -> Iterator[str]:
         """Bytes for weights and KV, and beside them."""
         static = footprint.fixed_bytes - saved + tokens * footprint.token_bytes
         static += footprint.window_bytes(s.page_size, rows + 1, chunk)
-        sizes = s.speculation, chunk, rows, s.context_length, s.page_size
-        on_gpu = working_bytes(s.model, s.topology, s.dtype, *sizes)
-        return static, static / 19 if s.device == "cpu" else on_gpu
+        working = working_bytes_for(s, rows, chunk)
+        return static, max(static / 19, working) if s.device == "cpu" else working
 
     def flags(rows: int, chunk: int, memory: int, saved: float = 0) -> str:
         """Empty if they would not be enough."""

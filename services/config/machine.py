@@ -1,7 +1,6 @@
 """What this machine offers, found without importing torch into the launcher."""
 
 import importlib.util
-import math
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,10 +8,11 @@ from typing import Literal
 
 import psutil
 
+from outrider.config.cgroups import core_limit, memory_headroom
 from outrider.config.gpus import free_gpu_bytes
 from outrider.protocol.settings import Device
 
-CGROUP = Path("/sys/fs/cgroup")
+CGROUP = Path("/proc/self/cgroup")
 ROOT = Path("/")
 
 
@@ -50,24 +50,13 @@ def _triton_mode() -> Literal["missing", "compiler", "interpreter"]:
 
 
 def allowed_cores(cgroup: Path) -> int:
-    """The affinity mask, narrowed by a container's CPU quota."""
+    """Returns the cores of the affinity mask, or fewer under a cgroup's CPU quota."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    quota = _numbers(cgroup / "cpu.max") or (
-        _numbers(cgroup / "cpu/cpu.cfs_quota_us") + _numbers(cgroup / "cpu/cpu.cfs_period_us")
-    )
-    return min(cores, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else cores
+    return min(cores, core_limit(cgroup) or cores)
 
 
 def available_memory(cgroup: Path) -> int:
-    """What the system can give, narrowed by a container's memory limit."""
-    limits = _numbers(cgroup / "memory.max") + _numbers(cgroup / "memory/memory.limit_in_bytes")
-    return min([int(psutil.virtual_memory().available), *limits])
-
-
-def _numbers(path: Path) -> list[int]:
-    """No limit is written as "max" or -1, and neither counts as a number here."""
-    try:
-        return [int(word) for word in path.read_text().split() if word.isdigit()]
-    except OSError:
-        return []
+    """Returns the bytes that the system can give, or fewer under a cgroup's memory limit."""
+    free, headroom = int(psutil.virtual_memory().available), memory_headroom(cgroup)
+    return free if headroom is None else min(free, headroom)

@@ -8,9 +8,11 @@ from outrider.config import flags, foreign
 from outrider.config.arguments import Arguments
 from outrider.config.disaggregation import disaggregation_notices
 from outrider.config.experts import expert_notices
+from outrider.config.footprint import estimate_for, gib, working_bytes_for
 from outrider.config.hosts import host_notices
 from outrider.config.layouts import is_vllm_expert_layout
-from outrider.config.resolve import external_package, with_objects
+from outrider.config.model import external_package
+from outrider.config.resolve import with_objects
 from outrider.config.speculation import draft_layers, speculation_notices
 from outrider.config.tracing import tracing_notices
 from outrider.protocol.models import has_experts
@@ -26,6 +28,7 @@ def notices(args: Arguments, settings: Settings) -> Iterator[str]:
             yield f"{name} changes nothing here. {help}"
     yield from speculation_notices(args, settings.drafter)
     yield from _rank_notices(args, settings)
+    yield from _memory_notices(args, settings)
     yield from host_notices(args)
     yield from disaggregation_notices(args)
     if flags.DETOKENIZER_PORT in args:
@@ -68,6 +71,20 @@ def service_notices(args: Arguments) -> Iterator[str]:
         if flag in args and flags.UDS in args:
             yield f"{flag.name} changes nothing: the server listens on --uds."
     yield from tracing_notices(args)
+
+
+def _memory_notices(args: Arguments, s: Settings) -> Iterator[str]:
+    if s.device != "cpu" or flags.MEM_FRACTION not in args:
+        return
+    rough = estimate_for(s)
+    pool = rough.weight_bytes + s.max_total_tokens * rough.token_bytes
+    static = s.mem_fraction_static * s.memory_bytes
+    left = s.memory_bytes - (static if rough.window_token_bytes else min(static, pool))
+    if left < (needed := working_bytes_for(s, s.max_running_requests, s.chunked_prefill_size)):
+        yield (
+            f"--mem-fraction-static {s.mem_fraction_static} leaves {gib(left)} for processes and "
+            f"activations that need about {gib(needed)}: a full KV pool may get the server killed."
+        )
 
 
 def _rank_notices(args: Arguments, settings: Settings) -> Iterator[str]:

@@ -58,12 +58,24 @@ def derive_sizes(
     )
     chunk = _chunk_tokens(args, context, sharing, usual_chunk)
     most_running = _divided(args, flags.MAX_RUNNING_REQUESTS, sharing, usual_running)
-    if on_cpu:  # The host is shared, so KV gets half of what the weights leave.
-        usual = min(0.95, (1 + rough.weight_bytes / memory) / 2)
+    working = working_bytes(
+        model,
+        topology,
+        device=machine.device,
+        dtype=dtype,
+        speculation=speculation,
+        chunk=chunk,
+        running=most_running,
+        context=context,
+        page_size=page_size,
+        tokenizers=args.get(flags.TOKENIZERS, 1),
+        detokenizers=args.get(flags.DETOKENIZERS, 1),
+    )
+    usable = max(0, 1 - working / memory)
+    if on_cpu:  # The host is shared and queues grow, so KV gets half of what the weights leave.
+        usual = min(0.95, usable, (usable + rough.weight_bytes / memory) / 2)
     else:
-        steps = speculation, chunk, most_running, context, page_size
-        working = working_bytes(model, topology, dtype, *steps)
-        usual = min(GPU_SHARE, max(0, 1 - working / memory))
+        usual = min(GPU_SHARE, usable)
     fraction = args.get(flags.MEM_FRACTION, math.floor(1000 * usual) / 1000)
     kv_bytes = int(fraction * memory) - rough.weight_bytes
     if (fitting := fitting_pages(kv_bytes, rough.token_bytes, page_size)) < 1:

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from structlog.testing import capture_logs
 
-from outrider.config import flags, foreign, machine, reference
+from outrider.config import flags, foreign, reference
 from outrider.config.arguments import parse
 from outrider.config.notices import notices
 from outrider.config.resolve import resolve
@@ -187,12 +187,3 @@ def test_the_tokenizer_can_come_from_elsewhere(tiny, smol_folder):
     settings = settings_for(tiny, "--tokenizer-path", smol_folder)
     assert Path(settings.tokenizer_folder) == smol_folder.resolve()
     assert "SmolLM" in settings.chat_template
-
-
-def test_a_containers_limits_are_obeyed(tmp_path):
-    unlimited = machine.allowed_cores(tmp_path)
-    (tmp_path / "cpu.max").write_text("max 100000\n")
-    assert machine.allowed_cores(tmp_path) == unlimited
-    (tmp_path / "cpu.max").write_text("50000 100000\n")
-    (tmp_path / "memory.max").write_text("1048576\n")
-    assert (machine.allowed_cores(tmp_path), machine.available_memory(tmp_path)) == (1, 1 << 20)

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from outrider.config.arguments import parse
+from outrider.config.model import PACKAGE_VARIABLE
 from outrider.config.notices import notices
-from outrider.config.resolve import PACKAGE_VARIABLE
 from outrider.errors import UserError
 from outrider.worker.building import measure
 from tests.parallel.threads import Cluster

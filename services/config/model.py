@@ -1,0 +1,151 @@
+"""Resolves the settings that follow from the checkpoint and the flags, on any machine."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, cast
+
+from msgspec.structs import replace
+
+from outrider.checkpoint import fingerprint, generation, hub
+from outrider.checkpoint.files import read_json, read_optional_json, user_path, without_nulls
+from outrider.checkpoint.plugins import find_plugin, read_with
+from outrider.checkpoint.quantisation import read_quantisation
+from outrider.checkpoint.shards import count_mtp_layers, tensor_names
+from outrider.checkpoint.spec import architecture_of, read_built_in, read_spec
+from outrider.config import flags
+from outrider.config.arguments import Arguments
+from outrider.config.flags import Flag
+from outrider.errors import UserError
+from outrider.markup import deepseek_v32
+from outrider.markup.detection import detect
+from outrider.protocol.markup import ReasoningName, ToolsName
+from outrider.protocol.models import DType, ModelSpec
+from outrider.protocol.settings import KvDType, SamplingDefaults
+
+PACKAGE_VARIABLE = "SGLANG_EXTERNAL_MODEL_PACKAGE"
+LoadFormat = Literal["safetensors", "dummy"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ResolvedModel:
+    """A checkpoint, and how the flags say to read it. `Settings` describes most of the fields."""
+
+    path: str
+    folder: Path
+    config_digests: dict[str, str]
+    overridden_digests: dict[str, str]  # The same, after `--json-model-override-args`.
+    spec: ModelSpec
+    plugin: str
+    tokenizer_path: str
+    tokenizer_folder: Path
+    tokenizer_digest: str | None
+    served_model_name: str
+    chat_template: str
+    tool_call_parser: ToolsName
+    reasoning_parser: ReasoningName
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: SamplingDefaults
+    load_format: LoadFormat
+    dtype: DType
+    kv_cache_dtype: KvDType
+    quantization: Literal["none", "fp8", "nvfp4", "int8"]
+
+
+def resolve_model(args: Arguments) -> ResolvedModel:
+    """Reads the checkpoint's small files, and downloads no weights."""
+    if flags.MODEL_PATH not in args:
+        raise UserError("no model: give a folder or hub id, as in outrider serve --model-path M")
+    source = args.get(flags.MODEL_PATH, "")
+    folder = hub.fetch_description(source, args.get(flags.REVISION, "main"))
+    configs = fingerprint.config_digests(folder)  # First, so that a load notices any later change.
+    config = without_nulls(read_json(folder / "config.json") | args.get(flags.MODEL_OVERRIDES, {}))
+    plugin = find_plugin(architecture_of(config), external_package(args))
+    model = _read_model(folder, config, plugin)
+    generation_config = read_optional_json(folder / "generation_config.json")
+    obeyed = generation_config if args.get(flags.SAMPLING_DEFAULTS, "model") == "model" else {}
+    dtype = _dtype(args, flags.DTYPE, model.dtype)
+    tokenizer = args.get(flags.TOKENIZER_PATH, source)
+    tokenizer_folder = folder if tokenizer == source else hub.fetch_tokenizer(tokenizer)
+    template, tools_name, reasoning_name = _chat_format(args, tokenizer_folder, config)
+    return ResolvedModel(
+        path=source,
+        folder=folder,
+        config_digests=configs,
+        overridden_digests=configs | {fingerprint.CONFIG: fingerprint.config_digest(config)},
+        spec=model,
+        plugin=plugin,
+        tokenizer_path=tokenizer,
+        tokenizer_folder=tokenizer_folder,
+        tokenizer_digest=fingerprint.tokenizer_digest(tokenizer_folder),
+        served_model_name=args.get(flags.SERVED_MODEL_NAME, source),
+        chat_template=template,
+        tool_call_parser=tools_name,
+        reasoning_parser=reasoning_name,
+        eos_token_ids=generation.eos_token_ids(model.vocab_size, config, generation_config),
+        sampling_defaults=generation.sampling_defaults(obeyed, model.vocab_size),
+        load_format=cast(LoadFormat, args.get(flags.LOAD_FORMAT, "safetensors")),
+        dtype=dtype,
+        kv_cache_dtype=_dtype(args, flags.KV_CACHE_DTYPE, dtype),
+        quantization=_quantization(args, model),
+    )
+
+
+def external_package(args: Arguments) -> str:
+    return args.get(flags.EXTERNAL_MODEL_PACKAGE, os.environ.get(PACKAGE_VARIABLE, "")).strip()
+
+
+def _read_model(folder: Path, config: dict[str, Any], plugin: str) -> ModelSpec:
+    read = partial(read_with, plugin) if plugin else read_built_in
+    model = read_spec(config, str(folder / "config.json"), read)
+    model = replace(model, quantisation=read_quantisation(folder, config))
+    if names := tensor_names(folder):
+        return replace(model, mtp_layers=count_mtp_layers(names, model))
+    return model
+
+
+def _quantization(args: Arguments, model: ModelSpec) -> Literal["none", "fp8", "nvfp4", "int8"]:
+    stored = model.quantisation.method
+    asked = args.get(flags.QUANTIZATION, stored)
+    if asked == "int8" and stored == "none":
+        return "int8"
+    if asked != stored:
+        found = "not quantised, and only int8 is made" if stored == "none" else f"{stored} already"
+        raise UserError(f"--quantization {asked}: the checkpoint is {found}")
+    return stored
+
+
+def _dtype(args: Arguments, flag: Flag[str], automatic: DType) -> DType:
+    name = args.get(flag, "auto")
+    return automatic if name == "auto" else cast(DType, name)
+
+
+def _chat_format(
+    args: Arguments, tokenizer_folder: Path, config: Mapping[str, Any]
+) -> tuple[str, ToolsName, ReasoningName]:
+    template, model_type = _chat_template(args, tokenizer_folder), str(config.get("model_type"))
+    tools = args.get(flags.TOOL_CALL_PARSER, "auto")
+    reasoning = args.get(flags.REASONING_PARSER, "auto")
+    if not template and "deepseek_v32" in (model_type, tools):
+        template = deepseek_v32.TEMPLATE
+    own_tools, own_reasoning = detect(template, model_type, tokenizer_folder)
+    return (
+        template,
+        own_tools if tools == "auto" else cast(ToolsName, tools),
+        own_reasoning if reasoning == "auto" else cast(ReasoningName, reasoning),
+    )
+
+
+def _chat_template(args: Arguments, tokenizer_folder: Path) -> str:
+    given = args.get(flags.CHAT_TEMPLATE, "")
+    if not given:
+        return generation.checkpoint_template(tokenizer_folder)
+    if "{{" in given or "{%" in given:
+        return given
+    if not os.path.isfile(path := user_path(given)):
+        raise UserError(f"--chat-template {given!r} is neither a file nor Jinja text")
+    if not (template := generation.read_template(path)):
+        raise UserError(f"--chat-template {given!r} holds no template")
+    return template
