@@ -100,6 +100,8 @@ class Settings(Struct, frozen=True):
     fingerprint: str  # Of the model's and the draft head's files, with any overrides.
     model_digests: FileDigests
     draft_digests: FileDigests  # Empty without a draft head.
+    weights_digest: str  # Of every byte. Empty unless several copies of them make one answer.
+    weights_stamps: str  # A digest of their files' sizes and times here, from before that one.
     model: ModelSpec
     model_plugin: str  # The module that builds the model; empty for a built-in family.
     tokenizer_path: str
@@ -186,6 +188,8 @@ class Settings(Struct, frozen=True):
         names = (
             "version",
             "fingerprint",
+            "weights_digest",
+            "model_plugin",
             "load_format",
             "device",
             "kernel_backend",

@@ -8,7 +8,7 @@ from typing import cast
 from msgspec.structs import replace
 
 from outrider import __version__
-from outrider.checkpoint import fingerprint, hub
+from outrider.checkpoint import contents, fingerprint, hub
 from outrider.config import flags
 from outrider.config.arguments import Arguments
 from outrider.config.disaggregation import resolve_disaggregation
@@ -23,7 +23,7 @@ from outrider.config.speculation import draft_layers, resolve_drafter, with_spec
 from outrider.errors import UserError
 from outrider.protocol.drafters import HeadSpec
 from outrider.protocol.models import LayerSpec, has_experts
-from outrider.protocol.settings import FileDigests, KernelBackend, Settings
+from outrider.protocol.settings import FileDigests, KernelBackend, Settings, Unified
 from outrider.protocol.topology import Topology
 
 
@@ -74,6 +74,8 @@ def describe(args: Arguments, machine: Machine) -> Settings:
         fingerprint=fingerprint.config_fingerprint(resolved.overridden_digests, draft_configs),
         model_digests=FileDigests(configs=resolved.config_digests, weights={}),
         draft_digests=FileDigests(configs=draft_configs, weights={}),
+        weights_digest="",
+        weights_stamps="",
         model=model,
         model_plugin=resolved.plugin,
         tokenizer_path=resolved.tokenizer_path,
@@ -141,12 +143,27 @@ def with_files(settings: Settings) -> Settings:
         )
     folder = hub.fetch_weights(settings.model_path, Path(settings.model_folder))
     weights = fingerprint.weight_digests(folder)
-    return replace(
+    settings = replace(
         settings,
         model_folder=str(folder),
         model_digests=replace(settings.model_digests, weights=weights),
         fingerprint=fingerprint.extend_fingerprint(settings.fingerprint, weights),
     )
+    if not _mixes_copies(settings):
+        return settings
+    stamps = contents.stamps_digest(settings)  # First, so that a load notices any later change.
+    return replace(
+        settings, weights_digest=contents.weights_digest(settings), weights_stamps=stamps
+    )
+
+
+def _mixes_copies(settings: Settings) -> bool:
+    """Tells whether one answer is computed from several copies of the checkpoint.
+
+    Each then supplies other bytes, so the checksums of their loads cannot be compared.
+    """
+    spans_hosts = settings.topology.node_size % settings.topology.tp_size != 0
+    return spans_hosts or not isinstance(settings.disaggregation, Unified)
 
 
 def kernel_backend(args: Arguments, machine: Machine) -> KernelBackend:
