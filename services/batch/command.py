@@ -10,12 +10,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import structlog
+
+from outrider import logs
 from outrider.batch.output import Output
 from outrider.batch.progress import Progress, tally
+from outrider.batch.provenance import CurrentRun
 from outrider.batch.requests import BadLine, read_requests
 from outrider.batch.sending import allow_connections, send_all
 from outrider.checkpoint.files import read_lines, user_path
 from outrider.config.arguments import parse
+from outrider.config.roles import log_level
 from outrider.errors import UserError
 from outrider.offline.errors import EngineError
 from outrider.offline.private import PrivateServer
@@ -23,6 +28,8 @@ from outrider.offline.private import PrivateServer
 _DESCRIPTION = """\
 Answers a file of requests in OpenAI's batch format, on a server of its own. The same command
 resumes a run that was stopped. It takes every flag of `outrider serve`."""
+
+log = structlog.get_logger()
 
 
 def batch(words: Sequence[str]) -> None:
@@ -32,16 +39,20 @@ def batch(words: Sequence[str]) -> None:
         spellings = f"--{name}", f"--{name}-file", f"-{name[0]}"
         parser.add_argument(*spellings, type=user_path, required=True, metavar="FILE", help=help)
     args, flags = parser.parse_known_args(words)
-    parse(flags, variables=os.environ)  # A mistake shows even if nothing is left to do.
+    given = parse(flags, variables=os.environ)  # A mistake shows even if nothing is left to do.
+    logs.configure(log_level(given), "batch")
+    run = CurrentRun(given)
     with _rereadable(args.input) as source:
         if os.path.exists(args.output) and os.path.samefile(args.input, args.output):
             raise UserError(f"--output {args.output} is the input itself")
         wanted = _survey(source, args.input)
-        with closing(Output(args.output)) as output:
+        with closing(Output(args.output, run)) as output:
             output.resume(wanted)
             if len(output.done) < len(wanted):
-                _run(source, output, len(wanted), flags)
+                _run(source, output, len(wanted), flags, run)
             print(f"{tally(output, len(wanted))}, in {output.path}", file=sys.stderr)
+            if output.failed == len(wanted):
+                raise UserError(f"every line failed; each has its error in {output.path}")
 
 
 @contextmanager
@@ -76,7 +87,7 @@ def _survey(source: Path, name: Path) -> set[str]:
     return ids
 
 
-def _run(source: Path, output: Output, total: int, flags: Sequence[str]) -> None:
+def _run(source: Path, output: Output, total: int, flags: Sequence[str], run: CurrentRun) -> None:
     if output.done:
         print(f"Resuming with {tally(output, total)}", file=sys.stderr)
     connections = allow_connections()
@@ -86,6 +97,8 @@ def _run(source: Path, output: Output, total: int, flags: Sequence[str]) -> None
         raise UserError(str(error)) from None
     pending = (line for line in read_requests(read_lines(source)) if line.id not in output.done)
     try:
+        # Now, while the files are those that the server loaded, and no request waits.
+        log.debug("Answering", weights=run.provenance.weights)
         with closing(Progress(output, total)) as progress:
             asyncio.run(send_all(server, pending, connections, progress.record))
     except EngineError as error:

@@ -13,6 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from outrider.batch.provenance import FORMAT_VERSION, CurrentRun, Provenance
 from outrider.batch.requests import ID_PREFIX
 from outrider.errors import UserError
 
@@ -27,13 +30,15 @@ class Result:
     custom_id: object
     response: dict[str, Any] | None
     error: dict[str, Any] | None
+    outrider: object = None  # A `Provenance`, as it was read. Version 1 has none.
 
 
 class Output:
     """It is locked until closed, or until this process ends in any way."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, run: CurrentRun) -> None:
         self.path = path
+        self._run = run
         self.done: set[str] = set()
         self.failed = 0
         with self._explaining():
@@ -47,7 +52,7 @@ class Output:
             os.close(self._descriptor)
 
     def resume(self, wanted: Set[str]) -> None:
-        """It drops a torn last line, and the errors of lines that have since been changed."""
+        """Drops a torn last line, and errors whose request or settings have since changed."""
         dropped, end, whole = set[int](), 0, True
         with self._explaining(), self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -65,6 +70,7 @@ class Output:
 
     def add(self, result: Result) -> None:
         fields = {name: getattr(result, name) for name in Result.__slots__}
+        fields["outrider"] = msgspec.to_builtins(self._run.provenance)
         # The handler writes half a surrogate pair just as JSON escapes it.
         line = json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace")
         with self._explaining():
@@ -75,15 +81,35 @@ class Output:
         place, advice = f"{self.path}, line {number},", "name another --output"
         if result is None:
             raise UserError(f"{place} is not as outrider batch writes it; {advice}")
-        if result.id in wanted and result.id not in self.done:
+        differences = self._differences(result, place)
+        if result.id in wanted and not differences:
+            if result.id in self.done:
+                return False
             self._count(result)
             return True
-        if result.id not in wanted and not result.error:
+        if result.error:
+            return False
+        if differences:
             raise UserError(
-                f"{place} answers a request that has changed in the input, or has left it "
-                f"(custom_id {result.custom_id!r}); delete that line, or {advice}"
+                f"{place} was answered with another model or other settings: "
+                f"{'; '.join(differences)}. Run it as before, or {advice}"
             )
-        return False
+        raise UserError(
+            f"{place} answers a request that has changed in the input, or has left it "
+            f"(custom_id {result.custom_id!r}); delete that line, or {advice}"
+        )
+
+    def _differences(self, result: Result, place: str) -> list[str]:
+        match result.outrider:
+            case None:
+                return self._run.version1_differences(result.response)
+            case {"version": version} if str(version).removesuffix(".0") != str(FORMAT_VERSION):
+                raise UserError(f"{place} has version {version!r}, which this release cannot read")
+        try:
+            earlier = msgspec.convert(result.outrider, Provenance, strict=False)
+        except msgspec.ValidationError as error:
+            raise UserError(f"{place} has a damaged outrider field: {error}") from None
+        return self._run.differences(earlier)
 
     def _count(self, result: Result) -> None:
         self.done.add(result.id)

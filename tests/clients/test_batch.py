@@ -1,17 +1,31 @@
 """`outrider batch`."""
 
 import json
+import shutil
 import signal
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from outrider.batch.command import batch
 from outrider.batch.output import Output, Result
+from outrider.batch.provenance import CurrentRun
 from outrider.batch.requests import BadLine, read_requests
 from outrider.checkpoint.files import read_lines
+from outrider.config.arguments import parse
 from outrider.errors import UserError
+from tests.support.checkpoints import edited_copy
 from tests.support.server import Launch, run_outrider, wait_until
+
+# The first release's output for the first three of these requests, with a model named "tiny".
+VERSION1_INPUT = Path(__file__).with_name("batch_input.jsonl")
+VERSION1_OUTPUT = Path(__file__).with_name("batch_output_version1.jsonl")
+
+
+@pytest.fixture(autouse=True)
+def _keep_the_tests_logging(monkeypatch):
+    monkeypatch.setattr("outrider.logs.configure", lambda *_: None)
 
 
 def line(custom_id, url="/v1/completions", **body):
@@ -33,17 +47,21 @@ def results_in(path):
     return [json.loads(each) for each in path.read_bytes().splitlines()]
 
 
-def answered(path, source):
+def run_of(*words):
+    return CurrentRun(parse([*map(str, words)]))
+
+
+def answered(path, source, run):
     """An output in which each of the input's lines is done."""
-    with closing(Output(path)) as output:
+    with closing(Output(path, run)) as output:
         for each in requests_in(source):
             error = {"code": each.code} if isinstance(each, BadLine) else None
             output.add(Result(each.id, each.custom_id, None, error))
     return path
 
 
-def resumed(path, source):
-    with closing(Output(path)) as output:
+def resumed(path, source, run):
+    with closing(Output(path, run)) as output:
         output.resume({each.id for each in requests_in(source)})
         return len(output.done)
 
@@ -96,7 +114,10 @@ def test_a_killed_run_resumes_without_losing_or_repeating_a_line(tiny, server, t
     assert bodies["response"]["object"] == "response"
 
     finished = target.read_bytes()
-    batch(["no-model-is-loaded", "-i", str(source), "-o", str(target)])
+    files = "-i", str(source), "-o", str(target)
+    batch([str(tiny), *files, "--tp-size", "7"])  # No server starts, or it would refuse that.
+    with pytest.raises(UserError, match="dtype was bfloat16 and is now float32"):
+        batch([str(tiny), *files, "--dtype", "float32"])
     assert target.read_bytes() == finished
 
 
@@ -129,25 +150,103 @@ def test_each_bad_line_is_named_and_has_an_id_of_its_own(tmp_path):
     assert len({each.id for each in bad}) == 6 and good.custom_id == "d"
 
 
-def test_an_output_cut_anywhere_keeps_its_whole_lines(tmp_path):
+def test_an_output_cut_anywhere_keeps_its_whole_lines(tiny, tmp_path):
+    run = run_of(tiny)
     source = write(tmp_path / "in", line("ä"), line("b"))
-    whole = answered(target := tmp_path / "out", source).read_bytes()
+    whole = answered(target := tmp_path / "out", source, run).read_bytes()
     for length in range(len(whole) + 1):
         target.write_bytes(whole[:length])
         kept = whole[: length + 1].count(b"\n")
-        assert resumed(target, source) == kept
+        assert resumed(target, source, run) == kept
         assert target.read_bytes() == b"".join(whole.splitlines(True)[:kept])
 
 
-def test_an_input_may_grow_and_be_mended_but_not_change(tmp_path):
+def test_an_input_may_grow_and_be_mended_but_not_change(tiny, tmp_path):
+    run = run_of(tiny)
     source = write(tmp_path / "in", line("a"), "{torn", line("b"))
-    target = answered(tmp_path / "out", source)
-    assert resumed(target, write(source, line("new"), line("b"), line("mended"), line("a"))) == 2
+    target = answered(tmp_path / "out", source, run)
+    assert (
+        resumed(target, write(source, line("new"), line("b"), line("mended"), line("a")), run) == 2
+    )
     assert [each["custom_id"] for each in results_in(target)] == ["a", "b"]
     before = target.read_bytes()
     with pytest.raises(UserError, match=r"line 2, answers a request that has changed.*'b'"):
-        resumed(target, write(source, line("a"), line("b", prompt="another")))
+        resumed(target, write(source, line("a"), line("b", prompt="another")), run)
     assert target.read_bytes() == before
+
+
+@pytest.fixture
+def finished(tiny, tmp_path):
+    """An output of the tiny model's, and its input."""
+    source = write(tmp_path / "in", "{torn", line("a"))
+    return answered(tmp_path / "out", source, run_of(tiny)), source
+
+
+@pytest.mark.parametrize(
+    ("words", "difference"),
+    [
+        ("--quantization int8", "quantization was none and is now int8"),
+        ("--kv-cache-dtype fp8", "kv_cache_dtype was bfloat16 and is now fp8_e4m3"),
+        ("--context-length 64", "context_length was 8192 and is now 64"),
+        ("--seed 0", "random_seed was none and is now 0"),
+        ("--load-format dummy", "load_format was safetensors"),
+        ("--chat-template {{messages}}", "chat_template_digest was"),
+        ("--reasoning-parser always_think", "reasoning_parser was"),
+        ('--hf-overrides {"rms_norm_eps":0.5}', "config_digest was"),
+    ],
+)
+def test_settings_that_change_answers_are_refused_by_name(tiny, finished, words, difference):
+    before = finished[0].read_bytes()
+    with pytest.raises(UserError, match=f"line 2, was answered with another.*: {difference}"):
+        resumed(*finished, run_of(tiny, *words.split()))
+    assert finished[0].read_bytes() == before
+
+
+def test_a_checkpoint_may_move_but_not_change(tiny, finished, tmp_path):
+    moved = edited_copy(tiny, tmp_path / "moved")
+    same = "--dtype bf16 --context-length 8192 --tp 2 --speculative-algorithm NGRAM --page-size 4"
+    assert resumed(*finished, run_of(moved, *same.split())) == 2
+
+    data = bytearray((weights := moved / "model.safetensors").read_bytes())
+    data[len(data) // 2] ^= 1
+    weights.write_bytes(data)
+    with pytest.raises(UserError, match=r"the model was .* and is now .*moved'; the weights diff"):
+        resumed(*finished, run_of(moved))
+    (moved / "generation_config.json").write_text('{"temperature": 0.5}')
+    with pytest.raises(UserError, match=r"temperature was 1\.0 and is now 0\.5"):
+        resumed(*finished, run_of(moved))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [('"version": 2', '"version": 3', "has version 3"), ('"weights"', '"w"', "damaged.*weights")],
+)
+def test_a_record_that_cannot_be_read_is_refused(tiny, finished, old, new, message):
+    finished[0].write_text(finished[0].read_text().replace(old, new))
+    with pytest.raises(UserError, match=message):
+        resumed(*finished, run_of(tiny))
+
+
+def test_every_line_failing_is_a_failure_and_other_settings_try_again(tiny, tmp_path):
+    source = write(tmp_path / "in", "{torn", line("long", prompt=[5] * 100))
+    words = [*map(str, (tiny, "-i", source, "-o", target := tmp_path / "out"))]
+    done = run_outrider("batch", *words, "--context-length", 64)
+    assert done.returncode == 1 and "2 of 2 lines done, 2 failed" in done.stderr
+    with pytest.raises(UserError, match="every line failed"):
+        batch([*words, "--context-length", "64"])
+    assert resumed(target, source, run_of(tiny)) == 0 and not target.read_bytes()
+
+
+def test_an_output_of_version_1_resumes_under_its_models_name(tiny, tmp_path):
+    target = Path(shutil.copy(VERSION1_OUTPUT, tmp_path))
+    words = [*map(str, (tiny, "-i", VERSION1_INPUT, "-o", target))]
+    with pytest.raises(UserError, match=r"the model was 'tiny' and is now .*--served-model-name"):
+        batch(words)
+    for _ in range(2):  # The second run finds lines of both versions.
+        batch([*words, "--served-model-name", "tiny"])
+    assert target.read_bytes().startswith(VERSION1_OUTPUT.read_bytes())
+    (new,) = results_in(target)[3:]
+    assert (new["custom_id"], new["error"], new["outrider"]["version"]) == ("later", None, 2)
 
 
 @pytest.mark.parametrize(
