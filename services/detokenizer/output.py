@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Sequence
+from typing import Any
 
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.detokenizer.parts import Parts
@@ -21,6 +22,7 @@ from outrider.protocol.outputs import (
     StoppedByToken,
     Usage,
 )
+from outrider.protocol.scores import Scores
 
 
 class Output:
@@ -42,7 +44,7 @@ class Output:
         self._token_ids: list[int] = []
         self._logprobs: list[Logprob] = []
         self._draft_marks: list[bool] = []
-        self._prompt_logprobs: list[Logprob] = []
+        self._prompt_logprobs: list[Any] = []
         # After a fault, rebuild the state that the client's text came from, and skip that text.
         for token_id in opened.delivered.token_ids.tolist():
             self.add(token_id, (), False)
@@ -57,9 +59,10 @@ class Output:
 
     @property
     def unsent_tokens(self) -> int:
-        return len(self._token_ids)
+        """Scored prompt tokens count, so that a long prompt's logprobs leave chunk by chunk."""
+        return len(self._token_ids) + len(self._prompt_logprobs)
 
-    def add_prompt_logprobs(self, logprobs: Sequence[Logprob]) -> None:
+    def add_prompt_logprobs(self, logprobs: Sequence[Logprob | Scores]) -> None:
         self._prompt_logprobs += logprobs
 
     def add(self, token_id: int, logprobs: Sequence[Logprob], was_draft: bool) -> None:

@@ -26,7 +26,8 @@ class Conversation:
 
     chat: Chat
     field: str  # Where the request had its messages.
-    add_special_tokens: bool = False
+    add_special_tokens: bool
+    include_reasoning: bool
 
 
 class Forms:
@@ -55,7 +56,10 @@ class Forms:
             rendered.text, field, conversation.add_special_tokens
         )
         grammar = await self._grammar(shape, rendered.written, chat) if constrained else ""
-        return tokens, Form(grammar, rendered.markup, one_call=not chat.parallel)
+        hidden = not conversation.include_reasoning
+        return tokens, Form(
+            grammar, rendered.markup, one_call=not chat.parallel, hides_reasoning=hidden
+        )
 
     async def of_text(self, shape: tuple[str, Shape], markup: Markup) -> Form:
         return Form("" if shape[1] == Free() else await self._grammar(shape, markup, None), markup)

@@ -1,38 +1,54 @@
 """The outputs of one HTTP request, as they arrive.
 
 Deltas are added to their choice whether or not the client is reading, so a slow reader holds up
-nobody, and costs no more memory than its answer.
+nobody, and what it has yet to read waits in the spool.
 """
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-from msgspec import Raw, json
 from msgspec.structs import replace
 
 from outrider.protocol.base import int32
-from outrider.protocol.markup import Call, Content, Markup, Part
-from outrider.protocol.outputs import Delta, Failed, Logprob, Running, Stage, State, Usage
+from outrider.protocol.markup import Call, Content, Markup, Reasoning
+from outrider.protocol.outputs import Delta, Failed, Running, Stage, State, Usage
 from outrider.protocol.recovery import STRIKES_TO_RUN_ALONE
 from outrider.protocol.requests import Delivered, Submit
 from outrider.protocol.shipments import Local
+from outrider.tokenizer.columns import (
+    LogprobColumn,
+    NumberColumn,
+    PartColumn,
+    Passage,
+    text_between,
+)
 from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.jobs import Job
+from outrider.tokenizer.lazy_json import Text
+from outrider.tokenizer.spool import Column, Spool
 
 
 @dataclass(frozen=True, slots=True)
 class Piece:
     """A stretch of a choice's output."""
 
-    text: str
-    token_ids: list[int]
-    logprobs: list[Logprob]
-    draft_marks: list[bool]
-    parts: list[Part]  # The text again, parsed.
+    text: Text
+    start: int  # Its tokens, by their places in the choice's columns.
+    stop: int
+    parts: list[Passage | Call]  # The text again, parsed.
     calls_before: int
     first: bool  # It begins the output.
+
+
+@dataclass(frozen=True, slots=True)
+class _Place:
+    text_bytes: int = 0
+    tokens: int = 0
+    parts: tuple[int, int] = 0, 0
+    calls: int = 0
 
 
 class Choice:
@@ -47,7 +63,8 @@ class Choice:
         self.stages: Sequence[Stage] = ()
         self.state: State = Running()
         self.usage = Usage(0, 0, 0, 0, 0, 0, 0, 0, 0)
-        self.prompt_logprobs: list[Logprob] = []
+        self.prompt_logprobs = LogprobColumn(spool := generation.spool)
+        self.logprobs = LogprobColumn(spool)
         self.generation = generation
         self.calls = 0
         self.strikes = 0  # Faults that it was present at, since it last decoded.
@@ -55,12 +72,12 @@ class Choice:
         self._earlier: list[Usage] = []  # As of its last attempt.
         self._id = submit.key
         self._parsed = job.rules.markup != Markup.none()
-        self._parts: list[Part] = []
-        self._texts: list[str] = []
-        self._token_ids: list[int] = []
-        self._logprobs: list[Logprob] = []
-        self._draft_marks: list[bool] = []
-        self._taken = (0, 0, 0, 0)  # Texts, tokens, parts and calls.
+        self._parts = PartColumn(spool)
+        self._text = Column(spool)
+        self._text_chars = 0
+        self._token_ids = NumberColumn(spool, "i")
+        self._draft_marks = NumberColumn(spool, "?")
+        self._taken: _Place | None = None
 
     @property
     def running(self) -> bool:
@@ -69,37 +86,44 @@ class Choice:
     def add(self, delta: Delta, now: float) -> None:
         if delta.token_ids:
             self.last_token = now
-            if not self._token_ids:
+            if not self._token_ids.count:
                 self.first_token, self.generation.begun = now, True
-        self._texts.append(delta.text)
+        self._text.append(delta.text.encode())
+        self._text_chars += len(delta.text)
+        form = self.job.form
         for part in delta.parts:
-            if not (isinstance(part, Call) and self.calls and self.job.one_call):
+            extra_call = isinstance(part, Call) and self.calls and form.one_call
+            if not (extra_call or (isinstance(part, Reasoning) and form.hides_reasoning)):
                 self._parts.append(part)
                 self.calls += isinstance(part, Call)
-        self._token_ids += delta.token_ids
-        self._logprobs += delta.logprobs
-        self._draft_marks += delta.draft_marks
-        self.prompt_logprobs += delta.prompt_logprobs
+        self._token_ids.extend(delta.token_ids)
+        self.logprobs.extend(delta.logprobs)
+        self.prompt_logprobs.extend(delta.prompt_logprobs)
+        if delta.draft_marks:
+            self._draft_marks.extend(delta.draft_marks)
         self.usage, self.state = delta.usage, delta.state
         for earlier in self._earlier:
             self.usage = _continued(earlier, delta.usage)
         if delta.usage.decode_steps:
             self.strikes = 0
-        self.generation.touch(self)
+        if delta.token_ids or not self.running:  # The prompt's logprobs wait for the first token.
+            self.generation.touch(self)
 
     def end(self, state: State) -> None:
-        self._texts.append("")
         self.state = state
         self.generation.touch(self)
 
     def resume(self, key: int) -> None:
         """Its next attempt goes on from what has been delivered."""
         submit = replace(self.submit, key=key, suspect=self.strikes >= STRIKES_TO_RUN_ALONE)
-        if self._token_ids:  # The prompt's logprobs came with the first.
+        if count := self._token_ids.count:  # The prompt's logprobs came before the first.
             self._earlier = [self.usage]
-            delivered = Delivered(int32(self._token_ids), sum(map(len, self._texts)))
-            submit = replace(submit, delivered=delivered, handover=Local())
+            with suppress(ApiError):  # The spool has failed, which ends the request.
+                delivered = Delivered(int32(self._token_ids.between(0, count)), self._text_chars)
+                submit = replace(submit, delivered=delivered, handover=Local())
             submit = replace(submit, score_from=len(submit.prompt))
+        else:
+            self.prompt_logprobs = LogprobColumn(self.generation.spool)
         self.submit = submit
 
     def settle(self, stages: Sequence[Stage]) -> None:
@@ -111,18 +135,34 @@ class Choice:
         return f"{self._id:x}{number:03x}"
 
     def whole(self) -> Piece:
-        return self._since(0, 0, 0, 0)
+        return self._since(_Place(), first=True)
 
     def take_new(self) -> Piece:
         start = self._taken
-        self._taken = len(self._texts), len(self._token_ids), len(self._parts), self.calls
-        return self._since(*start)
+        self._taken = _Place(self._text.size, self._token_ids.count, self._parts.end, self.calls)
+        return self._since(start or _Place(), first=start is None)
 
-    def _since(self, texts: int, tokens: int, parts: int, calls: int) -> Piece:
-        text = "".join(self._texts[texts:])
-        per_token = self._token_ids[tokens:], self._logprobs[tokens:], self._draft_marks[tokens:]
-        parsed: list[Part] = self._parts[parts:] if self._parsed or not text else [Content(text)]
-        return Piece(text, *per_token, parsed, calls, first=not texts)
+    def part(self, index: int) -> Passage | Call:
+        """The same as `whole().parts[index]`, without reading the others."""
+        return self._parts.at(index) if self._parsed else self.whole().parts[index]
+
+    def token_ids(self, piece: Piece) -> Iterator[int]:
+        return self._token_ids.between(piece.start, piece.stop)
+
+    def draft_marks(self, piece: Piece) -> Iterator[int]:
+        return self._draft_marks.between(piece.start, piece.stop)
+
+    def _since(self, place: _Place, first: bool) -> Piece:
+        text = text_between(self._text, place.text_bytes, self._text.size)
+        parsed = self._parsed or not text
+        return Piece(
+            text=text,
+            start=place.tokens,
+            stop=self._token_ids.count,
+            parts=self._parts.since(*place.parts) if parsed else [Passage(Content, text)],
+            calls_before=place.calls,
+            first=first,
+        )
 
 
 def _continued(earlier: Usage, now: Usage) -> Usage:
@@ -139,6 +179,7 @@ class Generation:
     def __init__(self) -> None:
         self.arrived = time.monotonic()
         self.choices: list[Choice] = []
+        self.spool = Spool()
         self.begun = False  # Whether any token has come.
         self._settled = 0
         self._followers: list[Callable[[], None]] = []
@@ -169,6 +210,7 @@ class Generation:
                 self._wake.clear()
                 await self._wake.wait()
             choice = self._changed.pop(next(iter(self._changed)))
+            self.spool.check()
             if isinstance(choice.state, Failed):
                 raise ApiError(choice.state.status, choice.state.message)
             unfinished -= not choice.running
@@ -178,13 +220,3 @@ class Generation:
         async for _ in self.changes():
             pass
         return self.choices
-
-
-async def render(choices: Sequence[Choice], entry: Callable[[Choice], object]) -> list[Raw]:
-    """Each finished choice as JSON. Logprobs can take seconds, which other streams must not."""
-
-    def encode() -> list[Raw]:
-        return [Raw(json.encode(entry(choice))) for choice in choices]
-
-    slow = any(choice.job.rules.logprobs for choice in choices)
-    return await asyncio.to_thread(encode) if slow else encode()

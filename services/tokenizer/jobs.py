@@ -15,6 +15,7 @@ from outrider.protocol.requests import OutputRules, Sampling
 from outrider.protocol.scores import MAX_TOP_LOGPROBS
 from outrider.protocol.settings import Settings
 from outrider.protocol.steering import MAX_BIASES, Steering
+from outrider.tokenizer.bodies import Json
 from outrider.tokenizer.errors import invalid
 from outrider.tokenizer.prompts import Prompts, too_long
 
@@ -39,7 +40,7 @@ class SamplingFields(Struct, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    seed: int | None = None
+    seed: int | None = None  # As in vLLM and llama.cpp, -1 is the same as leaving it out.
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     stop: StopString | Annotated[list[StopString], Meta(max_length=64)] = ""
     stop_regex: StopString | Annotated[list[StopString], Meta(max_length=16)] = ""
@@ -67,6 +68,7 @@ class Form:
     grammar: str
     markup: Markup
     one_call: bool = False  # Any after the first is dropped.
+    hides_reasoning: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +94,19 @@ class Job:
     sampling: Sampling
     steering: Steering
     rules: OutputRules
-    one_call: bool
+    form: Form
+    length: Length
+    batch_rid: str | None = None  # Its request's id, if that gave each prompt another.
+
+    @property
+    def entries_a_token(self) -> int:
+        """What a reply holds for each token: itself and its alternatives."""
+        return 1 + self.sampling.top_logprobs + len(self.steering.scored_ids)
+
+
+def asks_for_no_limit(given: Json) -> bool:
+    """Whether a body has llama.cpp's way to ask for the rest of the context."""
+    return bool(given.get("n_predict") == -1)
 
 
 def check_choices(count: int, field: str) -> None:
@@ -147,9 +161,11 @@ class JobMaker:
         except Rejected as error:
             raise invalid("stop_regex", error.problem) from None
         steering = self._steering(fields, rules, form.grammar, logprobs.scored_ids)
-        seed = self._seeds.getrandbits(63) if fields.seed is None else fields.seed
+        seed = fields.seed
+        if seed is None or seed == -1:
+            seed = self._seeds.getrandbits(63)
         samplings = (self._sampling(fields, seed, i, logprobs.top) for i in range(fields.n))
-        return [Job(rid, prompt, each, steering, rules, form.one_call) for each in samplings]
+        return [Job(rid, prompt, each, steering, rules, form, length) for each in samplings]
 
     def _steering(
         self, fields: SamplingFields, rules: OutputRules, grammar: str, scored_ids: tuple[int, ...]

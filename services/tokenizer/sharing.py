@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from aiohttp import web
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 from outrider.tokenizer.bodies import Json, typed
 from outrider.tokenizer.errors import invalid
@@ -22,6 +22,7 @@ class SharingFields(Struct, kw_only=True):
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] = 0
     timeout: Annotated[float, Meta(gt=0, le=1e7)] | None = None
     cache_salt: Annotated[str, Meta(max_length=256)] = ""
+    extra_key: Annotated[str, Meta(max_length=256)] = ""  # SGLang's. It isolates likewise.
     routed_dp_rank: int | None = None
     data_parallel_rank: int | None = None  # Its older name.
 
@@ -49,7 +50,7 @@ class Shares:
             user=f"named {user}" if user else f"at {request.remote}",
             priority=self._sign * fields.priority,
             timeout_s=fields.timeout or float("inf"),
-            cache_salt=fields.cache_salt,
+            cache_salt=_cache_salt(request, fields),
             dp_groups=self._allowed(fields, request.headers),
         )
 
@@ -65,3 +66,14 @@ class Shares:
                     raise invalid(name, f"expected a DP group from 0 to {self.dp_groups[-1]}")
                 return (int(value),)
         return self.dp_groups
+
+
+def _cache_salt(request: web.Request, fields: SharingFields) -> str:
+    """Two requests get the same one only if each of its parts is equal.
+
+    Another site's page has a cache of its own, or `cached_tokens` would show it others' prompts.
+    """
+    origin = request.headers.get("Origin", "").lower()[:MAX_NAME]
+    foreign = "" if origin.partition("://")[2] == request.host.lower() else origin
+    parts = fields.cache_salt, fields.extra_key, foreign.encode(errors="replace").decode()
+    return json.encode(parts).decode() if any(parts) else ""

@@ -99,7 +99,9 @@ def test_tokenize_and_detokenize(server):
     assert one["count"] == len(one["tokens"]) > one["max_model_len"] == 2048
     batch = server.json("/v1/tokenize", {"prompt": [text, ""]})["tokens"]
     assert batch == [one["tokens"], []]
-    assert server.json("/detokenize", {"tokens": one["tokens"]}) == {"text": text, "prompt": text}
+    assert server.json("/detokenize", {"tokens": one["tokens"]}) == dict.fromkeys(
+        ("text", "prompt", "content"), text
+    )
     assert server.json("/v1/detokenize", {"tokens": batch})["text"] == [text, ""]
 
 

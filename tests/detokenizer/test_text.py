@@ -156,3 +156,10 @@ def test_a_resubmitted_request_continues_exactly_where_its_client_is(vocabulary)
         after = Stream(vocabulary, len(ids), delivered=delivered, **rules).feed(ids[cut:])
         assert before + after.text == text
         assert after.deltas[-1].usage.completion_tokens == len(ids)
+
+
+def test_a_prompts_logprobs_leave_with_each_chunk_and_not_all_at_once(vocabulary):
+    stream = Stream(vocabulary, 1)
+    for ids in [5, 6], [7, 8, 9]:
+        stream.send([], outputs.PromptScored(1, scores(ids, [-1.0] * len(ids))))
+    assert [bool(d.prompt_logprobs) for d in stream.feed([10]).deltas] == [True, True, False]

@@ -107,7 +107,7 @@ CASES = [
     (GENERATE, {"text": None}, "text"),
     (GENERATE, {"input_ids": [1]}, "text"),
     (GENERATE, {"text": None, "input_ids": [49152]}, "input_ids"),
-    (GENERATE, {"sampling_params": {"max_tokens": 4}}, "sampling_params.max_tokens"),
+    (GENERATE, {"sampling_params": {"max_length": 4}}, "sampling_params.max_length"),
     (GENERATE, {"sampling_params": {"top_p": 2}}, "sampling_params.top_p"),
     (GENERATE, {"sampling_params": [{}, {}]}, "sampling_params"),
     (GENERATE, {"return_logprob": True, "logprob_start_len": 99}, "logprob_start_len"),

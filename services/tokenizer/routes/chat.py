@@ -1,6 +1,6 @@
 """POST /v1/chat/completions"""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from aiohttp import web
 from msgspec import Meta, Struct
@@ -10,26 +10,20 @@ from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.markup.chats import Function, Named
 from outrider.protocol.base import Count
 from outrider.protocol.markup import Call, Content, Reasoning
-from outrider.tokenizer.bodies import Json, shaped_like, typed, typed_as_named
+from outrider.protocol.outputs import Logprob
+from outrider.tokenizer.bodies import Json, read_declared, shaped_like, typed, typed_as_named
+from outrider.tokenizer.columns import Passage, logprob_list
 from outrider.tokenizer.errors import invalid
+from outrider.tokenizer.fields import EVERY_DIALECT, RouteFields
 from outrider.tokenizer.forms import Conversation
 from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.generation import Choice, Piece
 from outrider.tokenizer.jobs import Length, Prompt, TopCount
+from outrider.tokenizer.lazy_json import concatenated
 from outrider.tokenizer.routes import conversing, openai
 from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, Text, ToolName
 from outrider.tokenizer.shapes import read_shape
 
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "audio": (),
-    "web_search_options": (),
-    "documents": ([],),
-    "echo": (False,),
-    "chat_template": (),
-}
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -91,7 +85,6 @@ class ConversationFields(conversing.TemplateFields, kw_only=True):
     reasoning_effort: str = ""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    add_special_tokens: bool = False
 
 
 class ChatFields(openai.OpenAIFields, kw_only=True):
@@ -101,9 +94,12 @@ class ChatFields(openai.OpenAIFields, kw_only=True):
     top_logprobs: TopCount = 0
 
 
+FIELDS = RouteFields(ConversationFields, ChatFields, *EVERY_DIALECT)
+
+
 async def create(request: web.Request) -> web.StreamResponse:
     front = frontend(request)
-    fields = typed(body := await openai.read_body(request, UNSUPPORTED), ChatFields)
+    fields = typed(body := FIELDS.read(await read_declared(request)), ChatFields)
     if fields.top_logprobs and not fields.logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
     tokens, form = await front.forms.of_chat(await conversation(body), read_shape(body, {}))
@@ -113,7 +109,7 @@ async def create(request: web.Request) -> web.StreamResponse:
         else Length("max_completion_tokens", fields.max_completion_tokens, front.max_tokens)
     )
     prompt = Prompt(tokens, "messages", len(tokens) if fields.prompt_logprobs is None else 1)
-    logprobs = fields.scores(fields.top_logprobs if fields.logprobs else None)
+    logprobs = fields.scores(fields.top_logprobs if fields.logprobs else None, front.prompts)
     rid = openai.request_id(fields, "chatcmpl")
     jobs = front.maker.jobs(rid, prompt, fields, length, logprobs, form)
     return await openai.reply(request, body, fields, jobs, _ChatDialect(front.vocabulary, fields))
@@ -137,7 +133,7 @@ async def conversation(body: Json) -> Conversation:
         add_generation_prompt=fields.add_generation_prompt,
         continues=fields.continue_final_message and messages[-1]["role"] == "assistant",
     )
-    return Conversation(chat, "messages", fields.add_special_tokens)
+    return Conversation(chat, "messages", fields.add_special_tokens, fields.include_reasoning)
 
 
 def _function(given: Json, path: str) -> Function:
@@ -187,24 +183,25 @@ class _ChatDialect:
         return [{"delta": {"role": "assistant", "content": ""}, "logprobs": None}]
 
     def content(self, choice: Choice, piece: Piece, streamed: bool) -> Json:
-        logprobs = {"content": self._logprobs(piece)} if self._fields.logprobs else None
+        logprobs = None
+        if self._fields.logprobs:
+            entries = choice.logprobs.between(piece.start, piece.stop)
+            logprobs = {"content": logprob_list(map(self._scored, entries))}
         said = _said(choice, piece)
         if streamed:
             return {"delta": said, "logprobs": logprobs}
         message = {"role": "assistant", "reasoning_content": None, "tool_calls": None} | said
         return {"message": message, "logprobs": logprobs}
 
-    def _logprobs(self, piece: Piece) -> list[Json]:
-        count = self._fields.top_logprobs
-        return [
-            self._logprob(entry.token_id, entry.logprob)
-            | {"top_logprobs": [self._logprob(*top) for top in entry.top[:count]]}
-            for entry in piece.logprobs
-        ]
+    def _scored(self, entry: Logprob) -> Json:
+        alternatives = self._fields.alternatives(entry, self._fields.top_logprobs)
+        top = [self._logprob(*pair) for pair in alternatives]
+        return self._logprob(entry.token_id, entry.logprob) | {"top_logprobs": top}
 
     def _logprob(self, token_id: int, logprob: float) -> Json:
+        as_id = self._fields.return_tokens_as_token_ids
         return {
-            "token": self._vocabulary.token_text(token_id),
+            "token": f"token_id:{token_id}" if as_id else self._vocabulary.token_text(token_id),
             "bytes": list(self._vocabulary.token_bytes(token_id)),
             "logprob": logprob,
         }
@@ -212,8 +209,9 @@ class _ChatDialect:
 
 def _said(choice: Choice, piece: Piece) -> Json:
     parts = piece.parts
-    said: Json = {"content": "".join([part.text for part in parts if type(part) is Content])}
-    if reasoning := "".join([part.text for part in parts if type(part) is Reasoning]):
+    passages = [part for part in parts if isinstance(part, Passage)]
+    said: Json = {"content": concatenated(p.text for p in passages if p.kind is Content)}
+    if reasoning := concatenated(p.text for p in passages if p.kind is Reasoning):
         said["reasoning_content"] = said["reasoning"] = reasoning
     if calls := [part for part in parts if type(part) is Call]:
         said["content"] = said["content"] or None

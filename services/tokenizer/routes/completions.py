@@ -1,27 +1,32 @@
 """POST /v1/completions"""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Annotated, Any
 
 from aiohttp import web
 
 from outrider.checkpoint.vocabulary import Vocabulary
-from outrider.protocol.base import Count
+from outrider.protocol.base import Count, Int32
 from outrider.protocol.markup import Markup
 from outrider.protocol.outputs import Logprob
-from outrider.tokenizer.bodies import Json, refuse_unsupported, typed
+from outrider.tokenizer.bodies import Json, read_declared, typed
+from outrider.tokenizer.columns import NumberColumn, logprob_list, number_list
+from outrider.tokenizer.errors import invalid
+from outrider.tokenizer.fields import EVERY_DIALECT, RouteFields
 from outrider.tokenizer.frontend import Frontend, frontend
 from outrider.tokenizer.generation import Choice, Piece
-from outrider.tokenizer.jobs import Job, Length, Prompt, TopCount, check_choices
+from outrider.tokenizer.jobs import Job, Length, Prompt, TopCount, asks_for_no_limit, check_choices
+from outrider.tokenizer.lazy_json import LazyText, Text, concatenated, decoded_utf8, sliced
+from outrider.tokenizer.observing.observer import VISIT
 from outrider.tokenizer.prompts import IDS_OR_PROMPTS, INLINE_CHARS, split_batch
 from outrider.tokenizer.routes import openai
 from outrider.tokenizer.shapes import read_shape
+from outrider.tokenizer.spool import Spool
 
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "suffix": ("",),
-}
+_SPELT_TOKENS = 1024  # At a time.
 
 
 class CompletionFields(openai.OpenAIFields, kw_only=True):
@@ -30,29 +35,38 @@ class CompletionFields(openai.OpenAIFields, kw_only=True):
     logprobs: TopCount | None = None
     echo: bool = False
     add_special_tokens: bool = True
+    best_of: int = 1
+
+
+FIELDS = RouteFields(CompletionFields, *EVERY_DIALECT)
 
 
 async def create(request: web.Request) -> web.StreamResponse:
     front = frontend(request)
-    fields = typed(body := await openai.read_body(request, UNSUPPORTED), CompletionFields)
-    refuse_unsupported(body, {"best_of": (1, fields.n)})
+    if (sent := await read_declared(request)).get("logprobs") is False:  # As a chat has it.
+        del sent["logprobs"]
+    fields = typed(body := FIELDS.read(sent), CompletionFields)
+    if fields.best_of not in (1, fields.n):
+        raise invalid("best_of", "must equal n, since this server returns every choice")
     given = split_batch(fields.prompt) or [fields.prompt]
     check_choices(len(given) * fields.n, "prompt")
     rid = openai.request_id(fields, "cmpl")
-    length = Length("max_tokens", fields.max_tokens, 16)
+    length = Length(
+        "max_tokens", fields.max_tokens, front.max_tokens if asks_for_no_limit(sent) else 16
+    )
     scored = (fields.echo and fields.logprobs is not None) or fields.prompt_logprobs is not None
-    logprobs = fields.scores(fields.logprobs)
+    logprobs = fields.scores(fields.logprobs, front.prompts)
     form = await front.forms.of_text(read_shape(body, {}), Markup.none())
     jobs: list[Job] = []
-    echoes: list[_Echo] = []
+    echoes: list[_Echo | None] = []
+    spool = request[VISIT].generation.spool
     for value in given:
         tokens = await front.prompts.from_value(value, "prompt", fields.add_special_tokens)
         prompt = Prompt(tokens, "prompt", score_from=1 if scored else len(tokens))
         jobs += front.maker.jobs(rid, prompt, fields, length, logprobs, form)
-        echoes += [
-            await _echo(front, value, fields.add_special_tokens) if fields.echo else _Echo("", [])
-        ] * fields.n
-    dialect = _CompletionDialect(front.vocabulary, echoes, fields.logprobs)
+        echo = await _echo(front, fields, value, tokens, spool) if fields.echo else None
+        echoes += [echo] * fields.n
+    dialect = _CompletionDialect(front.vocabulary, echoes, fields)
     return await openai.reply(request, body, fields, jobs, dialect)
 
 
@@ -68,66 +82,100 @@ class _Offsets:
         self.next += len(self._utf8.decode(spelling))
         return start
 
+    def end(self) -> int:
+        """The text's length, with any unfinished character."""
+        return self.next + len(self._utf8.decode(b"", final=True))
+
 
 @dataclass(frozen=True, slots=True)
 class _Echo:
-    text: str
-    starts: list[int]  # Of each prompt token in the text.
+    text: Text
+    characters: int  # Only for logprobs, as is the next.
+    starts: NumberColumn  # Of each prompt token in the text.
 
 
-async def _echo(front: Frontend, given: str | list[int], add_special_tokens: bool) -> _Echo:
+async def _echo(
+    front: Frontend, fields: CompletionFields, given: object, tokens: Int32, spool: Spool
+) -> _Echo:
+    starts, scored = NumberColumn(spool, "i"), fields.logprobs is not None
     if isinstance(given, str):
-        return _Echo(given, await front.prompts.starts(given, add_special_tokens))
-    small = len(given) <= INLINE_CHARS
-    return await front.prompts.run(small, lambda: _spelt(front.vocabulary, given))
+        if scored:
+            starts.extend(await front.prompts.starts(given, fields.add_special_tokens))
+        return _Echo(sliced(given), len(given), starts)
+    spell, offsets = front.vocabulary.token_bytes, _Offsets(0)
+    if scored:
+        small = len(tokens) <= INLINE_CHARS
+        starts.extend(
+            await front.prompts.run(small, lambda: [offsets.add(spell(t)) for t in tokens.tolist()])
+        )
 
+    def spellings() -> Iterator[bytes]:
+        for start in range(0, len(tokens), _SPELT_TOKENS):
+            yield b"".join(map(spell, tokens[start : start + _SPELT_TOKENS].tolist()))
 
-def _spelt(vocabulary: Vocabulary, ids: list[int]) -> _Echo:
-    spellings, offsets = [vocabulary.token_bytes(token) for token in ids], _Offsets(0)
-    return _Echo(b"".join(spellings).decode(errors="replace"), list(map(offsets.add, spellings)))
+    return _Echo(LazyText(lambda: decoded_utf8(spellings())), offsets.end(), starts)
 
 
 class _CompletionDialect:
     reply_object = chunk_object = "text_completion"
     lifts_prompt_logprobs = False
 
-    def __init__(self, vocabulary: Vocabulary, echoes: Sequence[_Echo], top: int | None) -> None:
-        """`echoes` has one for each choice. `top` is None for no logprobs."""
-        self._top = top
+    def __init__(
+        self, vocabulary: Vocabulary, echoes: Sequence[_Echo | None], fields: CompletionFields
+    ) -> None:
+        """`echoes` has one for each choice."""
+        self._fields = fields
         self._vocabulary = vocabulary
         self._echoes = echoes
-        self._offsets = [_Offsets(len(echo.text)) for echo in echoes]
+        self._offsets = [_Offsets(echo.characters if echo else 0) for echo in echoes]
 
     def opening(self) -> list[Json]:
         return []
 
     def content(self, choice: Choice, piece: Piece, streamed: bool) -> Json:
-        echo = self._echoes[choice.index] if piece.first else _Echo("", [])
-        rules, vocabulary = choice.job.rules, self._vocabulary
-        if self._top is None:
-            return {"text": echo.text + piece.text, "logprobs": None}
-        hidden = vocabulary.special_ids if rules.skip_special_tokens else frozenset()
-        spellings = (b"" if t in hidden else vocabulary.token_bytes(t) for t in piece.token_ids)
-        unscored = choice.job.prompt.tokens[:1].tolist() if echo.starts else []
-        prompt = choice.prompt_logprobs if echo.starts else []
-        scored, nulls = [*prompt, *piece.logprobs], [None] * len(unscored)
-        prompt_starts = echo.starts[: len(unscored) + len(prompt)]  # An abort can cut them short.
-        logprobs = {
-            "tokens": [*map(self._name, unscored), *(self._name(e.token_id) for e in scored)],
-            "token_logprobs": [*nulls, *(entry.logprob for entry in scored)],
-            "top_logprobs": [*nulls, *map(self._alternatives, scored)],
-            "text_offset": [*prompt_starts, *map(self._offsets[choice.index].add, spellings)],
+        echo = self._echoes[choice.index] if piece.first else None
+        return {
+            "text": concatenated([echo.text, piece.text]) if echo else piece.text,
+            "logprobs": None
+            if self._fields.logprobs is None
+            else self._scores(choice, piece, echo),
         }
-        return {"text": echo.text + piece.text, "logprobs": logprobs}
+
+    def _scores(self, choice: Choice, piece: Piece, echo: _Echo | None) -> Json:
+        vocabulary, prompt, output = self._vocabulary, choice.prompt_logprobs, choice.logprobs
+        hidden = vocabulary.special_ids if choice.job.rules.skip_special_tokens else frozenset()
+        spellings = (
+            b"" if t in hidden else vocabulary.token_bytes(t) for t in choice.token_ids(piece)
+        )
+        unscored = choice.job.prompt.tokens[:1].tolist() if echo else []
+        echoed = prompt.count if echo else 0  # An abort can cut them short.
+        nulls = [None] * len(unscored)
+
+        def chosen() -> Iterator[tuple[int, float]]:
+            yield from prompt.chosen_between(0, echoed)
+            yield from output.chosen_between(piece.start, piece.stop)
+
+        token_ids = chain(unscored, (token_id for token_id, _ in chosen()))
+        entries = chain(prompt.between(0, echoed), output.between(piece.start, piece.stop))
+        starts = echo.starts.between(0, 1 + echoed) if echo else iter(())
+        offsets = map(self._offsets[choice.index].add, spellings)
+        return {
+            "tokens": number_list(map(self._name, token_ids)),
+            "token_logprobs": number_list(chain(nulls, (logprob for _, logprob in chosen()))),
+            "top_logprobs": logprob_list(chain(nulls, map(self._alternatives, entries))),
+            "text_offset": number_list(chain(starts, offsets)),
+        }
 
     def _alternatives(self, entry: Logprob) -> Json:
         top: Json = {}
-        for token_id, logprob in entry.top[: self._top]:
+        for token_id, logprob in self._fields.alternatives(entry, self._fields.logprobs or 0):
             top.setdefault(self._name(token_id), logprob)
         return top
 
     def _name(self, token_id: int) -> str:
         """Parts of characters are spelled out, as OpenAI does, so that they stay distinct keys."""
+        if self._fields.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
         spelling = self._vocabulary.token_bytes(token_id)
         try:
             return spelling.decode()

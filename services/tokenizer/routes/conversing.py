@@ -28,6 +28,8 @@ class Text(Struct):
 class TemplateFields(Struct, kw_only=True):
     chat_template_kwargs: Json = {}
     separate_reasoning: bool = True
+    include_reasoning: bool = True
+    add_special_tokens: bool = False
 
 
 async def numbered(items: Sequence[T], field: str) -> AsyncIterator[tuple[str, T]]:

@@ -3,19 +3,23 @@
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
-from functools import cache
+from dataclasses import replace
+from itertools import chain
 from typing import Annotated, Any, TypeVar
 
 from aiohttp import web
-from msgspec import Meta, Raw, Struct, json
+from msgspec import Meta, Raw, Struct
 
 from outrider.protocol.base import Count, Int32
-from outrider.protocol.outputs import Aborted, Logprob, ReachedLength, Running, Usage
+from outrider.protocol.outputs import Aborted, ReachedLength, Running, Usage
 from outrider.protocol.steering import MAX_SCORED_IDS
-from outrider.tokenizer.bodies import Json, read_object, refuse_unsupported, shaped_like, typed
+from outrider.tokenizer.answering import generating
+from outrider.tokenizer.bodies import Json, read_object, shaped_like, typed
+from outrider.tokenizer.columns import LogprobColumn, logprob_list, number_list
 from outrider.tokenizer.errors import invalid
+from outrider.tokenizer.fields import EVERY_DIALECT, RouteFields, merged
 from outrider.tokenizer.frontend import Frontend, frontend
-from outrider.tokenizer.generation import Choice, Generation, Piece, render
+from outrider.tokenizer.generation import Choice, Generation, Piece
 from outrider.tokenizer.jobs import (
     Form,
     Job,
@@ -25,30 +29,22 @@ from outrider.tokenizer.jobs import (
     RequestId,
     SamplingFields,
     TopCount,
+    asks_for_no_limit,
     check_choices,
 )
-from outrider.tokenizer.observing.observer import VISIT
+from outrider.tokenizer.lazy_json import LazyList, encode_in_chunks
 from outrider.tokenizer.prompts import IDS_OR_LISTS, split_batch
-from outrider.tokenizer.replies import event_stream, json_reply
-from outrider.tokenizer.routes.openai import matched_stop
-from outrider.tokenizer.shapes import read_shape
+from outrider.tokenizer.replies import event_stream, lazy_json_reply
+from outrider.tokenizer.routes.openai import ABORTED, matched_stop, prompt_ids
+from outrider.tokenizer.shapes import ShapeFields, read_shape
 
 T = TypeVar("T")
 
 WEIGHT_VERSION = "default"
-# Fields that we lack, each with the values that ask for nothing.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("image_data", "video_data", "audio_data"), ([],)),
-    "custom_logit_processor": (),
-    "session_params": (),
-    "input_embeds": (),
-    "return_hidden_states": (False,),
-    "bootstrap_room": (),
-    "lora_path": (),
-}
+_KEPT_ENTRIES = 1 << 16  # So many of a request's prompt logprobs are encoded only once.
 
 
-class SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
+class SamplingParams(SamplingFields, kw_only=True):
     max_new_tokens: Count | None = None
     min_new_tokens: Count = 0
     sampling_seed: int | None = None
@@ -56,7 +52,6 @@ class SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
     regex: str | None = None
     ebnf: str | None = None
     structural_tag: Json | str | None = None
-    spaces_between_special_tokens: bool = True  # It has no effect on a tokenizer.json.
 
 
 _Params = Annotated[Json, shaped_like(SamplingParams)]
@@ -73,33 +68,59 @@ class GenerateFields(Struct, kw_only=True):
     top_logprobs_num: TopCount = 0
     return_text_in_logprobs: bool = False
     token_ids_logprob: Annotated[list[Any], IDS_OR_LISTS] = []
+    return_prompt_token_ids: bool = False
+    add_special_tokens: bool = True
+
+
+# Sampling fields may stand at the top too, where they hold for every prompt.
+FIELDS = RouteFields(GenerateFields, SamplingParams, *EVERY_DIALECT)
+PARAMS = RouteFields(SamplingParams, ShapeFields)
 
 
 async def create(request: web.Request) -> web.StreamResponse:
-    front = frontend(request)
-    body = refuse_unsupported(await read_object(request), UNSUPPORTED)
-    fields, share = typed(body, GenerateFields), front.shares.read(request, body)
+    front, sent = frontend(request), await read_object(request)
+    fields = typed(body := FIELDS.read(sent), GenerateFields)
     if (fields.text is None) == (fields.input_ids is None):
         raise invalid("text", "give either text or input_ids")
     field, value = ("input_ids", fields.input_ids) if fields.text is None else ("text", fields.text)
     batch = split_batch(value)
-    jobs = await _jobs(front, fields, field, batch or [value])
+    shared = {name: value for name, value in body.items() if name in PARAMS.types}
+    typed(shared, SamplingParams)
+    unlimited = asks_for_no_limit(sent)
+    jobs = await _jobs(front, fields, shared, unlimited, field, batch or [value])
     as_list = bool(batch) or len(jobs) > 1
     writer = _Writer(front, fields)
-    with front.engine.generate(jobs, share, request[VISIT]) as generation:
+    with generating(request, body, jobs) as generation:
         if fields.stream:
             incremental = front.settings.incremental_streaming_output
             return await event_stream(request, _events(writer, generation, incremental, as_list))
-        choices = await generation.finished()
-    replies = await render(choices, lambda choice: writer.reply(choice, choice.whole()))
-    return json_reply(replies if as_list else replies[0])
+        replies = (writer.reply(choice, choice.whole()) for choice in await generation.finished())
+        return await lazy_json_reply(request, LazyList(replies, 1) if as_list else next(replies))
 
 
-async def _jobs(front: Frontend, fields: GenerateFields, field: str, given: list[Any]) -> list[Job]:
+def _params(given: Json, shared: Json) -> Json:
+    """One prompt's `sampling_params`, with the sampling fields from the top of the request."""
+    params = PARAMS.read(given, "sampling_params")
+    for name in params.keys() - PARAMS.types.keys():
+        raise invalid(f"sampling_params.{name[:100]}", "is not a known field")
+    for name, value in shared.items():
+        params = merged(params, {name: value}, name)
+    return params
+
+
+async def _jobs(
+    front: Frontend,
+    fields: GenerateFields,
+    shared: Json,
+    unlimited: bool,
+    field: str,
+    given: list[Any],
+) -> list[Job]:
     check_choices(len(given), field)
-    rid = fields.rid or uuid.uuid4().hex
+    rid, batch_rid = fields.rid or uuid.uuid4().hex, None
     if isinstance(rid, str) and len(given) > 1:
-        rid = [f"{rid}_{i}" for i in range(len(given))]
+        batch_rid = rid
+        rid = [f"{batch_rid}_{i}" for i in range(len(given))]
     rids = _one_each(rid, len(given), "rid")
     if len(set(rids)) < len(rids):
         raise invalid("rid", "names two prompts alike")
@@ -109,7 +130,7 @@ async def _jobs(front: Frontend, fields: GenerateFields, field: str, given: list
     jobs: list[Job] = []
     forms: dict[tuple[int, str], Form] = {}  # Prompts that share parameters share a grammar.
     for value, name, raw, ids in zip(given, rids, all_params, all_ids, strict=True):
-        params = typed(raw, SamplingParams, "sampling_params")
+        params = typed(own := _params(raw, shared), SamplingParams, "sampling_params")
         if params.sampling_seed is not None:
             params.seed = params.sampling_seed
         params.min_tokens = params.min_new_tokens or params.min_tokens
@@ -117,17 +138,18 @@ async def _jobs(front: Frontend, fields: GenerateFields, field: str, given: list
         check_choices(len(jobs) + params.n, "sampling_params.n")
         if field == "input_ids" and isinstance(value, str):
             raise invalid(field, "expected token ids, not text")
-        tokens = await front.prompts.from_value(value, field)
+        tokens = await front.prompts.from_value(value, field, fields.add_special_tokens)
         start = fields.logprob_start_len if fields.return_logprob else -1
         if start > len(tokens):
             raise invalid("logprob_start_len", f"is past the prompt's {len(tokens)} tokens")
         prompt = Prompt(tokens, field, len(tokens) if start < 0 else min(start + 1, len(tokens)))
-        length = Length("sampling_params.max_new_tokens", params.max_new_tokens, 128)
+        default = front.max_tokens if unlimited or asks_for_no_limit(raw) else 128
+        length = Length("sampling_params.max_new_tokens", params.max_new_tokens, default)
         markup = front.forms.chats.markup_after(_ending(front, tokens))
         if (form := forms.get(key := (id(raw), markup.reasoning))) is None:
-            form = forms[key] = await front.forms.of_text(read_shape(raw, {}), markup)
+            form = forms[key] = await front.forms.of_text(read_shape(own, {}), markup)
         jobs += front.maker.jobs(name, prompt, params, length, _logprobs(front, fields, ids), form)
-    return jobs
+    return [replace(job, batch_rid=batch_rid) for job in jobs]
 
 
 def _ending(front: Frontend, tokens: Int32) -> str:
@@ -168,8 +190,9 @@ class _Writer:
         self._vocabulary = front.vocabulary
         self._speculates = front.settings.speculation.most > 0
         self._fields = fields
-        # Every cumulative event repeats these, so they are encoded once.
-        self._prompt_logprobs = cache(self._encode_prompt_logprobs)
+        self._repeats = fields.stream and not front.settings.incremental_streaming_output
+        self._kept: dict[int, Json] = {}  # The prompt logprobs that every event repeats, by choice.
+        self._room = _KEPT_ENTRIES
 
     def reply(self, choice: Choice, piece: Piece) -> Json:
         usage = choice.usage
@@ -188,35 +211,48 @@ class _Writer:
         if self._speculates:
             meta |= _speculation(usage)
         if choice.job.rules.draft_marks:
-            meta["draft_marks"] = piece.draft_marks
+            meta["draft_marks"] = number_list(choice.draft_marks(piece))
         if not choice.running:
             meta["e2e_latency"] = time.monotonic() - choice.started
         if self._fields.return_logprob:
-            meta |= (
-                self._prompt_logprobs(choice)
-                if piece.first
-                else self._columns(choice, "input", [], [])
+            if piece.first:
+                meta |= self._prompt_logprobs(choice)
+            else:
+                meta |= self._columns(choice, "input", [], choice.prompt_logprobs, range(0))
+            meta |= self._columns(
+                choice, "output", [], choice.logprobs, range(piece.start, piece.stop)
             )
-            meta |= self._columns(choice, "output", [], piece.logprobs)
-        return {"text": piece.text, "output_ids": piece.token_ids, "meta_info": meta}
+        reply: Json = {"text": piece.text, "output_ids": number_list(choice.token_ids(piece))}
+        if self._fields.return_prompt_token_ids and piece.first:
+            reply["prompt_token_ids"] = number_list(prompt_ids(choice))
+        return reply | {"meta_info": meta}
 
-    def _encode_prompt_logprobs(self, choice: Choice) -> Json:
-        start = self._fields.logprob_start_len
-        first = choice.job.prompt.tokens[start : start + 1].tolist() if start >= 0 else []
-        columns = self._columns(choice, "input", first, choice.prompt_logprobs)
-        return {name: Raw(json.encode(column)) for name, column in columns.items()}
+    def _prompt_logprobs(self, choice: Choice) -> Json:
+        if choice.index in self._kept:
+            return self._kept[choice.index]
+        start, scored, job = self._fields.logprob_start_len, choice.prompt_logprobs, choice.job
+        first = job.prompt.tokens[start : start + 1].tolist() if start >= 0 else []
+        columns = self._columns(choice, "input", first, scored, range(scored.count))
+        if self._repeats and (entries := scored.count * job.entries_a_token) <= self._room:
+            self._room -= entries
+            columns = {name: Raw(b"".join(encode_in_chunks(c))) for name, c in columns.items()}
+            self._kept[choice.index] = columns
+        return columns
 
     def _columns(
-        self, choice: Choice, side: str, unscored: Sequence[int], entries: Sequence[Logprob]
+        self, choice: Choice, side: str, unscored: Sequence[int], scored: LogprobColumn, span: range
     ) -> Json:
-        chosen = [self._triple(token_id, None) for token_id in unscored]
-        chosen += [self._triple(entry.token_id, entry.logprob) for entry in entries]
-        columns: Json = {f"{side}_token_logprobs": chosen}
-        top, named = choice.job.sampling.top_logprobs, choice.job.steering.scored_ids
-        for name, places in ("top", slice(top)), ("token_ids", slice(top, None)):
-            if top if name == "top" else named:
-                rows = [[self._triple(*pair) for pair in entry.top[places]] for entry in entries]
-                columns[f"{side}_{name}_logprobs"] = [None] * len(unscored) + rows
+        def alternatives(places: slice) -> LazyList:
+            entries = scored.between(span.start, span.stop)
+            rows = ([self._triple(*pair) for pair in entry.top[places]] for entry in entries)
+            return logprob_list(chain([None] * len(unscored), rows))
+
+        pairs = chain(((t, None) for t in unscored), scored.chosen_between(span.start, span.stop))
+        columns: Json = {f"{side}_token_logprobs": number_list(self._triple(*p) for p in pairs)}
+        if top := choice.job.sampling.top_logprobs:
+            columns[f"{side}_top_logprobs"] = alternatives(slice(top))
+        if choice.job.steering.scored_ids:
+            columns[f"{side}_token_ids_logprobs"] = alternatives(slice(top, None))
         return columns
 
     def _triple(self, token_id: int, logprob: float | None) -> list[Any]:
@@ -242,6 +278,6 @@ def _finish_reason(choice: Choice) -> Json | None:
         case ReachedLength():
             return {"type": "length", "length": choice.usage.completion_tokens}
         case Aborted():
-            return {"type": "abort", "message": "aborted by /abort_request", "status_code": None}
+            return {"type": "abort", "message": ABORTED, "status_code": None}
         case state:
             return {"type": "stop", "matched": matched_stop(state)}

@@ -1,39 +1,33 @@
 """POST /v1/messages, Anthropic's dialect: its requests."""
 
 import uuid
-from typing import Annotated, Any
+from typing import Annotated
 
 from aiohttp import web
 from msgspec import Meta, Struct
 
 from outrider.markup.chats import Function, Named
 from outrider.protocol.base import Positive
+from outrider.tokenizer.answering import generating
 from outrider.tokenizer.bodies import (
     Json,
     read_declared,
-    refuse_unsupported,
     shaped_like,
     typed,
     typed_as_named,
 )
 from outrider.tokenizer.errors import invalid
+from outrider.tokenizer.fields import EVERY_DIALECT, RouteFields, note_passed_over
 from outrider.tokenizer.forms import Conversation
 from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.jobs import Length, Logprobs, Prompt, RequestId, SamplingFields, StopString
-from outrider.tokenizer.observing.observer import VISIT
-from outrider.tokenizer.replies import event_stream, json_reply
-from outrider.tokenizer.routes import conversing, openai
+from outrider.tokenizer.replies import event_stream, json_reply, lazy_json_reply
+from outrider.tokenizer.routes import conversing
 from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, Text, ToolName
 from outrider.tokenizer.routes.messages_out import MessageWriter
 from outrider.tokenizer.shapes import Format, read_shape
 from outrider.tokenizer.sharing import Name
 
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **openai.UNSUPPORTED,
-    "n": (1,),
-    "mcp_servers": ([],),
-    "container": (),
-}
 # Claude Code's first system block. It varies, which would defeat the prefix cache.
 _BILLING = "x-anthropic-billing-header:"
 
@@ -88,6 +82,7 @@ class _Choice(Struct):
 
 class _Thinking(Struct):
     type: Annotated[str, Meta(examples=["enabled", "adaptive", "disabled"])] = ""
+    budget_tokens: int | None = None
 
 
 class _Output(Struct):
@@ -123,10 +118,19 @@ class MessagesFields(SamplingFields, kw_only=True):
     rid: RequestId | None = None
 
 
+FIELDS = RouteFields(
+    ConversationFields, MessagesFields, *EVERY_DIALECT, without=("n", "return_draft_marks")
+)
+COUNT_FIELDS = RouteFields(ConversationFields, generates=False)
+
+
 async def create(request: web.Request) -> web.StreamResponse:
-    front, body = frontend(request), refuse_unsupported(await read_declared(request), UNSUPPORTED)
+    front, body = frontend(request), FIELDS.read(await read_declared(request))
     fields = typed(body, MessagesFields)
-    fields.stop = fields.stop_sequences or fields.stop
+    fields.stop = [
+        *fields.stop_sequences,
+        *([fields.stop] if isinstance(fields.stop, str) else fields.stop),
+    ]
     talk = await _conversation(body)
     output = typed(body.get("output_config", {}), _Output, "output_config")
     formats = {"output_config.format": output.format, "output_format": fields.output_format}
@@ -136,17 +140,19 @@ async def create(request: web.Request) -> web.StreamResponse:
     length = Length("max_tokens", None, fields.max_tokens)
     jobs = front.maker.jobs(rid, prompt, fields, length, Logprobs(), form)
     user = typed(fields.metadata, _Metadata, "metadata").user_id
-    share = front.shares.read(request, {"user": user} | body)
-    with front.engine.generate(jobs, share, request[VISIT]) as generation:
+    if typed(body.get("thinking", {}), _Thinking, "thinking").budget_tokens is not None:
+        # Claude Code always sends one, so it cannot be refused.
+        note_passed_over("thinking.budget_tokens", "only max_tokens limits the reasoning")
+    with generating(request, {"user": user} | body, jobs) as generation:
         writer = MessageWriter(front.settings.served_model_name, generation.choices[0])
         if fields.stream:
             return await event_stream(request, writer.events(), named=True)
         await generation.finished()
-    return json_reply(writer.message())
+        return await lazy_json_reply(request, writer.message())
 
 
 async def count_tokens(request: web.Request) -> web.Response:
-    front, body = frontend(request), refuse_unsupported(await read_declared(request), UNSUPPORTED)
+    front, body = frontend(request), COUNT_FIELDS.read(await read_declared(request))
     return json_reply({"input_tokens": len(await front.forms.count(await _conversation(body)))})
 
 
@@ -182,7 +188,7 @@ async def _conversation(body: Json) -> Conversation:
         thinking=modes[mode],
         continues=last["role"] == "assistant" and "tool_calls" not in last,
     )
-    return Conversation(chat, "messages")
+    return Conversation(chat, "messages", fields.add_special_tokens, fields.include_reasoning)
 
 
 def _turns(message: _Message, path: str) -> list[Json]:

@@ -2,11 +2,12 @@
 
 import time
 import uuid
-from collections.abc import AsyncIterator, Sequence
-from typing import Annotated, Any, Protocol
+from collections.abc import AsyncIterator, Iterator, Sequence
+from itertools import chain
+from typing import Annotated, Protocol
 
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.protocol.outputs import (
@@ -18,26 +19,19 @@ from outrider.protocol.outputs import (
     StoppedByString,
     StoppedByToken,
 )
-from outrider.tokenizer.bodies import Json, read_declared, refuse_unsupported, shaped_like, typed
+from outrider.protocol.steering import MAX_SCORED_IDS
+from outrider.tokenizer.answering import generating
+from outrider.tokenizer.bodies import Json, shaped_like, typed
+from outrider.tokenizer.columns import NUMBERS_BATCH, logprob_list, number_list
+from outrider.tokenizer.errors import invalid
 from outrider.tokenizer.frontend import frontend
-from outrider.tokenizer.generation import Choice, Generation, Piece, render
+from outrider.tokenizer.generation import Choice, Generation, Piece
 from outrider.tokenizer.jobs import Job, Logprobs, RequestId, SamplingFields, TopCount
-from outrider.tokenizer.observing.observer import VISIT
-from outrider.tokenizer.replies import event_stream, json_reply
+from outrider.tokenizer.lazy_json import LazyList
+from outrider.tokenizer.prompts import Prompts
+from outrider.tokenizer.replies import event_stream, lazy_json_reply
 
-# Fields that we lack, each with the values that ask for nothing.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "bootstrap_room": (),
-    "kv_transfer_params": ({},),
-    "lora_path": (),
-    "custom_logit_processor": (),
-    "logits_processors": ([],),
-    "return_hidden_states": (False,),
-}
+ABORTED = "the request was aborted, by /abort_request or /pause_generation"
 _FINISH_REASONS = {
     Running: None,
     StoppedByToken: "stop",
@@ -59,11 +53,21 @@ class OpenAIFields(SamplingFields, kw_only=True):
     rid: RequestId | None = None
     return_token_ids: bool = False
     prompt_logprobs: TopCount | None = None
+    logprob_token_ids: Annotated[list[int], Meta(max_length=MAX_SCORED_IDS)] = []  # noqa: RUF012
+    return_tokens_as_token_ids: bool = False
 
-    def scores(self, top: int | None) -> Logprobs:
+    def scores(self, top: int | None, prompts: Prompts) -> Logprobs:
         """`top` is None if the output's are not wanted."""
+        if self.logprob_token_ids and top is None:
+            raise invalid("logprob_token_ids", "needs logprobs")
+        prompts.check_ids(self.logprob_token_ids, "logprob_token_ids")
         counts = [count for count in (top, self.prompt_logprobs) if count is not None]
-        return Logprobs(bool(counts), max(counts, default=0))
+        return Logprobs(bool(counts), max(counts, default=0), tuple(self.logprob_token_ids))
+
+    def alternatives(self, entry: Logprob, top: int) -> Sequence[tuple[int, float]]:
+        """The named tokens if there are any, as in vLLM, or else the `top` best."""
+        named = len(self.logprob_token_ids)
+        return entry.top[-named:] if named else entry.top[:top]
 
 
 class Dialect(Protocol):
@@ -75,10 +79,6 @@ class Dialect(Protocol):
         """The chunks' own fields that each choice's stream starts with."""
 
     def content(self, choice: Choice, piece: Piece, streamed: bool) -> Json: ...
-
-
-async def read_body(request: web.Request, unsupported: dict[str, tuple[Any, ...]]) -> Json:
-    return refuse_unsupported(await read_declared(request), UNSUPPORTED | unsupported)
 
 
 def request_id(fields: OpenAIFields, prefix: str) -> str:
@@ -97,17 +97,15 @@ async def reply(
         "model": front.settings.served_model_name,
     }
     writer = _Writer(front.vocabulary, fields, dialect)
-    with front.engine.generate(
-        jobs, front.shares.read(request, body), request[VISIT]
-    ) as generation:
+    with generating(request, body, jobs) as generation:
         if fields.stream:
             return await event_stream(request, writer.chunks(generation, head, options))
         choices = await generation.finished()
-    entries = await render(choices, lambda choice: writer.entry(choice, choice.whole()))
-    whole = {**head, "choices": entries, "usage": _usage(choices, fields.n)}
-    if fields.prompt_logprobs is not None and dialect.lifts_prompt_logprobs:
-        whole["prompt_logprobs"] = (await render(choices[:1], writer.prompt_logprobs))[0]
-    return json_reply(whole)
+        entries = LazyList((writer.entry(choice, choice.whole()) for choice in choices), batch=1)
+        whole = {**head, "choices": entries, "usage": _usage(choices, fields.n)}
+        if fields.prompt_logprobs is not None and dialect.lifts_prompt_logprobs:
+            whole["prompt_logprobs"] = writer.prompt_logprobs(choices[0])
+        return await lazy_json_reply(request, whole)
 
 
 class _Writer:
@@ -145,22 +143,23 @@ class _Writer:
         if reason:
             entry["stop_reason"] = stop  # vLLM's name.
         if fields.return_draft_marks:
-            entry["draft_marks"] = piece.draft_marks
+            entry["draft_marks"] = number_list(choice.draft_marks(piece))
         if fields.return_token_ids:
-            entry["token_ids"] = piece.token_ids
+            entry["token_ids"] = number_list(choice.token_ids(piece))
             if piece.first:
-                entry["prompt_token_ids"] = choice.job.prompt.tokens.tolist()
+                entry["prompt_token_ids"] = number_list(prompt_ids(choice))
         if fields.prompt_logprobs is not None and piece.first:
             entry["prompt_logprobs"] = self.prompt_logprobs(choice)
         return entry
 
-    def prompt_logprobs(self, choice: Choice) -> list[Json | None]:
-        return [None, *map(self._ranked, choice.prompt_logprobs)]
+    def prompt_logprobs(self, choice: Choice) -> LazyList:
+        return logprob_list(chain([None], map(self._ranked, choice.prompt_logprobs)))
 
     def _ranked(self, entry: Logprob) -> Json:
         """As vLLM has them. A token outside the best has no rank."""
-        ranks = {token_id: rank for rank, (token_id, _) in enumerate(entry.top, 1)}
-        shown = (entry.token_id, entry.logprob), *entry.top[: self._fields.prompt_logprobs]
+        best = entry.top[: len(entry.top) - len(self._fields.logprob_token_ids)]
+        ranks = {token_id: rank for rank, (token_id, _) in enumerate(best, 1)}
+        shown = (entry.token_id, entry.logprob), *best[: self._fields.prompt_logprobs]
         return {
             str(token_id): {
                 "logprob": logprob,
@@ -169,6 +168,12 @@ class _Writer:
             }
             for token_id, logprob in shown
         }
+
+
+def prompt_ids(choice: Choice) -> Iterator[int]:
+    tokens = choice.job.prompt.tokens
+    for start in range(0, len(tokens), NUMBERS_BATCH):
+        yield from tokens[start : start + NUMBERS_BATCH].tolist()
 
 
 def matched_stop(state: State) -> int | str | None:

@@ -1,35 +1,27 @@
 """POST /v1/responses, without stored state: its requests."""
 
 import uuid
-from typing import Annotated, Any
+from typing import Annotated
 
 from aiohttp import web
 from msgspec import Meta, Struct
 
 from outrider.markup.chats import Named
 from outrider.protocol.base import Positive
-from outrider.tokenizer.bodies import Json, shaped_like, typed, typed_as_named
+from outrider.tokenizer.answering import generating
+from outrider.tokenizer.bodies import Json, read_declared, shaped_like, typed, typed_as_named
 from outrider.tokenizer.errors import ApiError, invalid
+from outrider.tokenizer.field_table import STATELESS
+from outrider.tokenizer.fields import EVERY_DIALECT, RouteFields
 from outrider.tokenizer.forms import Conversation
 from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.jobs import Length, Logprobs, Prompt, RequestId, SamplingFields
-from outrider.tokenizer.observing.observer import VISIT
-from outrider.tokenizer.replies import event_stream, json_reply
-from outrider.tokenizer.routes import conversing, openai
+from outrider.tokenizer.replies import event_stream, lazy_json_reply
+from outrider.tokenizer.routes import conversing
 from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, Text
 from outrider.tokenizer.routes.responses_out import ResponseWriter
 from outrider.tokenizer.routes.responses_tools import FUNCTIONS, TOOLS, Tools, qualified
 from outrider.tokenizer.shapes import Format, read_shape
-
-STATELESS = "this server stores no responses; send the whole conversation in input"
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "background": (False,),
-    "prompt": (),
-    "top_logprobs": (0,),
-    "truncation": ("disabled",),
-}
-
 
 _TEXTS = dict.fromkeys(
     ("input_text", "output_text", "text", "reasoning_text", "summary_text"), Text
@@ -106,10 +98,13 @@ class ResponsesFields(SamplingFields, kw_only=True):
     rid: RequestId | None = None
 
 
+FIELDS = RouteFields(
+    ConversationFields, ResponsesFields, *EVERY_DIALECT, without=("n", "return_draft_marks")
+)
+
+
 async def create(request: web.Request) -> web.StreamResponse:
-    front, body = frontend(request), await openai.read_body(request, UNSUPPORTED)
-    for name in {"previous_response_id", "conversation"} & body.keys():
-        raise invalid(name, STATELESS)
+    front, body = frontend(request), FIELDS.read(await read_declared(request))
     fields, talk = typed(body, ResponsesFields), typed(body, ConversationFields)
     if "message.output_text.logprobs" in fields.include:
         raise invalid("include", "logprobs are not supported here; /v1/chat/completions has them")
@@ -127,14 +122,12 @@ async def create(request: web.Request) -> web.StreamResponse:
         **{n: getattr(talk, n) for n in ("tool_choice", "parallel_tool_calls", "reasoning")},
         **{name: getattr(fields, name) for name in ("max_output_tokens", "metadata")},
     }
-    with front.engine.generate(
-        jobs, front.shares.read(request, body), request[VISIT]
-    ) as generation:
+    with generating(request, body, jobs) as generation:
         writer = ResponseWriter(echoed, tools, generation.choices[0])
         if fields.stream:
             return await event_stream(request, writer.events(), named=True)
         await generation.finished()
-    return json_reply(writer.whole())
+        return await lazy_json_reply(request, writer.whole())
 
 
 async def stored(request: web.Request) -> web.Response:
@@ -163,7 +156,7 @@ async def _conversation(fields: ConversationFields, tools: Tools) -> Conversatio
         parallel=fields.parallel_tool_calls,
         effort=typed(fields.reasoning, _Effort, "reasoning").effort,
     )
-    return Conversation(chat, "input")
+    return Conversation(chat, "input", fields.add_special_tokens, fields.include_reasoning)
 
 
 def _add(messages: list[Json], given: Json, path: str, calls: conversing.EarlierCalls) -> None:

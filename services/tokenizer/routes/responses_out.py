@@ -4,14 +4,17 @@ import itertools
 import time
 from collections.abc import AsyncIterator, Iterator
 
-from outrider.markup.parsing import joined
-from outrider.protocol.markup import Call, Content, Part, Reasoning
+from outrider.protocol.markup import Call, Content, Reasoning
 from outrider.protocol.outputs import Aborted, ReachedLength
 from outrider.tokenizer.bodies import Json
+from outrider.tokenizer.columns import Passage
+from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.generation import Choice
+from outrider.tokenizer.lazy_json import Text
 from outrider.tokenizer.routes.responses_tools import Tools
 
 _STREAMED = {Content: "output_text", Reasoning: "reasoning_text"}
+_CUT_SHORT: dict[type, str] = {ReachedLength: "max_output_tokens", Aborted: "abort"}
 _CALLS_TEXTS = {"function_call": "arguments", "custom_tool_call": "input"}
 
 
@@ -32,17 +35,17 @@ class ResponseWriter:
         self._tools = tools
         self._choice = choice
         self._index = 0  # Of the item that is being streamed.
-        self._open: list[Part] = []  # Its parts so far.
+        self._open: Passage | Call | None = None  # Its first part.
 
     def whole(self) -> Json:
-        choice, parts = self._choice, joined(self._choice.whole().parts)
+        choice, parts = self._choice, self._choice.whole().parts
         prompt, usage = len(choice.job.prompt.tokens), choice.usage
-        status = "incomplete" if isinstance(choice.state, ReachedLength | Aborted) else "completed"
+        cut = _CUT_SHORT.get(type(choice.state))
+        status = "incomplete" if cut else "completed"
         statuses = ["completed"] * (len(parts) - 1) + [status]
-        cut = isinstance(choice.state, ReachedLength)
         return self._head | {
             "status": status,
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "incomplete_details": {"reason": cut} if cut else None,
             "output": [
                 self._item(part, index, statuses[index]) for index, part in enumerate(parts)
             ],
@@ -56,16 +59,28 @@ class ResponseWriter:
         }
 
     async def events(self) -> AsyncIterator[Json]:
-        numbers = itertools.count()
-        async for name, fields in self._events():
-            yield {"type": f"response.{name}", "sequence_number": next(numbers), **fields}
+        numbers, begun = itertools.count(), False
+
+        def event(name: str, fields: Json) -> Json:
+            return {"type": f"response.{name}", "sequence_number": next(numbers), **fields}
+
+        try:
+            async for name, fields in self._events():
+                begun = True
+                yield event(name, fields)
+        except ApiError as error:
+            if begun:  # Some clients heed only this event, and others only the error after it.
+                problem = {"code": "server_error", "message": str(error)}
+                failed = self._head | {"status": "failed", "error": problem, "output": []}
+                yield event("failed", {"response": failed})
+            raise
 
     async def _events(self) -> AsyncIterator[tuple[str, Json]]:
         async for choice in self._choice.generation.changes():
             piece = choice.take_new()
             for name in ("created", "in_progress") if piece.first else ():
                 yield name, {"response": self._head | {"status": "in_progress", "output": []}}
-            for part in joined(piece.parts):
+            for part in piece.parts:
                 for event in self._add(part):
                     yield event
         whole = self.whole()
@@ -73,50 +88,58 @@ class ResponseWriter:
             yield event
         yield whole["status"], {"response": whole}
 
-    def _add(self, part: Part) -> Iterator[tuple[str, Json]]:
-        if isinstance(part, Call) or not self._open or type(self._open[0]) is not type(part):
+    def _add(self, part: Passage | Call) -> Iterator[tuple[str, Json]]:
+        before = self._open
+        if (
+            isinstance(part, Call)
+            or not isinstance(before, Passage)
+            or before.kind is not part.kind
+        ):
             yield from self._close("completed")
-            empty = Call(part.name, "") if isinstance(part, Call) else type(part)("")
+            empty = Call(part.name, "") if isinstance(part, Call) else Passage(part.kind, "")
             item = self._item(empty, self._index, "in_progress")
             contents = item.get("content", [])
             bare = item | {"content": []} if contents else item
             yield "output_item.added", {"output_index": self._index, "item": bare}
             for content in contents:
                 yield "content_part.added", self._place(part) | {"part": content}
-        self._open.append(part)
+            self._open = part
         name, delta, _ = self._streamed(part)
         yield f"{name}.delta", self._place(part) | {"delta": delta, "logprobs": []}
 
     def _close(self, status: str) -> Iterator[tuple[str, Json]]:
-        for part in joined(self._open):
+        if part := self._open:
+            if isinstance(part, Passage):  # The rest of its text has come since.
+                part = self._choice.part(self._index)
             item, place = self._item(part, self._index, status), self._place(part)
             name, _, said = self._streamed(part)
             yield f"{name}.done", place | said
             for content in item.get("content", []):
                 yield "content_part.done", place | {"part": content}
             yield "output_item.done", {"output_index": self._index, "item": item}
-            self._open, self._index = [], self._index + 1
+            self._open, self._index = None, self._index + 1
 
-    def _streamed(self, part: Part) -> tuple[str, str, Json]:
+    def _streamed(self, part: Passage | Call) -> tuple[str, Text, Json]:
         """Its events' name, its text, and the fields of its last event."""
         if not isinstance(part, Call):
-            return _STREAMED[type(part)], part.text, {"text": part.text, "logprobs": []}
+            return _STREAMED[part.kind], part.text, {"text": part.text, "logprobs": []}
         item = self._tools.item(part)
         key = _CALLS_TEXTS[item["type"]]
         return f"{item['type']}_{key}", item[key], {"name": item["name"], key: item[key]}
 
-    def _place(self, part: Part) -> Json:
+    def _place(self, part: Passage | Call) -> Json:
         item_id = self._item(part, self._index, "")["id"]
         return {"item_id": item_id, "output_index": self._index, "content_index": 0}
 
-    def _item(self, part: Part, index: int, status: str) -> Json:
+    def _item(self, part: Passage | Call, index: int, status: str) -> Json:
         name = self._choice.call_id(index)
+        said: Json
         match part:
-            case Content(text):
+            case Passage(kind, text) if kind is Content:
                 said = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
                 item = {"type": "message", "role": "assistant", "content": [said]}
                 return item | {"id": f"msg_{name}", "status": status}
-            case Reasoning(text):
+            case Passage(text=text):
                 said = {"type": "reasoning_text", "text": text}
                 item = {"type": "reasoning", "summary": [], "content": [said]}
                 return item | {"id": f"rs_{name}", "status": status}

@@ -29,8 +29,12 @@ class _Custom(Struct):
         form, text = typed(self.format, _Format, "tools.format"), {"type": "string"}
         if form.definition:
             text["description"] = f"It follows this {form.syntax} grammar:\n{form.definition}"
-        parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        return Function(self.name, self.description, parameters, False)
+        if strict := bool(form.definition) and form.syntax.lower() == "regex":
+            text["pattern"] = f"^(?:{form.definition})$"
+        parameters: Json = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+        if strict:
+            parameters["additionalProperties"] = False
+        return Function(self.name, self.description, parameters, strict)
 
 
 FUNCTIONS: dict[str, type[FunctionFields | _Custom]] = {

@@ -6,29 +6,42 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from outrider.tokenizer.bodies import read_object, typed
+from outrider.tokenizer.columns import number_list
 from outrider.tokenizer.errors import invalid
+from outrider.tokenizer.fields import RouteFields
 from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.jobs import MAX_CHOICES
+from outrider.tokenizer.lazy_json import LazyList, sliced
 from outrider.tokenizer.prompts import IDS_OR_LISTS, INLINE_CHARS, split_batch
-from outrider.tokenizer.replies import json_reply
+from outrider.tokenizer.replies import lazy_json_reply
 from outrider.tokenizer.routes import chat
 
-MAX_TOKENS = 1 << 20
+MAX_TOKENS = 1 << 19  # To detokenize; or the context, if that is longer.
+MAX_TEXT_BYTES = 8 << 20
 
 
 class TokenizeFields(Struct, kw_only=True):
     prompt: str | Annotated[list[str], Meta(max_length=MAX_CHOICES)]
     add_special_tokens: bool = True
     return_token_strs: bool = False
+    with_pieces: bool = False  # llama.cpp's: each token is an object.
 
 
 class DetokenizeFields(Struct, kw_only=True):
-    tokens: Annotated[list[Any], Meta(max_length=MAX_TOKENS), IDS_OR_LISTS]
+    tokens: Annotated[list[Any], IDS_OR_LISTS]
     skip_special_tokens: bool = True
 
 
-async def tokenize(request: web.Request) -> web.Response:
-    front, body = frontend(request), await read_object(request)
+PROMPT_FIELDS = RouteFields(TokenizeFields, generates=False)
+CHAT_FIELDS = RouteFields(TokenizeFields, chat.ConversationFields, generates=False)
+DETOKENIZE_FIELDS = RouteFields(DetokenizeFields, generates=False)
+
+
+async def tokenize(request: web.Request) -> web.StreamResponse:
+    front, sent = frontend(request), await read_object(request)
+    body = (CHAT_FIELDS if sent.get("messages") else PROMPT_FIELDS).read(sent)
+    if "content" in sent:  # llama.cpp's name for the prompt brings its default.
+        body.setdefault("add_special_tokens", False)
     if "messages" in body and "prompt" in body:
         raise invalid("prompt", "give either prompt or messages")
     fields = typed({"prompt": ""} | body if "messages" in body else body, TokenizeFields)
@@ -37,31 +50,50 @@ async def tokenize(request: web.Request) -> web.Response:
     else:
         texts = [fields.prompt] if isinstance(fields.prompt, str) else fields.prompt
         encoded = await front.prompts.encode(texts, "prompt", fields.add_special_tokens)
-    columns: dict[str, list[Any]] = {"tokens": encoded, "count": list(map(len, encoded))}
+    vocabulary = front.vocabulary
+
+    def token(token_id: int) -> object:
+        if not fields.with_pieces:
+            return token_id
+        try:
+            return {"id": token_id, "piece": vocabulary.token_bytes(token_id).decode()}
+        except UnicodeDecodeError:
+            return {"id": token_id, "piece": list(vocabulary.token_bytes(token_id))}
+
+    columns: dict[str, list[Any]] = {
+        "tokens": [number_list(map(token, ids)) for ids in encoded],
+        "count": list(map(len, encoded)),
+    }
     if fields.return_token_strs:
-        name = front.vocabulary.tokenizer.id_to_token
-        columns["token_strs"] = await front.prompts.run(
-            False, lambda: [list(map(name, ids)) for ids in encoded]
-        )
+        name = vocabulary.tokenizer.id_to_token
+        columns["token_strs"] = [number_list(map(name, ids)) for ids in encoded]
     one = isinstance(fields.prompt, str)
     reply = {key: column[0] if one else column for key, column in columns.items()}
-    return json_reply(reply | {"max_model_len": front.max_tokens})
+    return await lazy_json_reply(request, reply | {"max_model_len": front.max_tokens})
 
 
-async def detokenize(request: web.Request) -> web.Response:
-    front, fields = frontend(request), typed(await read_object(request), DetokenizeFields)
-    batch = split_batch(fields.tokens)
+async def detokenize(request: web.Request) -> web.StreamResponse:
+    front = frontend(request)
+    fields = typed(DETOKENIZE_FIELDS.read(await read_object(request)), DetokenizeFields)
+    batch, most = split_batch(fields.tokens), max(MAX_TOKENS, front.max_tokens)
     lists = (
         typed(batch, list[list[int]], "tokens")
         if batch
         else [typed(fields.tokens, list[int], "tokens")]
     )
-    if (count := sum(map(len, lists))) > MAX_TOKENS or len(lists) > MAX_CHOICES:
-        raise invalid("tokens", f"may have {MAX_TOKENS} ids, in at most {MAX_CHOICES} lists")
+    if (count := sum(map(len, lists))) > most or len(lists) > MAX_CHOICES:
+        raise invalid("tokens", f"may have {most} ids, in at most {MAX_CHOICES} lists")
     for ids in lists:
         front.prompts.check_ids(ids, "tokens")
-    decode = front.vocabulary.tokenizer.decode_batch
-    texts = await front.prompts.run(
-        count <= INLINE_CHARS, lambda: decode(lists, skip_special_tokens=fields.skip_special_tokens)
-    )
-    return json_reply(dict.fromkeys(("text", "prompt"), texts if batch else texts[0]))
+    spell, decode = front.vocabulary.token_bytes, front.vocabulary.tokenizer.decode_batch
+
+    def decode_all() -> list[str]:
+        if sum(len(spell(token_id)) for ids in lists for token_id in ids) > MAX_TEXT_BYTES:
+            raise invalid("tokens", f"their text may have at most {MAX_TEXT_BYTES} bytes")
+        # Unlike `decode`, the batch call releases the GIL.
+        return [decode([ids], skip_special_tokens=fields.skip_special_tokens)[0] for ids in lists]
+
+    texts = await front.prompts.run(count <= INLINE_CHARS, decode_all)
+    names = "text", "prompt", "content"  # SGLang's, vLLM's and llama.cpp's.
+    reply = {name: LazyList(map(sliced, texts), 1) if batch else sliced(texts[0]) for name in names}
+    return await lazy_json_reply(request, reply)

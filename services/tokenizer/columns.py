@@ -1,0 +1,171 @@
+"""A choice's text, numbers, logprobs and parts, packed into columns of its request's spool."""
+
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+
+import numpy as np
+from msgspec import msgpack
+
+from outrider.protocol.markup import Call, Content, Part, Reasoning
+from outrider.protocol.outputs import Logprob
+from outrider.protocol.scores import Scores
+from outrider.tokenizer.lazy_json import LazyList, LazyText, Text, decoded_utf8
+from outrider.tokenizer.spool import Column, Spool
+
+SLICE_BYTES = 1 << 14  # Read and encoded at a time.
+LOGPROBS_BATCH = 32  # Likewise, of tokens with their alternatives.
+NUMBERS_BATCH = 2048
+LOWEST_LOGPROB = -9999.0
+_PACKED_ALTERNATIVES = 1 << 16  # At a time.
+
+_CHOSEN = struct.Struct("<ifqi")  # A token, its logprob, its first alternative and their count.
+_ALTERNATIVE = struct.Struct("<if")
+_RUN = struct.Struct("<Bq")  # Its kind, and where it ends.
+_KINDS: tuple[type[Part], ...] = Content, Reasoning, Call
+
+
+def text_between(column: Column, start: int, stop: int) -> Text:
+    if stop - start <= SLICE_BYTES:
+        return column.read(start, stop).decode()
+    return LazyText(lambda: decoded_utf8(_slices(column, start, stop, SLICE_BYTES)))
+
+
+def _slices(column: Column, start: int, stop: int, size: int) -> Iterator[bytes]:
+    return (column.read(at, min(at + size, stop)) for at in range(start, stop, size))
+
+
+class NumberColumn:
+    def __init__(self, spool: Spool, code: str) -> None:
+        """`code` is the numbers' format, as in `struct`."""
+        self.count = 0
+        self._column = Column(spool)
+        self._code = code
+        self._size = struct.calcsize(code)
+
+    def extend(self, numbers: Sequence[int]) -> None:
+        self.count += len(numbers)
+        self._column.append(struct.pack(f"{len(numbers)}{self._code}", *numbers))
+
+    def between(self, start: int, stop: int) -> Iterator[int]:
+        size = self._size
+        for data in _slices(self._column, start * size, stop * size, SLICE_BYTES):
+            yield from struct.unpack(f"{len(data) // size}{self._code}", data)
+
+
+class LogprobColumn:
+    """Logprobs are computed as 32-bit floats, so packing loses nothing."""
+
+    def __init__(self, spool: Spool) -> None:
+        self.count = 0
+        self._chosen, self._alternatives = Column(spool), Column(spool)
+
+    def extend(self, entries: Sequence[Logprob | Scores]) -> None:
+        for entry in entries:
+            if isinstance(entry, Scores):
+                self.add_scores(entry)
+                continue
+            count, first = len(entry.top), self._alternatives.size
+            self._chosen.append(_CHOSEN.pack(entry.token_id, entry.logprob, first, count))
+            self._alternatives.append(struct.pack("<" + "if" * count, *chain(*entry.top)))
+            self.count += 1
+
+    def add_scores(self, scores: Scores) -> None:
+        """The same for many tokens at once, as a prompt's come."""
+        counts = scores.top_counts
+        before = np.cumsum(counts, dtype=np.int64) - counts
+        firsts = self._alternatives.size + before * _ALTERNATIVE.size
+        chosen = scores.token_ids, scores.logprobs, firsts, counts
+        self._chosen.append(np.rec.fromarrays(chosen, formats="<i4,<f4,<i8,<i4").tobytes())
+        for start in range(0, len(scores.top_ids), _PACKED_ALTERNATIVES):
+            some = slice(start, start + _PACKED_ALTERNATIVES)
+            pairs = scores.top_ids[some], scores.top_logprobs[some].clip(min=LOWEST_LOGPROB)
+            self._alternatives.append(np.rec.fromarrays(pairs, formats="<i4,<f4").tobytes())
+        self.count += len(counts)
+
+    def __iter__(self) -> Iterator[Logprob]:
+        return self.between(0, self.count)
+
+    def between(self, start: int, stop: int) -> Iterator[Logprob]:
+        for rows in self._rows(start, stop):
+            (_, _, first, _), (_, _, last, count) = rows[0], rows[-1]
+            data = self._alternatives.read(first, last + count * _ALTERNATIVE.size)
+            pairs = _ALTERNATIVE.iter_unpack(data)
+            for token_id, logprob, _, count in rows:
+                yield Logprob(token_id, logprob, tuple(islice(pairs, count)))
+
+    def chosen_between(self, start: int, stop: int) -> Iterator[tuple[int, float]]:
+        """Each token and its logprob, without the alternatives."""
+        return ((row[0], row[1]) for rows in self._rows(start, stop) for row in rows)
+
+    def _rows(self, start: int, stop: int) -> Iterator[list[tuple[int, float, int, int]]]:
+        size = _CHOSEN.size
+        for data in _slices(self._chosen, start * size, stop * size, LOGPROBS_BATCH * size):
+            yield list(_CHOSEN.iter_unpack(data))
+
+
+@dataclass(frozen=True, slots=True)
+class Passage:
+    """Neighbouring parts of one kind of text."""
+
+    kind: type[Content] | type[Reasoning]
+    text: Text
+
+
+class PartColumn:
+    """Holds runs: each is a call, or all the text of one kind up to the next run."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._data, self._closed = Column(spool), Column(spool)
+        self._kind: type[Part] | None = None  # Of the last run, which is not among the closed.
+
+    @property
+    def end(self) -> tuple[int, int]:
+        """The number of the last run, and the bytes so far."""
+        return self._closed.size // _RUN.size, self._data.size
+
+    def append(self, part: Part) -> None:
+        if not (data := msgpack.encode(part) if isinstance(part, Call) else part.text.encode()):
+            return
+        if self._kind is not None and (self._kind is Call or self._kind is not type(part)):
+            self._closed.append(_RUN.pack(_KINDS.index(self._kind), self._data.size))
+        self._kind = type(part)
+        self._data.append(data)
+
+    def since(self, run: int, start: int) -> list[Passage | Call]:
+        """All that has come since `end` had that value."""
+        if self._kind is None:
+            return []
+        parts = []
+        for kind, end in map(self._run, range(run, self.end[0] + 1)):
+            if end > start:
+                parts.append(self._part(kind, start, end))
+            start = end
+        return parts
+
+    def at(self, run: int) -> Passage | Call:
+        start = self._run(run - 1)[1] if run else 0
+        kind, end = self._run(run)
+        return self._part(kind, start, end)
+
+    def _run(self, run: int) -> tuple[type[Part], int]:
+        if run == self.end[0]:
+            assert self._kind is not None
+            return self._kind, self._data.size
+        kind, end = _RUN.unpack(self._closed.read(run * _RUN.size, (run + 1) * _RUN.size))
+        return _KINDS[kind], end
+
+    def _part(self, kind: type[Part], start: int, end: int) -> Passage | Call:
+        if kind is Call:
+            return msgpack.decode(self._data.read(start, end), type=Call)
+        text = text_between(self._data, start, end)
+        return Passage(Reasoning if kind is Reasoning else Content, text)
+
+
+def number_list(numbers: Iterable[object]) -> LazyList:
+    return LazyList(numbers, NUMBERS_BATCH)
+
+
+def logprob_list(entries: Iterable[object]) -> LazyList:
+    return LazyList(entries, LOGPROBS_BATCH)

@@ -1,0 +1,104 @@
+"""Turns a request's fields into those that its route reads, by the table. None is dropped."""
+
+from collections.abc import Collection
+from functools import cache
+from typing import Any
+
+import structlog
+from msgspec import Struct, defstruct, structs
+
+from outrider.tokenizer.bodies import Json, typed
+from outrider.tokenizer.errors import ApiError, invalid
+from outrider.tokenizer.field_rules import PassedOver, Refused, Rule
+from outrider.tokenizer.field_table import FIELDS
+from outrider.tokenizer.shapes import ShapeFields
+from outrider.tokenizer.sharing import SharingFields
+
+EVERY_DIALECT = ShapeFields, SharingFields
+_GROUPS = "chat_template_kwargs", "output_config", "reasoning", "tool_choice"  # Of settings.
+
+log = structlog.get_logger()
+
+
+class RouteFields:
+    def __init__(
+        self, *kinds: type[Struct], without: Collection[str] = (), generates: bool = True
+    ) -> None:
+        """The route reads the fields of these `kinds`, except for those in `without`."""
+        every = (field for kind in kinds for field in structs.fields(kind))
+        self.types = {field.name: field.type for field in every if field.name not in without}
+        self._generates = generates
+
+    def read(self, given: Json, path: str = "") -> Json:
+        """Its own fields and unknown ones stay. `path` is that of `given` within the body."""
+        typed(given, _Anything, path)
+        given = {name: value for name, value in given.items() if value is not None}
+        body = {name: v for name, v in given.items() if name in self.types or name not in FIELDS}
+        for name, value in given.items():
+            if name not in body:
+                field = f"{path}.{name}".lstrip(".")
+                if not (name == "best_of" and value == given.get("n")):
+                    body = merged(body, self._translated(field, value, FIELDS[name], body), field)
+                if isinstance(rule := FIELDS[name], PassedOver):
+                    note_passed_over(name, rule.reason)
+        return _in_usual_forms(body)
+
+    def _translated(self, field: str, value: Any, rule: Rule, body: Json) -> Json:
+        if isinstance(rule, PassedOver) or value in rule.neutral:
+            return {}
+        if not (self._generates or rule.shapes_prompt):
+            return {}
+        if isinstance(rule, Refused):
+            raise invalid(field, rule.reason)
+        options = [f for option in rule.options if (f := option(value)).keys() <= self.types.keys()]
+        if not options:
+            raise invalid(field, "is not supported in this place")
+        # Of two names for one setting, take the one that is given, so that a conflict shows.
+        fields = next(
+            (f for f in options if len(f) == len(options[0]) and f.keys() <= body.keys()),
+            options[0],
+        )
+        for name, translated in fields.items():
+            _check(field, name, translated, self.types[name])
+        return fields
+
+
+class _Anything(Struct):
+    """Checking against it limits the number of fields."""
+
+
+def merged(body: Json, more: Json, field: str) -> Json:
+    """Adds what `field` asks for, unless the request also asks for something else."""
+    result = dict(body)
+    for name, value in more.items():
+        held = body.get(name)
+        if name in _GROUPS and isinstance(held, dict) and isinstance(value, dict):
+            result[name] = merged(held, value, field)
+        elif held in (None, "", [], {}, value):
+            result[name] = value
+        else:
+            raise invalid(field, f"conflicts with the value given for {name}")
+    return result
+
+
+@cache
+def note_passed_over(name: str, reason: str) -> None:
+    """Logs each field once, since a client sends it with every request."""
+    log.info("A request field has no effect here", field=name, reason=reason)
+
+
+def _check(field: str, name: str, value: Any, kind: Any) -> None:
+    """So that an error names the field as the client did."""
+    try:
+        typed({name: value}, defstruct("Holder", [(name, kind)]))
+    except ApiError as error:
+        problem = str(error).partition(": ")[2]
+        raise invalid(field, f"is read as {name}, and {problem}") from None
+
+
+def _in_usual_forms(body: Json) -> Json:
+    """llama.cpp takes `logit_bias` as pairs too, where false bans a token."""
+    pairs = body.get("logit_bias")
+    if isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        body["logit_bias"] = {str(key): -100 if bias is False else bias for key, bias in pairs}
+    return body
