@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from outrider.checkpoint.shards import StoredTensor, has_weights, list_tensors
-from outrider.checkpoint.verification import file_stamps
+from outrider.checkpoint.verification import CheckpointChanged, file_stamps
 from outrider.errors import UserError
 from outrider.protocol.drafters import HeadSpec
 from outrider.protocol.settings import Settings
@@ -47,6 +47,15 @@ def folder_digest(folder: Path) -> str:
 def stamps_digest(settings: Settings) -> str:
     """Returns a digest of the files' sizes and times on this host, which any write changes."""
     return _digest(sorted(file_stamps(settings).values()))
+
+
+def verify_untouched(settings: Settings) -> None:
+    """Raises `CheckpointChanged` if a file has been written since the settings' digest read it."""
+    if settings.weights_digest and stamps_digest(settings) != settings.weights_stamps:
+        raise CheckpointChanged(
+            f"the checkpoint in {settings.model_folder}, or its draft head, changed while the "
+            "server was starting"
+        )
 
 
 def _blocks(tensor: StoredTensor) -> Iterator[tuple[Path, int, int]]:

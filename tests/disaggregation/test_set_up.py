@@ -1,6 +1,7 @@
 """Flags, the handshake, and what a pair shows of itself."""
 
 import os
+import shutil
 
 import msgpack
 import pytest
@@ -21,6 +22,7 @@ from tests.config.test_resolve import outcome
 from tests.disaggregation.conftest import DECODE, PREFILL, Pair, moved, prompt, states
 from tests.observing.conftest import collector  # noqa: F401
 from tests.support.browser import chromium
+from tests.support.changes import bit_flipped
 from tests.support.collector import PROMPTLY
 from tests.support.engine import settings_for
 from tests.support.prometheus import check_queries, queries
@@ -79,6 +81,18 @@ def pair(tiny, collector):  # noqa: F811
     tracing = "--otlp-traces-endpoint", collector.grpc_address
     with Pair(tiny, *tracing, key=KEY, env=os.environ | PROMPTLY) as running:
         yield running
+
+
+def test_an_instance_whose_weights_differ_in_one_bit_is_refused(pair, tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    with (
+        bit_flipped(model, "model.embed_tokens.weight", 0.25),
+        Server(model, *DECODE, "--prefill-url", pair.prefill.url, key=KEY) as decode,
+    ):
+        assert decode.info()["fingerprint"] == pair.prefill.info()["fingerprint"]
+        assert moved(decode.generate(prompt(0, 20))) == 0 and states(decode) == ["mismatched"]
+        (line,) = decode.lines("A prefill instance is mismatched")
+        assert "weights_digest differs" in line["reason"]
 
 
 def test_a_peer_that_differs_is_refused_by_name_on_both_sides(pair, tiny, targets):

@@ -10,6 +10,7 @@ HANDSHAKE_PATH, PREFILL_PATH = "/disaggregation/handshake", "/disaggregation/pre
 SIGNATURE_HEADER = "X-Outrider-Signature"
 CONTENT_TYPE = "application/msgpack"
 MISMATCH, STUCK = 409, 504  # Statuses.
+_ALIKE = "weights_digest", "model_plugin", "load_format", "dtype", "quantization"
 
 
 def agreed(settings: Settings, capacity: Capacity) -> dict[str, str]:
@@ -19,7 +20,7 @@ def agreed(settings: Settings, capacity: Capacity) -> dict[str, str]:
     has_kv = isinstance(settings.drafter, MtpSpec | HeadSpec)
     return {
         "model": f"{settings.model.architecture} {settings.fingerprint}",
-        **{name: own[name] for name in ("load_format", "dtype", "quantization")},
+        **{name: own[name] for name in _ALIKE},
         "kv_cache_dtype": settings.kv_cache_dtype + "fnuz" * capacity.fnuz,
         "speculative_algorithm": f"{own['speculative_algorithm']} {own['drafter']}"
         if has_kv
