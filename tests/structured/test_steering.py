@@ -1,7 +1,9 @@
 """What each part of `Steering` does, and how a grammar fails."""
 
 import re
+import shutil
 import threading
+from pathlib import Path
 
 import pytest
 from llguidance import LLParserLimits
@@ -165,3 +167,15 @@ def test_a_model_without_an_end_token_refuses_grammars(tiny, tmp_path):
         (folder / name).write_text("{}")
     (answer,) = Engine(folder).run(steered(0, PROMPT, grammar=regex("a")))
     assert "no end token" in answer.failure
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("{}")])
+def test_grammars_work_again_once_the_tokenizers_file_is_back(tiny, tmp_path, bytewise, damage):
+    path = shutil.copytree(tiny, tmp_path / "model") / "tokenizer.json"
+    engine, whole = Engine(path.parent), path.read_bytes()
+    damage(path)
+    (failed,) = engine.run(steered(0, PROMPT, grammar=regex("ab")))
+    assert "tokenizer" in failed.failure
+    path.write_bytes(whole)
+    (answer,) = engine.run(steered(1, PROMPT, grammar=regex("ab")))
+    assert spell(bytewise, answer.tokens) == "ab<|im_end|>"

@@ -1,7 +1,7 @@
 """Compiling grammars beside the steps. llguidance releases the GIL while it compiles."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,6 +25,7 @@ class Grammars:
         self._pool = ThreadPoolExecutor(THREADS, "grammar")  # It starts threads as they are needed.
         self._kept: dict[str, Future[Matcher]] = {}
         self._unanswered: dict[int, Future[Matcher]] = {}  # By ticket.
+        self._loading: Future[LLTokenizer] | None = None  # Until the first grammar.
 
     @property
     def busy(self) -> bool:
@@ -34,7 +35,7 @@ class Grammars:
         grammar = order.grammar
         if isinstance(order, Prepare):
             if grammar not in self._kept:
-                self._kept[grammar] = self._pool.submit(_compile, self._tokenizer, grammar)
+                self._kept[grammar] = self._pool.submit(_compile, self._tokenizer(), grammar)
             self._unanswered[order.ticket] = self._kept[grammar]
         elif grammar in self._kept:
             self._kept.pop(grammar).cancel()  # Unless it has begun.
@@ -56,9 +57,11 @@ class Grammars:
         future = self._kept.get(grammar)
         return _outcome(future).fresh() if future and future.done() else Refusal(UNPREPARED)
 
-    @cached_property
     def _tokenizer(self) -> "Future[LLTokenizer]":
-        return self._pool.submit(_load_tokenizer, self._settings)
+        """Reads its files again after a failure, since they may be back."""
+        if self._loading is None or (self._loading.done() and self._loading.exception()):
+            self._loading = self._pool.submit(_load_tokenizer, self._settings)
+        return self._loading
 
 
 def _load_tokenizer(settings: Settings) -> "LLTokenizer":
