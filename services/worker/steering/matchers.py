@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Protocol, Self
 import numpy as np
 
 from outrider.protocol.base import Int32
+from outrider.worker.steering.grammar_budget import explained, parser_limits
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -91,7 +92,8 @@ class GrammarMatcher:
 
     @property
     def problem(self) -> str:
-        return self._matcher.get_error()[:MAX_PROBLEM_CHARS]
+        error = self._matcher.get_error()
+        return error and explained(error)[:MAX_PROBLEM_CHARS]
 
     def fresh(self) -> "GrammarMatcher":
         return GrammarMatcher(self._start)
@@ -122,8 +124,8 @@ class GrammarMatcher:
 
 
 def compile_grammar(tokenizer: "LLTokenizer", grammar: str) -> Matcher:
-    from llguidance import LLMatcher, LLParserLimits
+    from llguidance import LLMatcher
 
-    start = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    start = LLMatcher(tokenizer, grammar, log_level=0, limits=parser_limits(grammar))
     start.compute_bitmask()  # The first is the slowest, and may be what passes a limit.
     return GrammarMatcher(start)
