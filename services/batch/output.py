@@ -54,13 +54,14 @@ class Output:
     def resume(self, wanted: Set[str]) -> None:
         """Drops a torn last line, and errors whose request or settings have since changed."""
         dropped, end, whole = set[int](), 0, True
-        with self._explaining(), self.path.open("rb") as file:
-            for number, line in enumerate(file, 1):
+        with self._explaining():
+            for number, line in enumerate(_lines(self.path), 1):
+                ended = line.endswith((b"\n", b"\r"))
                 text = line.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r\n")
                 result = _result_in(text)
-                if result is None and not line.endswith(b"\n") and _is_torn(text):
+                if result is None and not ended and _is_torn(text):
                     break
-                end, whole = end + len(line), line.endswith(b"\n")
+                end, whole = end + len(line), ended
                 if text and not self._keeps(result, number, wanted):
                     dropped.add(number)
             os.ftruncate(self._descriptor, end)
@@ -124,8 +125,8 @@ class Output:
         real = self.path.resolve()
         with tempfile.TemporaryDirectory(dir=real.parent) as folder:
             draft = Path(folder, real.name)
-            with real.open("rb") as old, draft.open("wb") as new:
-                new.writelines(line for n, line in enumerate(old, 1) if n not in numbers)
+            with draft.open("wb") as new:
+                new.writelines(line for n, line in enumerate(_lines(real), 1) if n not in numbers)
             shutil.copymode(real, draft)
             os.fsync(descriptor := self._lock(draft))
             draft.replace(real)
@@ -149,6 +150,12 @@ class Output:
             yield
         except OSError as error:
             raise UserError(f"cannot write {self.path}: {error.strerror}") from None
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    """Yields each line's exact bytes, with its end, which an editor may have made CR or CRLF."""
+    with path.open(encoding="latin-1", newline="") as file:
+        yield from (line.encode("latin-1") for line in file)
 
 
 def _result_in(text: bytes) -> Result | None:

@@ -202,6 +202,15 @@ def test_settings_that_change_answers_are_refused_by_name(tiny, finished, words,
     assert finished[0].read_bytes() == before
 
 
+@pytest.mark.parametrize("newline", [b"\r\n", b"\r"])
+def test_an_output_saved_with_other_line_ends_keeps_its_answers(tiny, finished, newline):
+    target, source = finished
+    target.write_bytes(saved := target.read_bytes().replace(b"\n", newline))
+    assert resumed(target, source, run_of(tiny)) == 2 and target.read_bytes() == saved
+    assert resumed(target, write(source, line("a")), run_of(tiny)) == 1
+    assert target.read_bytes() == saved.splitlines(True)[1]
+
+
 def test_a_checkpoint_may_move_but_not_change(tiny, finished, tmp_path):
     moved = edited_copy(tiny, tmp_path / "moved")
     same = "--dtype bf16 --context-length 8192 --tp 2 --speculative-algorithm NGRAM --page-size 4"
