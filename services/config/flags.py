@@ -193,7 +193,7 @@ WATCHDOG_TIMEOUT = Flag(
     "--watchdog-timeout",
     values.positive,
     "`VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS`, or 300",
-    "Seconds on one step, after which the workers are restarted.",
+    "Seconds on one step, or without progress in starting, after which a service is restarted.",
 )
 RECOVERY_TIMEOUT = Flag(
     "--recovery-timeout", values.positive, "1800", "Seconds that requests wait for a restart."
@@ -202,7 +202,10 @@ MAX_RESTARTS = Flag(
     "--max-restarts", integer(0), "5", "Quick restarts of one service in a row; then it exits."
 )
 SHUTDOWN_TIMEOUT = Flag(
-    "--shutdown-timeout", integer(0), "25", "Seconds that requests get to finish after SIGTERM."
+    "--shutdown-timeout",
+    integer(0),
+    "25",
+    "Seconds that requests get to finish after SIGTERM or SIGHUP.",
 )
 DUMP_FOLDER = Flag(
     "--crash-dump-folder", text, "`~/.cache/outrider/crash-dumps`", "For the flight recorder."
