@@ -6,6 +6,7 @@ import math
 import secrets
 from array import array
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 
 import numpy as np
 import structlog
@@ -55,9 +56,10 @@ class PrefillRoutes:
         )
         with front.engine.generate([job], share, request[VISIT], [shipment]) as generation:
             (choice,) = await generation.finished()
-        if not isinstance(choice.state, ReachedLength):
-            raise ApiError(503, "the request was aborted there")
-        return _reply(front, 0, (), choice.prompt_logprobs)
+        with closing(generation.spool):
+            if not isinstance(choice.state, ReachedLength):
+                raise ApiError(503, "the request was aborted there")
+            return _reply(front, 0, (), choice.prompt_logprobs)
 
     async def _read(self, request: web.Request, front: Frontend) -> Handshake:
         body, given = await read_bytes(request), request.headers.get(terms.SIGNATURE_HEADER, "")
