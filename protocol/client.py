@@ -99,12 +99,6 @@ class Client(_Link):
     def loss(self) -> str:
         return f"the link to {self.address} was lost; the log of its host has the cause"
 
-    def receive_unless_lost(self) -> Message:
-        wait_for_any([self.socket, self.events], math.inf)
-        if not self.has_message():
-            raise ProtocolError(self.loss)
-        return self.receive()
-
     def is_lost(self) -> bool:
         return readable(self.events)
 

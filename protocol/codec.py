@@ -11,6 +11,7 @@ from outrider.protocol.control import (
     Arrived,
     Briefing,
     Detokenizers,
+    Disconnect,
     Enquiry,
     Hello,
     Listening,
@@ -41,10 +42,11 @@ from outrider.protocol.recovery import (
     Dismissed,
     Dump,
     Dumped,
-    Ending,
     Faulted,
     Loaded,
+    Outages,
     Parting,
+    PauseState,
     Remembered,
     Resumed,
     Stalled,
@@ -55,11 +57,11 @@ from outrider.protocol.steering import Discard, Prepare, Prepared
 from outrider.protocol.steps import Plan, Result, Trim
 
 Message = (
-    Hello | Welcome | Refused | Enquiry | Briefing
+    Hello | Welcome | Refused | Disconnect | Enquiry | Briefing
     | Listening | Detokenizers | Arrived | Meet | Ready
     | Submit | Abort | AbortNamed | Stop | Flush | Pause
-    | Faulted | Parting | Ending | Resumed | Dismissed | Remembered | Dump | Dumped
-    | Stalled | Loaded
+    | Faulted | Parting | Outages | Resumed | Dismissed | Remembered | Dump | Dumped
+    | Stalled | Loaded | PauseState
     | Prepare | Prepared | Discard
     | Plan | Result | Trim | Tokens | Text
     | Beat | Tally | Query | Status | QueryRecent | Recent

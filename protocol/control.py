@@ -36,6 +36,10 @@ class Refused(Tagged, frozen=True):
     reason: str
 
 
+class Disconnect(Tagged, frozen=True):
+    """The listener has dropped this link, which ZeroMQ cannot close from its side."""
+
+
 class Offer(Record, frozen=True):
     """What a worker's launcher has resolved, for services that have no device to resolve it on."""
 

@@ -1,12 +1,13 @@
-"""Ending an epoch, and beginning the next.
+"""Ending a replica's epoch, and beginning its next.
 
-Whatever the fault, the scheduler drops every link, as its own death would. All then connect again,
-and the tokenizers submit their requests anew, with what they have delivered.
+At a worker's fault the scheduler drops the links of that replica's ranks, and keeps its requests.
+Only the scheduler's own death drops every link. All then connect again, and the tokenizers submit
+their requests anew, with what they have delivered.
 """
 
 from typing import Literal
 
-from outrider.protocol.base import Count, Record, Tagged
+from outrider.protocol.base import Count, Tagged
 from outrider.protocol.control import Capacity
 from outrider.protocol.status import Counts
 
@@ -18,7 +19,8 @@ Cause = Literal["death", "exception", "memory", "stop"]
 class Faulted(Tagged, frozen=True):
     """A worker's step has raised. It runs no other in this epoch."""
 
-    reason: str
+    error: str  # The exception's type.
+    detail: str  # Its text, which may quote a user's.
     out_of_memory: bool
 
 
@@ -26,20 +28,21 @@ class Parting(Tagged, frozen=True):
     """A worker was told to stop, so its departure is no crash."""
 
 
-class Blame(Record, frozen=True):
-    present: tuple[Count, ...]  # The keys of the requests in the step that failed.
-    convicted: tuple[Count, ...]  # That of the one that ran alone in it, on trial.
+class Outages(Tagged, frozen=True):
+    """To every tokenizer, whenever it changes: why each replica is down, or empty if it serves."""
+
+    reasons: tuple[str, ...]
 
 
-class Ending(Tagged, frozen=True):
-    """The scheduler's last word to the tokenizers, if it lives to say one."""
+class PauseState(Tagged, frozen=True):
+    """To every tokenizer, whenever it changes. They hand it back to the next scheduler."""
 
-    reason: str
-    blame: Blame
+    paused: bool
+    changed_us: Count  # It rises with each change, so the latest state wins.
 
 
 class Stalled(Tagged, frozen=True):
-    """A restarted worker waits for its checkpoint. The scheduler tells the tokenizers why."""
+    """A restarted worker waits for its checkpoint."""
 
     reason: str
 

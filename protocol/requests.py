@@ -108,9 +108,17 @@ class Abort(Tagged, frozen=True):
 
 
 class AbortNamed(Tagged, frozen=True):
-    """The same for every request whose `rid` starts so, whichever tokenizer holds it."""
+    """The same for a request by its id, whichever tokenizer holds it.
 
-    prefix: str
+    The scheduler passes it on to the other tokenizers, for the requests that it does not have,
+    and for the prompts of a batch, which it knows only by their own ids.
+    """
+
+    rid: str  # Empty for all.
+    age_s: Annotated[float, Meta(ge=0)]  # Above 0 if an outage held it up. Younger ones go on.
+
+    def names(self, *rids: str | None) -> bool:
+        return not self.rid or self.rid in rids
 
 
 class Stop(Tagged, frozen=True):

@@ -1,8 +1,11 @@
 """The listening end of links."""
 
 import math
+import os
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import structlog
 import zmq
@@ -19,8 +22,8 @@ from outrider.protocol.sockets import Context, readable, wait_for_any
 from outrider.protocol.steering import Prepared
 from outrider.protocol.steps import Result
 
-PARTING_MS = 500
-REBINDING_S = 5  # ZeroMQ closes a listener in the background.
+DROPPED_LINKS_KEPT = 4096
+LOOK_S = 0.5  # Between two looks at its socket files.
 DROPS_LOGGED = 10  # And then ever fewer.
 MOST_PROCESSES = 1 << 16  # That one enquiry may want ranks for.
 
@@ -33,7 +36,7 @@ _FROM_WORKERS = (
 _SENDERS: dict[type, Role] = {
     **dict.fromkeys(_FROM_WORKERS, Role.WORKER),
     **dict.fromkeys((control.Listening, Stop), Role.DETOKENIZER),
-    Submit: Role.TOKENIZER,
+    **dict.fromkeys((Submit, recovery.PauseState), Role.TOKENIZER),
 }
 
 log = structlog.get_logger()
@@ -61,9 +64,11 @@ class Server:
         enquiries: Enquiries = no_enquiries,
     ) -> None:
         """Endpoints without a key come first."""
-        self._context = context
         self._endpoints = endpoints
-        self._open(patience_s=0)
+        self.socket, self.events = sockets.open_socket(context, zmq.ROUTER)
+        self.socket.router_mandatory = True  # Wait or raise, rather than drop silently.
+        for endpoint in endpoints:
+            self._bind(endpoint)
         self.dropped = 0
         self.departed: list[Process] = []
         self._roles = roles
@@ -72,7 +77,8 @@ class Server:
         self._peers: dict[bytes, Process] = {}
         self._routes: dict[tuple[Role, int], bytes] = {}
         self._by_descriptor: dict[int, bytes] = {}
-        self._quiet_until = 0.0
+        self._dropped_routes: deque[bytes] = deque(maxlen=DROPPED_LINKS_KEPT)
+        self._quiet_until = self._next_look = 0.0
         self._refusals = 0  # Since the last welcome.
 
     @property
@@ -87,12 +93,14 @@ class Server:
     def close(self) -> None:
         sockets.close_socket(self.socket, self.events)
 
-    def drop_links(self) -> None:
-        """After what has been sent. None of these peers counts as departed."""
-        self.socket.linger = PARTING_MS
-        self.close()
-        self._peers, self._routes, self._by_descriptor, self.departed = {}, {}, {}, []
-        self._open(REBINDING_S)
+    def drop_links(self, role: Role, ranks: Iterable[int]) -> None:
+        """Tells these peers to connect again, and ignores them until they do. None departs."""
+        routes = {self._routes.pop((role, rank)) for rank in ranks if self.has(role, rank)}
+        for route in routes:
+            self._send(route, encode(control.Disconnect()))
+            del self._peers[route]
+        self._dropped_routes += routes
+        self._by_descriptor = {d: r for d, r in self._by_descriptor.items() if r not in routes}
 
     def drop(self, reason: str) -> None:
         """Counts a message that makes no sense."""
@@ -105,8 +113,20 @@ class Server:
 
     def wait(self, seconds: float = math.inf) -> None:
         """Until a message arrives or a peer departs."""
+        self.restore_socket_files()
         if self.events in wait_for_any([self.socket, self.events], seconds):
             self.note_events()
+
+    def restore_socket_files(self) -> None:
+        """Listens again if a cleaner of temporary files has removed a socket. Links stay."""
+        if (now := time.monotonic()) < self._next_look:
+            return
+        self._next_look = now + LOOK_S
+        for endpoint in self._endpoints:
+            if not endpoint.is_tcp and not os.path.exists(endpoint.address.removeprefix("ipc://")):
+                self.socket.curve_server = False  # Or a later endpoint's key would hold for it.
+                with suppress(ProtocolError):  # The launcher has yet to make the folder again.
+                    self._bind(endpoint)
 
     def send(self, role: Role, rank: int, message: Message) -> None:
         self.send_to_all(role, (rank,), message)
@@ -122,6 +142,8 @@ class Server:
         while readable(self.socket):
             route = self.socket.recv()
             frames = self.socket.recv_multipart(copy=False)
+            if route not in self._peers and route in self._dropped_routes:
+                continue
             try:
                 if len(frames) > 1:
                     raise ProtocolError(f"a message in {len(frames)} frames")
@@ -154,25 +176,15 @@ class Server:
                 vague = ", or it gave up waiting" * (not event["event"] & sockets.REJECTED)
                 log.warning("Refused a peer", reason=sockets.WRONG_KEY + vague)
 
-    def _open(self, patience_s: float) -> None:
-        self.socket, self.events = sockets.open_socket(self._context, zmq.ROUTER)
-        self.socket.router_mandatory = True  # Wait or raise, rather than drop silently.
-        for endpoint in self._endpoints:
-            self._bind(endpoint, time.monotonic() + patience_s)
-
-    def _bind(self, endpoint: Endpoint, deadline: float) -> None:
+    def _bind(self, endpoint: Endpoint) -> None:
         sockets.prepare(self.socket, endpoint.address)
         if endpoint.key:
             curve.secure_listener(self.socket, endpoint.key)
-        while True:
-            try:
-                self.socket.bind(endpoint.address)
-                return
-            except zmq.ZMQError as error:
-                if time.monotonic() >= deadline:
-                    reason = zmq.strerror(error.errno or 0)
-                    raise ProtocolError(f"cannot listen on {endpoint.address}: {reason}") from None
-            time.sleep(0.005)
+        try:
+            self.socket.bind(endpoint.address)
+        except zmq.ZMQError as error:
+            reason = zmq.strerror(error.errno or 0)
+            raise ProtocolError(f"cannot listen on {endpoint.address}: {reason}") from None
 
     def _greet(self, route: bytes, hello: Hello, descriptor: int) -> None:
         self.note_events()  # The peer that it replaces may have departed just now.

@@ -20,6 +20,7 @@ class Beat(Tagged, frozen=True):
 
     memory_bytes: Count  # Resident.
     cpu_s: float
+    dropped_log_lines: Count = 0  # By its launcher, which tells only one of its processes.
 
 
 class Tally(Tagged, frozen=True):
@@ -96,13 +97,17 @@ class GroupStatus(Record, frozen=True):
     rates: Rates
 
 
+class ReplicaStatus(Record, frozen=True):
+    outage: str  # Why it is down; empty if it is not.
+    step_age_s: float  # How long it has been on its current step; 0 when idle.
+
+
 class Status(Tagged, frozen=True):
     ticket: Count
     run: Count  # Tells this scheduler process from its predecessors.
-    epoch: Count
     paused: bool
     processes: tuple[ProcessStatus, ...]
-    step_age_s: float  # The longest that a replica has been on its current step; 0 when idle.
+    replicas: tuple[ReplicaStatus, ...]
     dp_groups: tuple[GroupStatus, ...]
     dropped_messages: Count
     counts: Counts  # The sum of every `Tally`.

@@ -25,12 +25,14 @@ from outrider.config.resolve import resolve
 from outrider.protocol.base import int32
 from outrider.protocol.codec import Message, decode, encode
 from outrider.protocol.control import Process, Role
+from outrider.protocol.recovery import PauseState
 from outrider.protocol.requests import OutputRules, Sampling, Submit
 from outrider.protocol.settings import Settings
 from outrider.protocol.steps import Plan
+from outrider.scheduler.arrivals import Arrivals
 from outrider.scheduler.core import Core
-from outrider.scheduler.epochs import Epoch
 from outrider.scheduler.limits import Limits
+from outrider.scheduler.loop import Loop
 from outrider.scheduler.recording.dumps import Dumps
 from outrider.scheduler.recording.recorder import Recorder
 from outrider.selftest.checkpoints import REAL, write_description
@@ -45,7 +47,7 @@ class Wire:
     """What the scheduler sees of its peers and its socket."""
 
     def __init__(self) -> None:
-        self.server, self.has_served = self, False
+        self.server, self.pause = self, PauseState(paused=False, changed_us=0)
         self.arrived: list[bytes] = []
         self.sent: list[tuple[Role, int, bytes]] = []
 
@@ -84,7 +86,7 @@ def step_times(settings: Settings, steps: int, turnover: bool) -> list[float]:
     core, wire = Core(Limits.of(settings, capacity), epoch=1), Wire()
     peers: Any = wire
     context: Any = SimpleNamespace(settings=settings)
-    scheduler = Epoch(context, peers, Recorder(core), Dumps(settings))
+    scheduler = Loop(context, peers, Arrivals(peers, settings), Recorder(core), Dumps(settings))
     workers = [InstantWorker(group, ROWS) for group in range(groups)]
     results: list[bytes] = []
     keys, times, full_at = 0, list[float](), steps

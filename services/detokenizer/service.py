@@ -1,7 +1,6 @@
 """The detokenizer process."""
 
 import time
-from pathlib import Path
 
 import zmq
 
@@ -21,7 +20,7 @@ from outrider.protocol.status import BEAT_S, DROPPED, Tally
 
 def run(context: ServiceContext) -> None:
     settings, sockets = context.settings, zmq.Context()
-    vocabulary = Vocabulary(Path(settings.tokenizer_folder))
+    vocabulary = Vocabulary(context.tokenizer_source)
     agreed = settings.agreed() | vocabulary.agreed
     tokenizers = Server(sockets, [_own_endpoint(context)], {Role.TOKENIZER}, agreed)
     scheduler = connect(context, sockets, again=False)
@@ -37,12 +36,13 @@ def run(context: ServiceContext) -> None:
 def _serve(
     context: ServiceContext, core: Detokenizer, scheduler: Client, tokenizers: Server
 ) -> bool:
-    """For one epoch. True if it has drained instead."""
+    """Until the link to the scheduler is lost. True if it has drained instead."""
     scheduler.send(Listening(tokenizers.address))
     sockets = scheduler.socket, scheduler.events, tokenizers.socket, tokenizers.events
     while core.outputs or not context.draining.is_set():
         for beat in context.pulse.due():
             scheduler.send(beat)
+            tokenizers.restore_socket_files()
         ready = wait_for_any(sockets, BEAT_S)
         if scheduler.socket in ready:
             _pass_on(core, scheduler, tokenizers)

@@ -1,17 +1,22 @@
-"""Opening an epoch: waiting for every rank, introducing new ones, and finding their capacity."""
+"""Bringing up replicas: waiting for their ranks, introducing new ones, and finding their capacity.
+
+Nothing here blocks, so the replicas that serve go on while another loads.
+"""
 
 import time
-from typing import NoReturn
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple, NoReturn
 
 import structlog
 from msgspec.structs import replace
 
 from outrider.errors import UserError
-from outrider.launch.contract import ServiceContext
+from outrider.protocol.codec import Message
 from outrider.protocol.control import Arrived, Capacity, Meet, Process, Ready, Refused, Role
-from outrider.protocol.recovery import Dismissed, Loaded, Resumed, Stalled
-from outrider.protocol.server import Server
-from outrider.protocol.status import BEAT_S, RESTARTS
+from outrider.protocol.recovery import Dismissed, Loaded, Outages, Resumed, Stalled
+from outrider.protocol.settings import Settings
+from outrider.protocol.status import RESTARTS
 from outrider.protocol.topology import Topology
 from outrider.scheduler.peers import Departure, Peers
 
@@ -22,156 +27,225 @@ GRACE_S = 1.0
 log = structlog.get_logger()
 
 
-class Interrupted(Exception):
-    """A rank has gone while others were joining it."""
+@dataclass(slots=True)
+class Outage:
+    """A replica that is down, and how far its ranks have come."""
+
+    reason: str
+    deadline: float  # For all its ranks to arrive.
+    since: float = field(default_factory=time.monotonic)
+    introduced: bool = False  # All have arrived, and any new ones are loading.
+    stalled: bool = False  # A rank has waited for its checkpoint.
+    meeting: Meet | None = None
+    fresh: set[int] = field(default_factory=set)  # The ranks that are new processes.
+    capacities: dict[int, Capacity] = field(default_factory=dict)  # By rank.
 
 
-class Drained(Exception):
-    pass
+class Joiner(NamedTuple):
+    replica: int
+    capacity: Capacity
+    fresh: bool  # Its ranks are new processes.
 
 
 class Arrivals:
-    def __init__(self, peers: Peers, context: ServiceContext) -> None:
+    def __init__(self, peers: Peers, settings: Settings) -> None:
+        self.down: dict[int, Outage] = {}  # By replica.
         self._peers = peers
         self._server = peers.server
-        self._context = context
-        self._settings = context.settings
-        self._topology = context.settings.topology
-        self._variants: dict[int, str] = {}  # By rank, as are the next two.
-        self._meetings: dict[int, Meet] = {}
-        self._capacities: dict[int, Capacity] = {}
-        self._refused: set[Process] = set()  # For their weights.
-        self._stalled = False  # Whether a rank has waited for its checkpoint.
-        self._fresh: set[int] = set()  # The ranks that are new processes.
+        self._settings = settings
+        self._topology = settings.topology
+        self._variants: dict[int, str] = {}  # Of the ranks that have arrived.
+        self._refused: set[Process] = set()  # For their weights or their kernels.
         self._reminded = time.monotonic()
-        self._deadline = time.monotonic() + context.settings.dist_timeout  # For all to arrive.
 
-    def wait(self) -> Capacity:
-        server, topology = self._server, self._topology
-        while missing := self._missing(self._variants):
-            if time.monotonic() >= self._deadline:
-                patience = f"{self._settings.dist_timeout:g} s (--dist-timeout)"
-                give_up(server, topology, f"{missing} did not arrive within {patience}")
-            self._listen(f"Waiting for {missing} to arrive")  # One that goes may yet start again.
-            self._dismiss_survivors()
-        self._check_variants()
-        if self._stalled:
-            self._peers.tell_tokenizers(Stalled("the checkpoint is back, and is being loaded"))
-        for first, meet in self._meetings.items():
-            server.send_to_all(Role.WORKER, topology.replica_ranks(first // topology.tp_size), meet)
-        while missing := self._missing(self._capacities):
-            for peer in self._listen(f"Waiting for {missing} to load the model"):
-                if self._peers.has_served:
-                    raise Interrupted(has_gone(peer, topology))
-                time.sleep(GRACE_S)
-                give_up(server, topology, has_gone(peer, topology))
-        if self._fresh and self._peers.has_served:
+    @property
+    def none_serves(self) -> bool:
+        return len(self.down) == self._topology.replicas
+
+    @property
+    def loaded(self) -> list[int]:
+        """The replicas that are down, and could serve now."""
+        return [n for n, o in self.down.items() if o.introduced and not self._unloaded(n)]
+
+    def expect(self, replica: int, reason: str) -> None:
+        """Drops the links of the replica's ranks, and waits for them to come again."""
+        ranks = self._topology.replica_ranks(replica)
+        self._peers.drop_workers(ranks)
+        for rank in ranks:
+            self._variants.pop(rank, None)
+        outage = Outage(reason, deadline=time.monotonic() + self._settings.dist_timeout)
+        if replica in self.down:
+            outage.since = self.down[replica].since
+        self.down[replica] = outage
+        self._report()
+
+    def admit(self, replica: int) -> Joiner:
+        """Counts one of the `loaded` as serving."""
+        outage = self.down.pop(replica)
+        if outage.fresh and self._peers.has_served:
             self._peers.count(RESTARTS, Role.WORKER)
-        return _least(list(self._capacities.values()))
+        self._peers.excuse_silence(self._topology.replica_ranks(replica))
+        self._report()
+        return Joiner(replica, least(outage.capacities.values()), bool(outage.fresh))
 
-    def _missing(self, reported: dict[int, str] | dict[int, Capacity]) -> str:
-        ranks = [rank for rank in range(self._topology.ranks) if rank not in reported]
+    def awaits(self, peer: Process) -> bool:
+        return peer.role is Role.WORKER and peer.rank // self._topology.tp_size in self.down
+
+    def note(self, worker: Process, message: Message | Departure) -> None:
+        """Takes in what a rank that it `awaits` has sent."""
+        rank, name = worker.rank, self._topology.named(worker.rank)
+        outage = self.down[replica := rank // self._topology.tp_size]
+        match message:
+            case Departure():
+                self._note_departure(worker)
+            case _ if worker in self._refused:
+                pass
+            case Meet():
+                outage.meeting = message
+            case Arrived(variant):
+                self._variants[rank] = variant
+                outage.fresh.add(rank)
+            case Stalled(reason):  # It has no deadline while it says so.
+                outage.deadline = time.monotonic() + self._settings.dist_timeout
+                outage.stalled = True
+                self._explain(replica, f"{name} waits for its checkpoint: {reason}")
+            case Loaded(checksum):
+                first = self._peers.checksums.setdefault(rank % self._topology.tp_size, checksum)
+                if checksum != first:
+                    self._refuse(worker, f"{name} has loaded other weights than were loaded first")
+            case Resumed(capacity):
+                self._variants[rank] = capacity.kernel_variant
+                outage.capacities[rank] = capacity
+            case Ready(capacity):
+                outage.capacities[rank] = capacity
+
+    def advance(self) -> None:
+        """Introduces the ranks that are all here. Raises if waiting longer is of no use."""
+        arriving = [replica for replica, outage in self.down.items() if not outage.introduced]
+        for replica in arriving:
+            self._dismiss_survivors(replica)
+        missing = self._missing(arriving)
+        # At the first start, any mistake ends everything, so none loads until all have arrived.
+        for replica in arriving if self._peers.has_served or not missing else ():
+            if not self._missing([replica]) and self._variants_agree(replica):
+                self._introduce(replica)
+        now = time.monotonic()
+        late = [n for n in arriving if now >= self.down[n].deadline and self._missing([n])]
+        if late and (len(late) == self._topology.replicas or not self._peers.has_served):
+            patience = f"{self._settings.dist_timeout:g} s (--dist-timeout)"
+            self._give_up(f"{self._named(missing)} did not arrive within {patience}")
+        if self._topology.ranks > 1 and now - self._reminded > REMINDER_S:
+            self._reminded = now
+            if missing:
+                log.info(f"Waiting for {self._named(missing)} to arrive")
+            elif loading := [rank for replica in self.down for rank in self._unloaded(replica)]:
+                log.info(f"Waiting for {self._named(loading)} to load the model")
+
+    def _missing(self, replicas: Iterable[int]) -> list[int]:
+        ranks = (rank for n in sorted(replicas) for rank in self._topology.replica_ranks(n))
+        return [rank for rank in ranks if rank not in self._variants]
+
+    def _unloaded(self, replica: int) -> list[int]:
+        loaded = self.down[replica].capacities
+        return [rank for rank in self._topology.replica_ranks(replica) if rank not in loaded]
+
+    def _named(self, ranks: Iterable[int]) -> str:
         return ", ".join(map(self._topology.named, ranks))
 
-    def _listen(self, reminder: str) -> list[Process]:
-        """Gives the workers that have gone."""
-        context, gone = self._context, []
-        if context.draining.is_set():
-            raise Drained
-        for beat in context.pulse.due():
-            self._peers.hear(context.process, beat)
-        if self._topology.ranks > 1 and time.monotonic() - self._reminded > REMINDER_S:
-            self._reminded = time.monotonic()
-            log.info(reminder)
-        self._server.wait(BEAT_S)
-        for peer, message in self._peers.pending():
-            match message:
-                case Meet():
-                    self._meetings[peer.rank] = message
-                case Arrived(variant):
-                    self._variants[peer.rank] = variant
-                    self._fresh.add(peer.rank)
-                case Stalled(reason):
-                    self._note_stall(peer, reason)
-                case Loaded(checksum):
-                    self._check_weights(peer, checksum)
-                case Resumed() | Ready() if peer in self._refused:
-                    pass
-                case Resumed(capacity):
-                    self._variants[peer.rank] = capacity.kernel_variant
-                    self._capacities[peer.rank] = capacity
-                case Ready(capacity):
-                    self._capacities[peer.rank] = capacity
-                case Departure() if peer.role is Role.WORKER:
-                    self._forget(peer.rank)
-                    gone.append(peer)
-        return gone
+    def _introduce(self, replica: int) -> None:
+        (outage := self.down[replica]).introduced = True
+        if outage.stalled:
+            self._explain(replica, "the checkpoint is back, and is being loaded")
+        if outage.meeting is not None:
+            ranks = self._topology.replica_ranks(replica)
+            self._server.send_to_all(Role.WORKER, ranks, outage.meeting)
 
-    def _note_stall(self, worker: Process, reason: str) -> None:
-        """Tells the tokenizers what a rank waits for. It has no deadline while it does."""
-        self._deadline, self._stalled = time.monotonic() + self._settings.dist_timeout, True
-        name = self._topology.named(worker.rank)
-        self._peers.tell_tokenizers(Stalled(f"{name} waits for its checkpoint: {reason}"))
+    def _note_departure(self, worker: Process) -> None:
+        """One that goes before the introduction may start again. Later, its peers wait for it."""
+        outage = self.down[replica := worker.rank // self._topology.tp_size]
+        if not outage.introduced:
+            self._forget(worker.rank)
+        elif not self._peers.has_served:
+            time.sleep(GRACE_S)
+            self._give_up(has_gone(worker, self._topology))
+        else:
+            refused = worker in self._refused
+            self.expect(replica, outage.reason if refused else has_gone(worker, self._topology))
 
-    def _check_weights(self, worker: Process, checksum: int) -> None:
-        """Refuses a rank unless it has what was first loaded in its place, in any replica."""
-        topology = self._topology
-        if self._peers.checksums.setdefault(worker.rank % topology.tp_size, checksum) == checksum:
-            return
-        reason = f"{topology.named(worker.rank)} has loaded other weights than were loaded first"
-        if not self._peers.has_served:
-            give_up(self._server, topology, reason)
-        log.error("Refused a worker", reason=reason)
-        self._refused.add(worker)
-        self._server.send(Role.WORKER, worker.rank, Refused(reason))
-        self._peers.tell_tokenizers(Stalled(reason))
-
-    def _dismiss_survivors(self) -> None:
+    def _dismiss_survivors(self, replica: int) -> None:
         """A new rank cannot join the collectives of old ones."""
-        topology = self._topology
-        renewed = {rank // topology.tp_size: rank for rank in self._fresh}
-        for rank in self._variants.keys() - self._fresh:
-            if (replica := rank // topology.tp_size) in renewed:
-                reason = f"{topology.named(renewed[replica])} has restarted, so its peers must"
+        if not (fresh := self.down[replica].fresh):
+            return
+        reason = f"{self._topology.named(min(fresh))} has restarted, so its peers must"
+        for rank in self._topology.replica_ranks(replica):
+            if rank in self._variants and rank not in fresh:
                 self._server.send(Role.WORKER, rank, Dismissed(reason))
                 self._forget(rank)
 
     def _forget(self, rank: int) -> None:
-        self._fresh.discard(rank)
-        for reported in self._variants, self._capacities, self._meetings:
-            reported.pop(rank, None)
+        outage = self.down[rank // self._topology.tp_size]
+        outage.fresh.discard(rank)
+        outage.capacities.pop(rank, None)
+        self._variants.pop(rank, None)
+        if rank % self._topology.tp_size == 0:
+            outage.meeting = None
 
-    def _check_variants(self) -> None:
+    def _variants_agree(self, replica: int) -> bool:
         """A group's ranks each sample, and must round alike to get the same tokens."""
         topology, variants = self._topology, self._variants
-        span = (
-            topology.ranks if self._settings.enable_deterministic_inference else topology.group_size
+        everywhere = self._settings.enable_deterministic_inference
+        introduced = (
+            rank
+            for rank in sorted(variants)
+            if (outage := self.down.get(rank // topology.tp_size)) is None or outage.introduced
         )
-        for rank, variant in sorted(variants.items()):
-            if variant != variants[first := rank - rank % span]:
+        model = next(introduced, replica * topology.tp_size)
+        for rank in topology.replica_ranks(replica):
+            first = model if everywhere else rank - rank % topology.group_size
+            if variants[rank] != variants[first]:
                 advice = "; OUTRIDER_CPU_ISA can choose one" * (self._settings.device == "cpu")
-                give_up(
-                    self._server,
-                    topology,
-                    f"kernel_variant differs: {variants[first]} at {topology.named(first)}, "
-                    f"{variant} at {topology.named(rank)}{advice}",
-                )
+                workers = {p.rank: p for p in self._server.peers if p.role is Role.WORKER}
+                if rank in workers:  # Or its departure is about to be heard.
+                    self._refuse(
+                        workers[rank],
+                        f"kernel_variant differs: {variants[first]} at {topology.named(first)}, "
+                        f"{variants[rank]} at {topology.named(rank)}{advice}",
+                    )
+                self._forget(rank)
+                return False
+        return True
+
+    def _refuse(self, worker: Process, reason: str) -> None:
+        if not self._peers.has_served:
+            self._give_up(reason)
+        log.error("Refused a worker", reason=reason)
+        self._refused.add(worker)
+        self._server.send(Role.WORKER, worker.rank, Refused(reason))
+        self._explain(worker.rank // self._topology.tp_size, reason)
+
+    def _explain(self, replica: int, reason: str) -> None:
+        self.down[replica].reason = reason
+        self._report()
+
+    def _report(self) -> None:
+        outages = (self.down.get(replica) for replica in range(self._topology.replicas))
+        self._peers.report(Outages(tuple(outage.reason if outage else "" for outage in outages)))
+
+    def _give_up(self, reason: str) -> NoReturn:
+        """Workers are told, so that every host shows the reason."""
+        self._server.send_to_all(Role.WORKER, range(self._topology.ranks), Refused(reason))
+        time.sleep(0.2)  # For the messages to leave.
+        raise UserError(reason)
 
 
 def has_gone(worker: Process, topology: Topology) -> str:
     return f"{topology.named(worker.rank)} has gone; the log of its host has the cause"
 
 
-def give_up(server: Server, topology: Topology, reason: str) -> NoReturn:
-    """Workers are told, so that every host shows the reason."""
-    server.send_to_all(Role.WORKER, range(topology.ranks), Refused(reason))
-    time.sleep(0.2)  # For the messages to leave.
-    raise UserError(reason)
-
-
-def _least(capacities: list[Capacity]) -> Capacity:
-    """Ranks differ a little in their free memory."""
-    columns = zip(*(capacity.cache_groups.in_order for capacity in capacities), strict=True)
+def least(capacities: Iterable[Capacity]) -> Capacity:
+    """Returns the capacity that all have. Ranks differ a little in their free memory."""
+    first, *others = capacities
+    columns = zip(*(each.cache_groups.in_order for each in (first, *others)), strict=True)
     full, *windows = (min(caches, key=lambda cache: cache.pages) for caches in columns)
-    groups = replace(capacities[0].cache_groups, full=full, windows=tuple(windows))
-    return replace(capacities[0], cache_groups=groups)
+    groups = replace(first.cache_groups, full=full, windows=tuple(windows))
+    return replace(first, cache_groups=groups)

@@ -1,10 +1,11 @@
 """Gathering the experts' loads, and deciding when and where to move them. It does no I/O.
 
-Every replica has the same placement, chosen from the loads of them all.
+Every replica has the same placement, chosen from the loads of them all. One that is down counts
+with its last known loads.
 """
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from outrider.balancing import placing
 from outrider.protocol.base import Int64
 from outrider.protocol.experts import CountExperts, ExpertLoad, ExpertReport, Place
 from outrider.protocol.settings import Balancing, Placement
-from outrider.protocol.topology import Topology
+from outrider.protocol.topology import Topology, part
 
 WORTH_MOVING = 0.97  # The most that the busiest set may keep of its load.
 
@@ -26,7 +27,7 @@ class Answer:
 @dataclass(frozen=True, slots=True)
 class _Census:
     askers: list[tuple[int, int]]  # Origins and tickets. With none, it is for rebalancing.
-    loads: list[ExpertLoad] = field(default_factory=list)
+    awaited: set[int]  # DP groups.
 
 
 class Balancer:
@@ -35,6 +36,11 @@ class Balancer:
         self._rules = rules
         self._topology = topology
         self._censuses: dict[int, _Census] = {}
+        self._serving = set(range(topology.dp_groups))
+        self._loads: dict[int, ExpertLoad] = {}  # By DP group: the latest, since its ranks started.
+        # The loads of ranks that have since been replaced.
+        self._past_by_expert = np.zeros(len(start.layers) * start.experts, np.int64)
+        self._past_by_set = np.zeros(len(start.layers) * topology.ep_size, np.int64)
         self._tickets = self._steps = 0
         self._counted = np.zeros((len(start.layers), start.experts), np.int64)  # And acted on.
         self._due: deque[tuple[int, Int64]] = deque()
@@ -44,9 +50,24 @@ class Balancer:
         outgoing, self._outgoing = self._outgoing, []
         return outgoing
 
-    def restore(self) -> None:
-        """Ranks that have outlived an epoch may have moved their experts."""
-        self._outgoing += (Place(n, slots.copy()) for n, slots in enumerate(self.placement))
+    def placements(self) -> list[Place]:
+        """Returns the orders that bring a replica's experts to where the others have theirs."""
+        layers = enumerate(self.placement) if self._rules.enabled else ()
+        return [Place(layer, slots.copy()) for layer, slots in layers]
+
+    def lose(self, replica: int) -> None:
+        self._serving -= set(self._groups(replica))
+        for ticket, census in list(self._censuses.items()):
+            census.awaited.intersection_update(self._serving)
+            self._close_if_whole(ticket)
+
+    def join(self, replica: int, fresh: bool) -> None:
+        """`fresh` ranks are new processes, which count from 0."""
+        self._serving.update(self._groups(replica))
+        for group in self._groups(replica) if fresh else ():
+            if load := self._loads.pop(group, None):
+                self._past_by_expert += load.by_expert
+                self._past_by_set += load.by_set
 
     def stepped(self) -> None:
         """One layer moves after a step, which keeps each pause short."""
@@ -61,13 +82,21 @@ class Balancer:
     def query(self, origin: int, ticket: int) -> None:
         self._count([(origin, ticket)])
 
-    def counted(self, load: ExpertLoad) -> None:
-        (census := self._censuses[load.ticket]).loads.append(load)
-        if len(census.loads) < self._topology.dp_groups:
+    def counted(self, dp_group: int, load: ExpertLoad) -> None:
+        self._loads[dp_group] = load
+        if census := self._censuses.get(load.ticket):
+            census.awaited.discard(dp_group)
+            self._close_if_whole(load.ticket)
+
+    def _groups(self, replica: int) -> range:
+        return part(self._topology.dp_groups, replica, self._topology.replicas)
+
+    def _close_if_whole(self, number: int) -> None:
+        if self._censuses[number].awaited:
             return
-        del self._censuses[load.ticket]
-        by_expert = np.sum([each.by_expert for each in census.loads], 0)
-        by_set = np.sum([each.by_set for each in census.loads], 0)
+        census, loads = self._censuses.pop(number), self._loads.values()
+        by_expert = np.sum([self._past_by_expert, *(each.by_expert for each in loads)], 0)
+        by_set = np.sum([self._past_by_set, *(each.by_set for each in loads)], 0)
         for origin, ticket in census.askers:
             report = ExpertReport(ExpertLoad(ticket, by_expert, by_set), self.placement.flatten())
             self._outgoing.append(Answer(origin, report))
@@ -78,8 +107,9 @@ class Balancer:
 
     def _count(self, askers: list[tuple[int, int]]) -> None:
         self._tickets += 1
-        self._censuses[self._tickets] = _Census(askers)
+        self._censuses[self._tickets] = _Census(askers, self._serving.copy())
         self._outgoing.append(CountExperts(self._tickets))
+        self._close_if_whole(self._tickets)
 
     def _rebalance(self, layer: int, loads: Int64) -> None:
         old, sets = self.placement[layer], self._topology.ep_size

@@ -1,6 +1,9 @@
-"""The scheduler's core: events go in, plans come out. It does no I/O and reads no clock."""
+"""The scheduler's core: events go in, plans come out. It does no I/O and reads no clock.
 
-from collections.abc import Callable
+It outlives the workers. When a replica is lost, its requests are preempted and routed again.
+"""
+
+from collections.abc import Callable, Iterable
 from typing import assert_never
 
 import numpy as np
@@ -8,16 +11,26 @@ import numpy as np
 from outrider.protocol.handover import Awaiting, Landed, Recall, Shipped
 from outrider.protocol.outputs import Aborted, Closed, Failed, Opened
 from outrider.protocol.requests import Abort, Flush, Pause, Stop, Submit
+from outrider.protocol.shipments import Shipment
 from outrider.protocol.steering import Prepared
 from outrider.protocol.steps import Plan, Result, Trim
-from outrider.scheduler.events import Arrival, Event, Probe
+from outrider.scheduler.events import (
+    Arrival,
+    Event,
+    Probe,
+    ReplicaJoined,
+    ReplicaLost,
+    ReplicaOverdue,
+)
 from outrider.scheduler.groups import Group
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.outbox import Outbox
 from outrider.scheduler.pages import PageHashes
 from outrider.scheduler.replica import Replica
 from outrider.scheduler.requests import Request
+from outrider.scheduler.shrinking import StepSize
 from outrider.scheduler.steps import Step
+from outrider.scheduler.trials import STRIKES_TO_RUN_ALONE, Strike
 
 # In choosing a group, each request that it already has outweighs so many cached prompt tokens.
 REQUEST_TOKENS = 256
@@ -29,15 +42,18 @@ SLACK_REQUESTS, SLACK_SHARE = 2, 0.25
 class Core:
     def __init__(self, limits: Limits, epoch: int) -> None:
         self.limits = limits
-        self.epoch = epoch
+        self.epoch = epoch  # The first of each replica.
         self.outbox = Outbox(first_ticket=epoch)
         self.paused = False
+        self.strikes: dict[int, Strike] = {}  # By key. Those that have lapsed go at the next fault.
         self.replicas = [Replica(n, limits, epoch, self.outbox) for n in range(limits.replicas)]
         self.groups = [group for replica in self.replicas for group in replica.groups]
 
     @property
     def is_idle(self) -> bool:
-        busy = (r.flights or r.wants_probe or r.table.rows for r in self.replicas)
+        busy = (
+            r.flights or r.table.rows or (r.wants_probe and not self.paused) for r in self.replicas
+        )
         return not any(busy) and not any(group.waiting for group in self.groups)
 
     def apply(self, event: Event) -> None:
@@ -58,6 +74,14 @@ class Core:
                 self.paused = paused
             case Probe(replica):
                 self.replicas[replica].wants_probe = True
+            case ReplicaLost():
+                self._lose(event)
+            case ReplicaJoined():
+                self._join(event)
+            case ReplicaOverdue(replica, reason):
+                for group in self.replicas[replica].groups:
+                    for request in group.requests:
+                        self._fail(group.dequeue(request.submit.key).submit, reason, 503)
             case _:
                 assert_never(event)
 
@@ -75,14 +99,11 @@ class Core:
         )
         self.outbox.notify(submit, opened)
         if objections := self.limits.objections(submit):
-            failed = Failed(f"cannot run the request: {objections[0]}", 500)
-            self.outbox.notify(submit, Closed(key, failed))
+            self._fail(submit, f"cannot run the request: {objections[0]}", 500)
             return
         tokens = np.concatenate([submit.prompt, submit.delivered.token_ids])
         request = Request(submit, tokens, hashes, submit.score_from, submit.handover)
-        (group := self._route(request)).enqueue(request)
-        if submit.suspect:
-            self.replicas[group.number // self.limits.groups].trials.suspects[key] = group
+        self._place(request, submit.dp_groups)
 
     def stop(self, key: int) -> list[Request]:
         """Ends a request and returns it; or nothing, if it had ended already, which is harmless."""
@@ -128,17 +149,115 @@ class Core:
 
     def retire(self, result: Result) -> Step | None:
         """Returns the step that this completes, if any. A result of an old epoch is dropped."""
-        if result.epoch != self.epoch:
-            return None
-        return self.replicas[result.dp_group // self.limits.groups].retire(result)
+        replica = self.replicas[result.dp_group // self.limits.groups]
+        return replica.retire(result) if result.epoch == replica.epoch else None
 
     def audit(self) -> None:
         for replica in self.replicas:
             replica.memory.audit()
 
-    def _route(self, request: Request) -> Group:
+    def _lose(self, lost: ReplicaLost) -> None:
+        """Moves the replica's requests to the others. Suspects stay, to be tried when it is back.
+
+        So a request that kills workers can take down one more replica, and only once.
+        """
+        old = self.replicas[lost.replica]
+        blame, admitted = old.blame(), set(old.table.slot_of)
+        size, convicted = old.step_size, blame.convicted if lost.cause != "stop" else ()
+        if lost.cause == "memory" and (smaller := size.after_out_of_memory(old.flights)):
+            size, convicted = smaller, ()
+        elif convicted:  # The step's size was not the cause.
+            size = StepSize.full(self.limits)
+        elif lost.cause == "exception":
+            size = size.after_exception(self.limits)
+        requests = old.take_requests()
+        self._count_strikes(requests, blame.present if lost.cause != "stop" else ())
+        new = self._renew(old, old.limits)
+        new.serving, new.step_size = False, size
+        others_serve = any(replica.serving for replica in self.replicas)
+        for request in requests:
+            submit = request.submit
+            strike = self.strikes.get(submit.key)
+            if submit.key in convicted:
+                self._fail(submit, f"the request fails even when it runs alone: {lost.reason}", 500)
+            elif isinstance(submit.handover, Shipment) and (
+                submit.key in admitted or not others_serve
+            ):  # Its decode instance has a way out.
+                self._fail(submit, "the prefill instance is restarting", 503)
+            elif strike and strike.count >= STRIKES_TO_RUN_ALONE:
+                self._place(request, self._own_groups(request, new), suspect=True)
+            else:
+                self._place(request, submit.dp_groups)
+
+    def _join(self, joined: ReplicaJoined) -> None:
+        """Routes again what waits for the replica, and what waits elsewhere and could run in it."""
+        old = self.replicas[joined.replica]
+        requests = old.take_requests()
+        new = self._renew(old, self.limits.within(joined.pages))
+        for request in requests:
+            if request.submit.key in old.trials.suspects:
+                self._place(request, self._own_groups(request, new), suspect=True)
+        movable = [r for r in requests if r.submit.key not in old.trials.suspects]
+        for replica in (replica for replica in self.replicas if replica is not new):
+            for group in replica.groups:
+                for key, request in list(group.waiting.requests.items()):
+                    if key not in replica.trials.suspects and self._own_groups(request, new):
+                        movable.append(group.dequeue(key))
+        for request in movable:
+            self._place(request, request.submit.dp_groups)
+
+    def _count_strikes(self, requests: list[Request], present: Iterable[int]) -> None:
+        """Gives a strike to those of the lost replica's requests that were in a failed step."""
+        own = {request.submit.key: request for request in requests}
+        elsewhere = set(self.keys_where(lambda submit: submit.key not in own))
+        self.strikes = {
+            key: strike
+            for key, strike in self.strikes.items()
+            if key in elsewhere or (key in own and strike.stands_for(own[key]))
+        }
+        for key in present:
+            earlier = self.strikes[key].count if key in self.strikes else 0
+            self.strikes[key] = Strike(count=earlier + 1, length=len(own[key].tokens))
+
+    def _renew(self, old: Replica, limits: Limits) -> Replica:
+        """Puts an empty replica in the place of `old`, whose ranks get no more of its orders."""
+        new = self.replicas[old.number] = Replica(old.number, limits, old.epoch + 1, self.outbox)
+        new.step_size = old.step_size
+        for group in new.groups:
+            group.preemptions = self.groups[group.number].preemptions
+            self.groups[group.number] = group
+        orders = list(self.outbox.for_workers)
+        self.outbox.for_workers.clear()
+        self.outbox.for_workers += (o for o in orders if o[0] // limits.groups != old.number)
+        return new
+
+    def _own_groups(self, request: Request, replica: Replica) -> list[int]:
+        """The replica's DP groups that may serve the request."""
+        return [n for n in request.submit.dp_groups if n // self.limits.groups == replica.number]
+
+    def _fail(self, submit: Submit, message: str, status: int) -> None:
+        self.outbox.notify(submit, Closed(submit.key, Failed(message, status)))
+
+    def _place(self, request: Request, dp_groups: Iterable[int], suspect: bool = False) -> None:
+        """Queues it in one of these groups: if it can, where steps run and no trial holds it up."""
+        submit = request.submit
+        tokens = len(submit.prompt) + submit.rules.max_new_tokens
+        by_obstacles: dict[tuple[bool, bool, bool], list[Group]] = {}
+        for number in dp_groups:
+            own = self.replicas[number // self.limits.groups]
+            obstacles = tokens > own.limits.max_tokens, not own.serving, bool(own.trials.suspects)
+            by_obstacles.setdefault(obstacles, []).append(self.groups[number])
+        group = self._route(request, by_obstacles[min(by_obstacles)])
+        replica = self.replicas[group.number // self.limits.groups]
+        if tokens > (most := replica.limits.max_tokens):  # It has come back with fewer pages.
+            self._fail(submit, f"cannot run the request: it needs more than {most} tokens", 500)
+            return
+        group.enqueue(request)
+        if suspect:
+            replica.trials.suspects[submit.key] = group
+
+    def _route(self, request: Request, allowed: list[Group]) -> Group:
         """One with a free slot, then by load and cached prefix, then with the most unused pages."""
-        allowed = [self.groups[number] for number in request.submit.dp_groups]
         if len(allowed) == 1:
             return allowed[0]
         hashes = request.reusable_hashes(self.limits)

@@ -1,7 +1,10 @@
 """The numbers that the scheduler's core works within."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
+
+from msgspec import structs
 
 from outrider.protocol.control import Capacity, WindowCache
 from outrider.protocol.drafters import Speculation
@@ -30,8 +33,6 @@ class Limits:
     groups: int = 1  # In a replica.
     replicas: int = 1
     group_ranks: int = 1
-    cautious_steps: int = 0  # So many steps of an epoch have half the prompt tokens.
-    trial_tokens: int = 2  # That clear a suspect: one from its prefill, and one from a decode step.
 
     @staticmethod
     def of(settings: Settings, capacity: Capacity) -> "Limits":
@@ -62,8 +63,15 @@ class Limits:
         """With slot 0, which belongs to padding rows."""
         return self.max_running + 1
 
-    def budget(self, step: int) -> int:
-        return -(-self.chunk_tokens // 2) if step < self.cautious_steps else self.chunk_tokens
+    def within(self, pages: Sequence[int]) -> "Limits":
+        """Returns these limits for ranks that have only so many pages in each cache group."""
+        full, *others = pages
+        windows = zip(self.windows, others, strict=True)
+        return replace(
+            self,
+            pages=min(self.pages, full),
+            windows=tuple(structs.replace(w, pages=min(w.pages, own)) for w, own in windows),
+        )
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

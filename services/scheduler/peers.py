@@ -1,13 +1,14 @@
 """The services around the scheduler: briefing new ones, introducing them, and hearing from them.
 
-Tokenizers and detokenizers may come and go at any time, also while the model loads.
+Tokenizers and detokenizers may come and go at any time, also while the model loads. So what a
+new tokenizer must be told is kept here: outages, the pause, and recent aborts.
 """
 
 import itertools
 import operator
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import reduce
 
 import msgspec
@@ -30,11 +31,13 @@ from outrider.protocol.control import (
     Role,
 )
 from outrider.protocol.handover import Dropped
-from outrider.protocol.recovery import Ending, Loaded, Remembered
+from outrider.protocol.recovery import Loaded, Outages, PauseState, Remembered
+from outrider.protocol.requests import AbortNamed, Pause
 from outrider.protocol.server import Server
 from outrider.protocol.status import RECENT_REQUESTS, RESTARTS, Beat, Counts, ProcessStatus, Tally
 
 ROLES = frozenset({Role.TOKENIZER, Role.WORKER, Role.DETOKENIZER})
+ABORTS_KEPT = 1024
 
 log = structlog.get_logger()
 
@@ -54,6 +57,7 @@ class Peers:
         self.counts: Counts = {}
         self.checksums: dict[int, int] = {}  # Of the weights first loaded, by rank in a replica.
         self.recent: deque[bytes] = deque(maxlen=RECENT_REQUESTS)
+        self.pause = PauseState(paused=False, changed_us=0)
         self._context = context
         self._alone = context.scheduler[0].is_tcp
         # A rank is never given twice, so no late message can reach its next holder.
@@ -61,6 +65,8 @@ class Peers:
         self._vacancies: Counter[Role] = Counter()
         self._detokenizers: dict[int, str] = {}
         self._for_tokenizers: list[Loaded | Ready] = []
+        self._outages = Outages(("",) * settings.topology.replicas)
+        self._aborts: deque[tuple[float, str]] = deque(maxlen=ABORTS_KEPT)  # When, and whom.
         self._beats: dict[Process, tuple[float, Beat]] = {}
 
     def pending(self) -> Iterator[tuple[Process, Message | Departure]]:
@@ -75,6 +81,14 @@ class Peers:
                     self._merge(counts, operator.add)
                 case Remembered(run, counts):
                     self._remember(run, counts)
+                case Pause(paused):
+                    self._set_pause(paused)
+                case PauseState():
+                    self._adopt_pause(message)
+                case AbortNamed(rid, age_s):
+                    self._aborts.append((time.monotonic() - age_s, rid))
+                    self.tell_tokenizers(message, but=peer)
+                    yield peer, message
                 case Hello():
                     self._welcome(peer)
                 case Dropped():
@@ -86,14 +100,26 @@ class Peers:
                     yield peer, message
         yield from self._departures()
 
-    def end_epoch(self, ending: Ending) -> None:
-        self.tell_tokenizers(ending)
-        self.server.drop_links()
-        self._detokenizers, self._for_tokenizers = {}, []
-        self._beats = {p: beat for p, beat in self._beats.items() if p.role is Role.SCHEDULER}
+    def drop_workers(self, ranks: Collection[int]) -> None:
+        self.server.drop_links(Role.WORKER, ranks)
+        for process in self._workers(ranks):
+            del self._beats[process]
+
+    def excuse_silence(self, ranks: Collection[int]) -> None:
+        """Workers give no beat while they load."""
+        for process in self._workers(ranks):
+            self.hear(process, self._beats[process][1])
+
+    def report(self, outages: Outages) -> None:
+        if outages != self._outages:
+            self._outages = outages
+            self.tell_tokenizers(outages)
 
     def count(self, *name: str) -> None:
         self._merge({" ".join(name): [1.0]}, operator.add)
+
+    def _workers(self, ranks: Collection[int]) -> list[Process]:
+        return [each for each in self._beats if each.role is Role.WORKER and each.rank in ranks]
 
     def _departures(self) -> Iterator[tuple[Process, Departure]]:
         while self.server.departed:
@@ -116,9 +142,19 @@ class Peers:
             self.has_served, name = True, f"{RESTARTS} {Role.SCHEDULER}"
             self._merge(counts | {name: [sum(counts.get(name, ())) + 1]}, max)
 
+    def _set_pause(self, paused: bool) -> None:
+        if paused != self.pause.paused:
+            log.info("Generation is paused" if paused else "Generation continues")
+        # Even if nothing changes here, it outdates what a tokenizer may yet hand back.
+        changed_us = max(time.time_ns() // 1000, self.pause.changed_us + 1)
+        self._adopt_pause(PauseState(paused, changed_us))
+
+    def _adopt_pause(self, state: PauseState) -> None:
+        if state.changed_us > self.pause.changed_us:
+            self.pause = state
+            self.tell_tokenizers(state)
+
     def announce(self, ready: Ready) -> None:
-        for process, (_, beat) in self._beats.items():  # Workers give none while they load.
-            self.hear(process, beat)
         loaded = Loaded(reduce(operator.xor, self.checksums.values(), 0))
         self.has_served, self._for_tokenizers = True, [loaded, ready]
         for message in self._for_tokenizers:
@@ -140,15 +176,22 @@ class Peers:
         if self._alone:
             log.info(f"A {peer.role} has joined", rank=peer.rank)
         if peer.role is Role.TOKENIZER:
-            self.server.send(peer.role, peer.rank, self._roster())
-            for message in self._for_tokenizers:
+            now = time.monotonic()
+            aborts = [AbortNamed(rid, age_s=now - when) for when, rid in self._aborts]
+            for message in (
+                self._roster(),
+                self._outages,
+                self.pause,
+                *aborts,
+                *self._for_tokenizers,
+            ):
                 self.server.send(peer.role, peer.rank, message)
 
     def _roster(self) -> Detokenizers:
         return Detokenizers(tuple(self._detokenizers.items()))
 
-    def tell_tokenizers(self, message: Message) -> None:
-        ranks = [peer.rank for peer in self.server.peers if peer.role is Role.TOKENIZER]
+    def tell_tokenizers(self, message: Message, but: Process | None = None) -> None:
+        ranks = [p.rank for p in self.server.peers if p.role is Role.TOKENIZER and p != but]
         self.server.send_to_all(Role.TOKENIZER, ranks, message)
 
     def _compare(self, offer: Offer) -> None:

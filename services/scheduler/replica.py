@@ -11,7 +11,6 @@ import numpy as np
 
 from outrider.protocol.base import Int32, int32, runs
 from outrider.protocol.outputs import Closed, Failed, Prefilled, PromptScored, StepTime
-from outrider.protocol.recovery import Blame
 from outrider.protocol.steps import Header, Pass, Plan, Result, RowError, Trim
 from outrider.scheduler.groups import Group, Prefills
 from outrider.scheduler.lengths import Lengths, Stepped, length_policy
@@ -19,8 +18,9 @@ from outrider.scheduler.limits import Limits
 from outrider.scheduler.memory import Memory
 from outrider.scheduler.outbox import Outbox, Rows
 from outrider.scheduler.requests import Request, Row, RowTable
+from outrider.scheduler.shrinking import StepSize
 from outrider.scheduler.steps import Step, merged
-from outrider.scheduler.trials import Trials
+from outrider.scheduler.trials import Blame, Trials
 
 _NO_SLOTS = int32([])
 # A step with fewer prompt tokens is over too soon to be worth the loss of overlap.
@@ -29,17 +29,20 @@ LONG_STEP_TOKENS = 128
 
 class Replica:
     def __init__(self, number: int, limits: Limits, epoch: int, outbox: Outbox) -> None:
+        self.number = number
+        self.limits = limits
+        self.epoch = epoch  # Each loss begins another, whose ranks start with empty caches.
+        self.serving = True  # If not, its groups only keep the requests that wait for it.
+        self.step_size = StepSize.full(limits)
         self.table = RowTable(limits)
         self.memory = Memory(limits, self.table)
         self.groups = [
             Group(number * limits.groups + index, limits, self.table, self.memory, outbox)
             for index in range(limits.groups)
         ]
-        self.trials = Trials(self.groups, self.table, limits.trial_tokens)
+        self.trials = Trials(self.groups, self.table)
         self.wants_probe = False
         self.flights: deque[Step] = deque()  # Sent and not retired.
-        self._limits = limits
-        self._epoch = epoch
         self._outbox = outbox
         self._lengths = length_policy(limits.speculation)
         self._drafted = 0  # By the latest step.
@@ -48,13 +51,15 @@ class Replica:
 
     def plan(self) -> dict[int, Plan]:
         """For every group, idle or not; or for none, until another event."""
-        if len(self.flights) >= self._limits.depth or self._runs_a_long_step():
+        if not self.serving or len(self.flights) >= self.limits.depth or self._runs_a_long_step():
             return {}
         probe, self.wants_probe = self.wants_probe and not self.flights, False
         trial = self.trials.make_way() if self.trials.suspects else []
-        budget = self._limits.budget(self._steps)
-        for group in () if trial or probe else self.groups:
-            group.preempt_for_priority(budget)
+        budget = self.step_size.prompt_tokens
+        for group in self.groups:
+            group.max_rows = self.step_size.rows
+            if not (trial or probe):
+                group.preempt_for_priority(budget)
         decodes, lengths, short = self._plan_decodes()
         prefills = [
             group.plan_prefills(() if probe else self._candidates(group, short, trial), budget)
@@ -75,7 +80,7 @@ class Replica:
             self.memory.take_grants(self._steps, slots, written),
             self.table.cuts(decodes),
         )
-        counts, own_slots = [b - a for a, b in cuts], decodes % self._limits.group_slots
+        counts, own_slots = [b - a for a, b in cuts], decodes % self.limits.group_slots
         headers, plans = self._headers(lengths, prefills, counts, probe), {}
         for group, own, (a, b) in zip(self.groups, prefills, cuts, strict=True):
             released = int32(group.released) if group.released else _NO_SLOTS
@@ -91,7 +96,7 @@ class Replica:
         """Once whenever the work runs out, and again if a flush then frees pages."""
         if self.flights or self.table.rows:
             return {}
-        least, trims = self._limits.pages_for(self._limits.trim_tokens), {}
+        least, trims = self.limits.pages_for(self.limits.trim_tokens), {}
         worked, self._worked = self._worked, False
         for group in self.groups:
             pages = [pool.take_untrimmed(least) for pool in group.pools]
@@ -119,6 +124,12 @@ class Replica:
         on_trial = tuple(self.trials.suspects)[:1]
         return Blame(present, present if present == on_trial else ())
 
+    def take_requests(self) -> list[Request]:
+        """Returns all its requests with their output so far, once it is of no further use."""
+        for group in self.groups:
+            group.requeue_all()
+        return [request for group in self.groups for request in group.requests]
+
     def vacate(self, slot: int) -> Row:
         return self.groups[self.table.rows[slot].group].vacate(slot)
 
@@ -128,6 +139,7 @@ class Replica:
         table.pending_width[step.slots] -= step.widths * alive
         if len(step.slots):
             self._lengths.observe(step.summary, result)
+            self.step_size.count_good_step(self.limits)
         self._fail(error for error in result.errors if error.slot in prefilled)
         alive = table.admission[step.slots] == step.admissions
         time = StepTime(result.ended_us, result.duration_us)
@@ -187,7 +199,7 @@ class Replica:
         """
         if not self.flights:
             return False
-        whole = self._limits.budget(self._steps - 1) * len(self.groups)
+        whole = self.step_size.prompt_tokens * len(self.groups)
         return sum(chunk.width for chunk in self.flights[-1].chunks) >= max(whole, LONG_STEP_TOKENS)
 
     def _candidates(
@@ -199,7 +211,7 @@ class Replica:
 
     def _plan_decodes(self) -> tuple[Int32, Lengths, list[int]]:
         """The slots that decode, given pages for it; how far; and the groups that lacked a page."""
-        table, limits = self.table, self._limits
+        table, limits = self.table, self.limits
         wanted = table.decoding & (table.length + table.pending_samples < table.limit)
         if not (rows := int(wanted.reshape(limits.groups, -1).sum(1).max())):
             return _NO_SLOTS, Lengths(0, 0), []
@@ -222,7 +234,7 @@ class Replica:
     ) -> list[Header]:
         """A recorded step holds its collectives, so all groups replay one size or none does."""
         decodes = [1] * len(decodes) if probe else decodes
-        sizes, most = self._limits.recorded_sizes, max(decodes)
+        sizes, most = self.limits.recorded_sizes, max(decodes)
         replay = bool(sizes) and most <= sizes[-1] and not any(own.chunks for own in prefills)
         padded = [sizes[bisect_left(sizes, most)]] * len(decodes) if replay else decodes
         groups = list(zip(prefills, padded, strict=True))
@@ -230,9 +242,9 @@ class Replica:
         tokens = (
             n + rows * (lengths.verify_k + 1) for n, rows in zip(prompts, padded, strict=True)
         )
-        widths = self._limits.speculation.widths[: lengths.draft_k]
+        widths = self.limits.speculation.widths[: lengths.draft_k]
         passes = Pass(tuple(tokens)), *(Pass(tuple(w * rows for rows in padded)) for w in widths)
-        step = self._epoch, self._steps, *lengths
+        step = self.epoch, self._steps, *lengths
         return [
             Header(*step, len(own.chunks) + rows, replay, probe, passes, {}) for own, rows in groups
         ]
@@ -243,7 +255,7 @@ class Replica:
         table.pending_samples[step.slots[len(step.chunks) :]] += 1
         for slot, chunk in zip(step.slots, step.chunks, strict=False):
             table.decoding[slot] = table.pending_samples[slot] = chunk.samples
-        reach = np.minimum(table.computed + table.pending_width, self._limits.max_tokens)
+        reach = np.minimum(table.computed + table.pending_width, self.limits.max_tokens)
         assert (reach <= table.capacity)[step.slots].all(), "a row would write past its pages"
         assert np.bincount(step.slots).max(initial=0) <= 1, "a row is in the step twice"
         self.flights.append(step)

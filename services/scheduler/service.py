@@ -1,98 +1,78 @@
-"""The scheduler process: one epoch after another."""
+"""The scheduler process: it waits for the workers, and then runs its loop until it has drained."""
 
 import signal
 import time
-from contextlib import suppress
-from dataclasses import replace
 from types import FrameType
 
-import structlog
-
+from outrider.errors import UserError
 from outrider.launch.contract import ServiceContext
-from outrider.protocol.control import Capacity, Ready
-from outrider.protocol.recovery import Blame, Ending
-from outrider.protocol.status import EPOCHS
-from outrider.scheduler.arrivals import Arrivals, Drained, Interrupted
+from outrider.protocol.control import Ready
+from outrider.protocol.status import BEAT_S
+from outrider.scheduler.arrivals import Arrivals, Joiner, least
 from outrider.scheduler.core import Core
-from outrider.scheduler.epochs import Epoch, Fault
 from outrider.scheduler.limits import Limits
+from outrider.scheduler.loop import Loop
 from outrider.scheduler.peers import Peers
 from outrider.scheduler.recording.dumps import Dumps
 from outrider.scheduler.recording.recorder import Recorder
-from outrider.scheduler.shrinking import after_fault
 
-# Tokens that --stream-interval holds back are lost with their epoch. So a suspect that is cleared
-# before one of its events is due would fail in company again and again.
-TRIAL_GROWTH = 4
-
-log = structlog.get_logger()
+# After its own restart, the scheduler gives the other replicas this long to follow the first.
+STRAGGLERS_S = 3.0
 
 
 def run(context: ServiceContext) -> None:
-    with suppress(Drained):
-        _Scheduler(context).serve()
+    _Scheduler(context).serve()
 
 
 class _Scheduler:
     def __init__(self, context: ServiceContext) -> None:
         self._context = context
         self._peers = Peers(context)
+        self._arrivals = Arrivals(self._peers, context.settings)
         self._dumps = Dumps(context.settings)
         signal.signal(signal.SIGTERM, self._terminate)
 
     def serve(self) -> None:
-        settings, peers = self._context.settings, self._peers
-        limits = Limits.of(settings, capacity := self._gather())
-        self._context.started()
-        while True:
-            # The wall clock keeps epochs unique across restarts, which share no other state.
-            recorder = Recorder(Core(limits, epoch=time.time_ns() // 1000))
-            epoch = Epoch(self._context, peers, recorder, self._dumps)
-            if peers.has_served:
-                epoch.probe()
-            peers.announce(Ready(capacity))
-            fault = self._run(epoch, recorder)
-            lessons = self._learn(fault, limits, Limits.of(settings, capacity))
-            limits = replace(
-                Limits.of(settings, capacity := self._gather()),
-                chunk_tokens=lessons.chunk_tokens,
-                max_running=lessons.max_running,
-                cautious_steps=lessons.cautious_steps,
-                trial_tokens=lessons.trial_tokens,
-            )
-            log.info("Serving again", prompt_tokens=limits.budget(0), rows=limits.max_running)
-
-    def _gather(self) -> Capacity:
-        while True:
-            try:
-                return Arrivals(self._peers, self._context).wait()
-            except Interrupted as cause:
-                self._peers.end_epoch(Ending(str(cause), Blame((), ())))
-
-    def _run(self, epoch: Epoch, recorder: Recorder) -> Fault:
+        context, peers = self._context, self._peers
+        if not (joiners := self._gather()):
+            return
+        capacity = least(joiner.capacity for joiner in joiners)
+        # The wall clock keeps epochs unique across restarts, which share no other state.
+        core = Core(Limits.of(context.settings, capacity), epoch=time.time_ns() // 1000)
+        loop = Loop(context, peers, self._arrivals, Recorder(core), self._dumps)
+        context.started()
+        if peers.has_served:
+            loop.take_over(joiner.replica for joiner in joiners)
+        peers.announce(Ready(capacity))
         try:
-            fault = epoch.serve()
-        except Drained:
+            loop.serve()
+        except UserError:
             raise
         except Exception as error:  # A new process follows, which is safer than going on.
-            reason = f"the scheduler failed: {type(error).__name__}: {error}"
-            self._dumps.write(recorder, reason).result()
+            loop.dump(f"the scheduler failed: {type(error).__name__}", str(error)).result()
             raise
-        log.error("The epoch has ended", reason=fault.ending.reason)
-        self._peers.count(EPOCHS, fault.cause)
-        if fault.cause != "stop":
-            self._dumps.write(recorder, fault.ending.reason)
-        self._peers.end_epoch(fault.ending)
-        return fault
 
-    def _learn(self, fault: Fault, limits: Limits, full: Limits) -> Limits:
-        if fault.ending.blame.convicted:  # The step's size was not the cause.
-            return full
-        trial_tokens = TRIAL_GROWTH * limits.trial_tokens if fault.relapse else full.trial_tokens
-        limits = replace(limits, cautious_steps=0, trial_tokens=trial_tokens)
-        if fault.cause in ("exception", "memory"):
-            return after_fault(limits, fault.steps, fault.cause == "memory")
-        return limits
+    def _gather(self) -> list[Joiner]:
+        """Waits for every replica, or after a restart for any. Returns none if it has drained."""
+        context, peers, arrivals = self._context, self._peers, self._arrivals
+        replicas = context.settings.topology.replicas
+        for replica in range(replicas):
+            arrivals.expect(replica, "the scheduler waits for its workers")
+        none_loaded_at = time.monotonic()
+        while not context.draining.is_set():
+            for beat in context.pulse.due():
+                peers.hear(context.process, beat)
+            peers.server.wait(BEAT_S)
+            for peer, message in peers.pending():
+                if arrivals.awaits(peer):
+                    arrivals.note(peer, message)
+            arrivals.advance()
+            if not (loaded := arrivals.loaded):
+                none_loaded_at = time.monotonic()
+            waited = peers.has_served and time.monotonic() - none_loaded_at > STRAGGLERS_S
+            if len(loaded) == replicas or (loaded and waited):
+                return [arrivals.admit(replica) for replica in loaded]
+        return []
 
     def _terminate(self, number: int, _: FrameType | None) -> None:
         """A launcher that gives up stops it just as it records the reason."""

@@ -1,27 +1,63 @@
-"""The limits of the epoch that follows a failed step."""
+"""How large a replica's steps may be: smaller after one has failed, and then larger again."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.steps import Step
 
-CAUTIOUS_STEPS = 1000
+GROWTH_STEPS = 1000  # Good steps, after which a limit that was lowered is doubled.
 FEWEST_PROMPT_TOKENS = 16
 
 
-def after_fault(limits: Limits, flights: Sequence[Step], out_of_memory: bool) -> Limits:
-    """Memory that was short once will be short again, so that lesson is kept.
+@dataclass(slots=True)
+class StepSize:
+    """The limits are those of each DP group."""
 
-    A step can fail at its launch while the one before it runs, so the largest is taken for it.
-    """
-    if not flights:
-        return limits
-    if not out_of_memory:
-        return replace(limits, cautious_steps=CAUTIOUS_STEPS)
-    plans = [plan for step in flights for plan in step.plans.values()]
-    tokens = max(sum(chunk.width for chunk in plan.chunks) for plan in plans)
-    rows = max(len(plan.decodes) + len(plan.chunks) for plan in plans)
-    if tokens // 2 >= FEWEST_PROMPT_TOKENS:
-        return replace(limits, chunk_tokens=tokens // 2)
-    return replace(limits, max_running=rows // 2) if rows > 1 else limits
+    prompt_tokens: int
+    rows: int
+    growth_steps: int = GROWTH_STEPS
+    good_steps: int = 0  # Since the limits last changed.
+    has_grown: bool = False  # Since the last fault.
+
+    @staticmethod
+    def full(limits: Limits) -> "StepSize":
+        return StepSize(prompt_tokens=limits.chunk_tokens, rows=limits.max_running)
+
+    def count_good_step(self, limits: Limits) -> None:
+        self.good_steps += 1
+        if self.good_steps < self.growth_steps:
+            return
+        if (self.prompt_tokens, self.rows) == (limits.chunk_tokens, limits.max_running):
+            self.growth_steps, self.has_grown = GROWTH_STEPS, False  # The shortage is over.
+        else:
+            self.prompt_tokens = min(2 * self.prompt_tokens, limits.chunk_tokens)
+            self.rows = min(2 * self.rows, limits.max_running)
+            self.has_grown = True
+        self.good_steps = 0
+
+    def after_exception(self, limits: Limits) -> "StepSize":
+        half = -(-limits.chunk_tokens // 2)
+        return replace(self, prompt_tokens=min(self.prompt_tokens, half), good_steps=0)
+
+    def after_out_of_memory(self, flights: Sequence[Step]) -> "StepSize | None":
+        """Halves the prompt tokens or the rows, whichever made up more. None if neither can be.
+
+        A step can fail at its launch while the one before it runs, so the largest is taken for it.
+        If growing back led to the fault, the next try comes twice as late.
+        """
+        sizes = [
+            (
+                sum(chunk.width for chunk in plan.chunks),
+                len(plan.decodes) * (plan.header.verify_k + 1),
+                len(plan.decodes) + len(plan.chunks),
+            )
+            for step in flights
+            for plan in step.plans.values()
+        ]
+        prompt_tokens, decode_tokens, rows = max(sizes, key=lambda s: s[0] + s[1], default=(0,) * 3)
+        growth_steps = self.growth_steps * (2 if self.has_grown else 1)
+        size = replace(self, growth_steps=growth_steps, good_steps=0, has_grown=False)
+        if prompt_tokens >= max(decode_tokens, 2 * FEWEST_PROMPT_TOKENS):
+            return replace(size, prompt_tokens=prompt_tokens // 2)
+        return replace(size, rows=rows // 2) if rows > 1 else None

@@ -7,8 +7,8 @@ import structlog
 
 from outrider.protocol.status import GroupStatus, Rates, Work
 from outrider.protocol.steps import Plan, Result
+from outrider.scheduler.core import Core
 from outrider.scheduler.groups import Group
-from outrider.scheduler.limits import Limits
 
 RECENT_BEATS = 5
 
@@ -31,10 +31,10 @@ class _Ratio:
 
 
 class Statistics:
-    def __init__(self, group: Group, limits: Limits, interval_steps: int) -> None:
-        self._group = group
-        self._limits = limits
-        self._log = log.bind(dp_rank=group.number) if limits.groups * limits.replicas > 1 else log
+    def __init__(self, core: Core, dp_group: int, interval_steps: int) -> None:
+        self._core, self._dp_group = core, dp_group
+        self._limits = limits = core.limits
+        self._log = log.bind(dp_rank=dp_group) if limits.groups * limits.replicas > 1 else log
         self._steps = self._prefilled = self._cached = self._sampled = self._rows = 0
         self._seconds = 0.0
         # How many rows had each number of drafts verified, and each number accepted.
@@ -42,6 +42,11 @@ class Statistics:
         self._ratios = [_Ratio() for _ in Rates.__struct_fields__]
         self._interval_steps = self._steps_to_log = interval_steps
         self._logged, self._logged_tokens_per_s = self._work(), 0.0
+
+    @property
+    def _group(self) -> Group:
+        """Each epoch of its replica has a new one, and the totals run on."""
+        return self._core.groups[self._dp_group]
 
     def count(self, plan: Plan, result: Result, seconds: float) -> None:
         """`seconds` is the wall time that the step added, so idle time lowers no throughput."""

@@ -1,11 +1,13 @@
 """Getting each choice through the engine, whatever fails on the way.
 
-A choice is held until there is an epoch and a detokenizer, and then sent. If either ends, it is
-held again under a new key, so that nothing of its last attempt can be taken for the next.
+A choice is held until there is a scheduler and a detokenizer, and then sent. If either dies, it is
+held again under a new key, so that nothing of its last attempt can be taken for the next. A
+worker's fault is the scheduler's to mend.
 """
 
 import itertools
 import secrets
+import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable
 
@@ -13,15 +15,14 @@ from msgspec.structs import replace
 
 from outrider.protocol.codec import Message
 from outrider.protocol.outputs import Aborted, Delta, Failed, Running, State
-from outrider.protocol.recovery import Ending
-from outrider.protocol.requests import Abort
+from outrider.protocol.requests import Abort, AbortNamed
 from outrider.protocol.shipments import Shipment
 from outrider.tokenizer.generation import Choice
 from outrider.tokenizer.handover.prefills import Prefills
 from outrider.tokenizer.observing.tallies import Tallies
 from outrider.tokenizer.roster import Roster
 
-BLIND_FAULTS = 3  # Deaths of the scheduler with no token between them.
+SCHEDULER_DEATHS = 3  # With no token between them, after which the requests that it had fail.
 
 
 class Dispatch:
@@ -36,7 +37,7 @@ class Dispatch:
         """`detokenizers` is a live view of those that are linked."""
         # Random high bits keep keys apart between tokenizers, and between runs of one.
         self.keys = itertools.count(secrets.randbits(30) << 32)
-        self.serving = False  # Whether an epoch is open.
+        self.serving = False  # Whether the scheduler takes requests.
         self.left: dict[int, Choice] = {}  # Their clients have gone; their stages are yet to come.
         self._roster, self._live = roster, roster.live
         self._send = send
@@ -45,7 +46,7 @@ class Dispatch:
         self._tallies = tallies
         self._held: OrderedDict[int, Choice] = OrderedDict()
         self._loads: Counter[int] = Counter()  # By detokenizer.
-        self._blind_faults = 0
+        self._scheduler_deaths = 0
 
     @property
     def is_open(self) -> bool:
@@ -66,7 +67,7 @@ class Dispatch:
     def deliver(self, delta: Delta, now: float) -> None:
         if choice := self._live.get(delta.key):
             if delta.token_ids:
-                self._blind_faults = 0
+                self._scheduler_deaths = 0
                 self._tallies.delivered(choice, len(delta.token_ids), now)
             choice.add(delta, now)
             if not choice.running:
@@ -82,12 +83,17 @@ class Dispatch:
             self.left[key] = self._remove(key)
             self._send(Abort(key))
 
-    def abort_named(self, rid_prefix: str) -> list[Choice]:
-        """The scheduler ends those that it has. This keeps them from being submitted again."""
-        named = [choice for choice in self._live.values() if choice.job.rid.startswith(rid_prefix)]
+    def abort_named(self, order: AbortNamed) -> list[Choice]:
+        """Ends those that are older than the order, and keeps them from being submitted again."""
+        given = time.monotonic() - order.age_s
+        older = (choice for choice in self._live.values() if choice.arrived <= given)
+        named = [choice for choice in older if order.names(choice.job.rid, choice.job.batch_rid)]
         for choice in named:
             choice.aborted = True
-        self.end([choice for choice in named if choice.submit.key in self._held], Aborted())
+            if choice.submit.key in self._held:
+                self.end([choice], Aborted())
+            else:
+                self._send(Abort(choice.submit.key))
         return named
 
     def end(self, choices: Iterable[Choice], state: State) -> None:
@@ -112,23 +118,14 @@ class Dispatch:
         self._settle_left([k for k, c in self.left.items() if c.submit.detokenizer == rank])
         self.flush()
 
-    def lose_epoch(self, endings: list[Ending]) -> None:
-        """`endings` is empty if the scheduler died, which leaves no one request to blame."""
+    def lose_scheduler(self) -> None:
         served, self.serving = self.serving, False
-        for ending in endings:
-            for choice in self._among(ending.blame.present):
-                choice.strikes += 1
-            reason = f"the request fails even when it runs alone: {ending.reason}"
-            self.end(self._among(ending.blame.convicted), Failed(reason, 500))
-        self._blind_faults += served and not endings and bool(self._sent())
-        if self._blind_faults >= BLIND_FAULTS:
-            self._blind_faults = 0
+        self._scheduler_deaths += served and bool(self._sent())
+        if self._scheduler_deaths >= SCHEDULER_DEATHS:
+            self._scheduler_deaths = 0
             self.end(self._sent(), Failed("the scheduler died again and again", 500))
         self._take_back(self._sent())
         self._settle_left(list(self.left))
-
-    def _among(self, keys: Iterable[int]) -> list[Choice]:
-        return [self._live[key] for key in keys if key in self._live]
 
     def _sent(self) -> list[Choice]:
         return [choice for key, choice in self._live.items() if key not in self._held]

@@ -5,7 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 import structlog
@@ -18,7 +18,7 @@ from outrider.protocol.experts import ExpertLoad, ExpertReport, QueryExperts
 from outrider.protocol.handover import Dropped, Reserved, Transferred
 from outrider.protocol.outputs import Failed, Text
 from outrider.protocol.profiles import Profiled
-from outrider.protocol.recovery import Dumped, Ending, Loaded, Remembered, Stalled
+from outrider.protocol.recovery import Dumped, Loaded, Outages, PauseState, Remembered
 from outrider.protocol.requests import AbortNamed, Delivered, Pause, Submit
 from outrider.protocol.shipments import Handover, Shipment
 from outrider.protocol.status import Query, Recent, Status
@@ -35,6 +35,7 @@ from outrider.tokenizer.sharing import Share
 from outrider.tokenizer.uplink import Uplink
 
 DROPS_KEPT = 256
+ABORTS_KEPT = 1024
 
 log = structlog.get_logger()
 
@@ -51,7 +52,9 @@ class Engine:
         self._settings = settings = context.settings
         self._rank = context.process.rank
         self._tallies = tallies
-        self._endings: list[Ending] = []
+        self._workers_outage: str | None = None  # Why no replica serves, if none does.
+        self._pause = PauseState(paused=False, changed_us=0)
+        self._unconfirmed_aborts: deque[tuple[float, str]] = deque(maxlen=ABORTS_KEPT)
         self._checksum: int | None = None  # Of the weights that its requests have run on.
         self._statuses: list[Status] = []  # The latest.
         running = settings.max_running_requests * settings.topology.dp_groups
@@ -67,7 +70,7 @@ class Engine:
         self._dispatch = Dispatch(self._roster, self.send, linked, self.prefills, tallies)
 
     async def keep_linked(self) -> NoReturn:
-        await self._uplink.keep(self._greeting, self._lose_epoch)
+        await self._uplink.keep(self._greeting, self._lose_scheduler)
 
     @contextmanager
     def generate(
@@ -95,17 +98,24 @@ class Engine:
             for choice in generation.choices:
                 dispatch.abandon(choice)
 
-    async def abort(self, rid_prefix: str) -> None:
-        """Returns once they have ended. Their clients still get what was generated."""
-        named, live = self._dispatch.abort_named(rid_prefix), self._roster.live
-        self.send(AbortNamed(rid_prefix))
+    async def abort(self, rid: str) -> None:
+        """Ends the request of that id, or all if it is empty. Clients get what was generated.
+
+        It returns once they have ended. Without a scheduler, other tokenizers' end when it is back.
+        """
+        order, entry = AbortNamed(rid, age_s=0), (time.monotonic(), rid)
+        named, live = self._dispatch.abort_named(order), self._roster.live
+        self._unconfirmed_aborts.append(entry)
         if self._dispatch.serving:
+            self.send(order)
             await self.status()
+            with suppress(ValueError):  # It has been sent again meanwhile.
+                self._unconfirmed_aborts.remove(entry)
         patience_s = self._settings.health_check_timeout
         await wait_for(lambda: not any(c.submit.key in live for c in named), patience_s)
 
     async def pause(self, paused: bool) -> None:
-        """An order is lost with its epoch, and the next begins as the last status had it."""
+        """Returns once the scheduler has the order, which is lost if that restarts meanwhile."""
         self.send(Pause(paused))
         while (await self.status()).paused != paused:
             self.send(Pause(paused))
@@ -184,19 +194,25 @@ class Engine:
                 self.dropped.append(message)
             case Detokenizers(addresses):
                 self.detokenizers.follow(dict(addresses))
-            case Ending():
-                self._endings.append(message)
-            case Stalled(reason):
-                self.outage.begin(f"the engine is restarting: {reason}")
+            case Outages(reasons):
+                self._note_outages(reasons)
+            case PauseState():
+                self._pause = max(self._pause, message, key=lambda state: state.changed_us)
+            case AbortNamed():
+                self._dispatch.abort_named(message)
             case Loaded(checksum):
                 self._note_weights(checksum)
             case Ready(capacity):
-                self._open_epoch(capacity)
+                self._begin_serving(capacity)
             case _:
                 raise ProtocolError(f"the tokenizer was sent {type(message).__name__}")
 
     def _greeting(self) -> list[Message]:
-        return [Remembered(status.run, status.counts) for status in self._statuses]
+        return [*(Remembered(status.run, status.counts) for status in self._statuses), self._pause]
+
+    def _note_outages(self, reasons: Sequence[str]) -> None:
+        self._workers_outage = "; ".join(dict.fromkeys(reasons)) if all(reasons) else None
+        self._reconsider()
 
     def _note_weights(self, checksum: int) -> None:
         """Ends all requests if the weights differ, as after losing both scheduler and workers."""
@@ -205,23 +221,23 @@ class Engine:
             self.fail_all("the model's weights changed during the request", 503)
         self._checksum = checksum
 
-    def _open_epoch(self, capacity: Capacity) -> None:
+    def _begin_serving(self, capacity: Capacity) -> None:
         if not self.capacity.done():
             self.capacity.set_result(capacity)
         self._dispatch.serving = True
-        if any(status.paused for status in self._statuses):
-            self.send(Pause(True))
+        while self._unconfirmed_aborts:
+            given, rid = self._unconfirmed_aborts.popleft()
+            self.send(AbortNamed(rid, age_s=time.monotonic() - given))
         self._leave_counts()
         self.questions.repeat()
         self._reconsider()
 
-    def _lose_epoch(self) -> None:
-        endings, self._endings = self._endings, []
-        reason = endings[0].reason if endings else "the link to the scheduler was lost"
+    def _lose_scheduler(self) -> None:
+        reason = "the link to the scheduler was lost"
         self.outage.begin(f"the engine is restarting: {reason}")
         if self._roster.live:
             log.warning("Requests wait for a restart", reason=reason, count=len(self._roster.live))
-        self._dispatch.lose_epoch(endings)
+        self._dispatch.lose_scheduler()
         self.detokenizers.follow({})
 
     def _lose_detokenizer(self, rank: int) -> None:
@@ -229,11 +245,13 @@ class Engine:
         self._reconsider()
 
     def _reconsider(self) -> None:
-        if self._dispatch.is_open:
+        if self._workers_outage is not None:
+            self.outage.begin(f"the engine is restarting: {self._workers_outage}")
+        elif self._dispatch.is_open:
             self.outage.end()
-            self._dispatch.flush()
         elif self._dispatch.serving:
             self.outage.begin("no detokenizer is running, or none can be reached")
+        self._dispatch.flush()
 
     def _leave_counts(self) -> None:
         for tally in self._tallies.take() if self._dispatch.serving else ():

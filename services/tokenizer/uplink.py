@@ -1,4 +1,4 @@
-"""The tokenizer's link to the scheduler, made again whenever an epoch ends."""
+"""The tokenizer's link to the scheduler, made again whenever that restarts."""
 
 import asyncio
 import threading
@@ -22,13 +22,13 @@ class Uplink:
         receive: Callable[[Message], None],
         broken: Callable[[Exception], None],
     ) -> None:
-        self.links: list[Link] = []  # One, or none between epochs.
+        self.links: list[Link] = []  # One, or none while it restarts.
         self._context = context
         self._sockets = sockets
         self._receive, self._broken = receive, broken
 
     def send(self, message: Message) -> None:
-        """Between epochs it is dropped: the next starts from what the tokenizer knows."""
+        """Without a link it is dropped: the next scheduler starts from what the tokenizer knows."""
         for link in self.links:
             link.send(message)
 

@@ -1,13 +1,12 @@
 """A worker's loop for one epoch: plans in, results out."""
 
-import math
 import time
 from collections import deque
 from typing import NoReturn
 
 import structlog
 
-from outrider.errors import Hopeless, UserError
+from outrider.errors import Hopeless, PeerRestarted, UserError
 from outrider.launch.contract import ServiceContext
 from outrider.logs import trace_id
 from outrider.protocol.codec import Message, ProtocolError
@@ -70,15 +69,15 @@ class Epoch:
             if on_probation and not self._proven:
                 raise
             log.exception("A step failed")
-            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
-            self._scheduler.send(Faulted(reason, is_shortage(error)))
+            detail = str(error).strip().partition("\n")[0][:300]
+            self._scheduler.send(Faulted(type(error).__name__, detail, is_shortage(error)))
         with self._context.pulse.kept():
-            wait_for_any([self._scheduler.events], math.inf)
+            self._scheduler.wait_until_lost()
         return False
 
     def _loop(self) -> bool:
         scheduler, running, courier = self._scheduler, self._running, self._courier
-        sockets = [scheduler.socket, scheduler.events, *courier.sockets]
+        sockets = [*scheduler.sockets, *courier.sockets]
         grammars = self._runner.grammars
         while True:
             while running and running[0].arrived():
@@ -90,10 +89,11 @@ class Epoch:
             for news in (*courier.work(), *grammars.answers()):
                 scheduler.send(news)
             idle_s = COMPILING_POLL_S if grammars.busy else BEAT_S
-            ready = wait_for_any(sockets, 0 if running or courier.busy else idle_s)
-            if scheduler.socket in ready:  # Even after a loss, since its peers run those plans too.
-                self._obey(scheduler.receive())
-            elif scheduler.events in ready:
+            wait_for_any(sockets, 0 if running or courier.busy or scheduler.has_news else idle_s)
+            lost = scheduler.is_lost()
+            if (message := scheduler.take()) is not None:
+                self._obey(message)  # Even after a loss, since its peers run those plans too.
+            elif lost:
                 return self._context.draining.is_set()
             elif self._context.draining.is_set() and time.monotonic() - self._worked > QUIET_S:
                 scheduler.send(Parting())
@@ -103,6 +103,8 @@ class Epoch:
 
     def _beat(self) -> None:
         """Not while the device is stuck in a step."""
+        if self._proven and not self._running:
+            self._context.pulse.idle()
         if not self._running or time.monotonic() - self._moved < BEAT_S:
             for beat in self._context.pulse.due():
                 self._scheduler.send(beat)
@@ -133,6 +135,8 @@ class Epoch:
     def _launch(self, plan: Plan) -> None:
         if not self._running:
             self._moved = time.monotonic()
+        if not plan.header.probe:
+            self._context.pulse.busy()
         with self._tether.away():
             self._running.append(self._profiler.launch(plan))
         self._courier.launched(plan)
@@ -146,5 +150,5 @@ def reject(message: Message) -> NoReturn:
     if isinstance(message, Refused):
         raise Hopeless(message.reason)
     if isinstance(message, Dismissed):
-        raise UserError(message.reason)
+        raise PeerRestarted(message.reason)
     raise ProtocolError(f"the worker was sent {type(message).__name__}")

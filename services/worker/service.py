@@ -36,7 +36,7 @@ def run(context: ServiceContext) -> None:
     ranks = _arrive(context, tether, kernels)
     try:
         with tether.away():
-            runner = load_runner(settings, kernels, groups, ranks, guard.load)
+            runner = load_runner(settings, kernels, groups, ranks, guard.load, context.pulse)
     except CheckpointChanged as change:
         guard.give_up(change)
     log.info(
@@ -77,7 +77,9 @@ def _arrive(context: ServiceContext, tether: Tether, kernels: Kernels) -> Ranks:
     scheduler.send(Arrived(kernels.variant))
     if size == 1:
         return Ranks(rank, Alone(), Alone())
-    if not isinstance(answer := scheduler.receive_unless_lost(), Meet):
+    with context.pulse.kept():  # The other ranks may be slow to arrive.
+        answer = scheduler.receive_unless_lost()
+    if not isinstance(answer, Meet):
         reject(answer)
     with tether.away():
         return join(joining, answer, kernels, [store for store, _ in hosted])

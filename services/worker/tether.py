@@ -1,7 +1,9 @@
 """A worker's link to the scheduler, watched even while its main thread waits in a collective."""
 
+import math
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,9 +11,64 @@ import zmq
 
 from outrider.launch.connecting import connect, leaving_if_drained
 from outrider.launch.contract import ServiceContext
+from outrider.protocol.client import Client
+from outrider.protocol.codec import Message, ProtocolError
+from outrider.protocol.control import Disconnect
+from outrider.protocol.sockets import wait_for_any
 
 LOOK_S = 0.25
 GRACE_S = 3.0  # For a step to end by itself, once the epoch has.
+
+
+class SchedulerLink:
+    """A link that is lost when the scheduler dies, or when it sends `Disconnect`.
+
+    That may lie behind other messages, which are still to be obeyed, so it reads ahead.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self.sockets = client.socket, client.events
+        self.send, self.close = client.send, client.close
+        self._client = client
+        self._unread: deque[Message] = deque()
+        self._dropped = False
+
+    @property
+    def loss(self) -> str:
+        if self._dropped:
+            return "a rank of its replica has failed; the scheduler's log has the cause"
+        return self._client.loss
+
+    def take(self) -> Message | None:
+        """Returns the next of the messages that `is_lost` has read, if any."""
+        return self._unread.popleft() if self._unread else None
+
+    def is_lost(self) -> bool:
+        self._read_ahead()
+        return self._dropped or self._client.is_lost()
+
+    @property
+    def has_news(self) -> bool:
+        """Whether it has read something that waiting on its sockets would not show."""
+        return bool(self._unread) or self._dropped
+
+    def receive_unless_lost(self) -> Message:
+        while not self.is_lost() and not self._unread:
+            wait_for_any(self.sockets, math.inf)
+        if not self._unread:
+            raise ProtocolError(self.loss)
+        return self._unread.popleft()
+
+    def wait_until_lost(self) -> None:
+        while not self.is_lost():
+            wait_for_any(self.sockets, math.inf)
+
+    def _read_ahead(self) -> None:
+        for message in self._client.pending():
+            if isinstance(message, Disconnect):
+                self._dropped = True
+            else:
+                self._unread.append(message)
 
 
 class Tether:
@@ -23,7 +80,7 @@ class Tether:
     def __init__(self, context: ServiceContext) -> None:
         self._context = context
         self._sockets = zmq.Context()
-        self.scheduler = connect(context, self._sockets, again=False)
+        self.scheduler = SchedulerLink(connect(context, self._sockets, again=False))
         self._link = threading.Lock()  # The main thread's, unless it is away.
         self._link.acquire()
         self._returns = 0
@@ -43,7 +100,7 @@ class Tether:
     def reconnect(self) -> None:
         self.scheduler.close()
         with self._context.pulse.kept(), leaving_if_drained(self._context):
-            self.scheduler = connect(self._context, self._sockets, again=True)
+            self.scheduler = SchedulerLink(connect(self._context, self._sockets, again=True))
 
     def _watch(self) -> None:
         while True:

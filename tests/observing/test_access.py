@@ -53,7 +53,7 @@ def test_aborting_and_flushing_reach_requests_of_any_tokenizer(busy):
         with busy.stream("/generate", generate_body([5], 1000, rid=f"any-{n}")) as events:
             next(events)
             assert busy.call("/flush_cache", {}).status == 400
-            assert busy.call("/abort_request", {"rid": "any-"}).status == 200
+            assert busy.call("/abort_request", {"rid": f"any-{n}"}).status == 200
             assert list(events)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
 
 

@@ -82,9 +82,11 @@ def test_the_balancer_moves_one_layer_a_step_by_the_latest_loads_and_only_if_it_
             balancer.stepped()
         (census,) = balancer.take()
         assert isinstance(census, CountExperts)
-        for _ in range(2):
+        for group in range(2):
             balancer.stepped()  # It waits for both groups.
-            balancer.counted(ExpertLoad(census.ticket, totals.flatten(), totals[0, :0]))
+            balancer.counted(
+                group, ExpertLoad(census.ticket, totals.flatten(), np.zeros(6, np.int64))
+            )
         return [[place.layer for place in balancer.stepped() or balancer.take()] for _ in range(3)]
 
     assert interval([[900, 900, 1, 1], [5, 5, 5, 5], [1, 1, 900, 900]]) == [[0], [], [2]]

@@ -2,16 +2,12 @@
 
 import os
 import stat
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from outrider.scheduler.shrinking import after_fault
 from tests.parallel.conftest import layout
 from tests.recovery.planted import sitecustomize as planted
-from tests.scheduler.test_core import Rig
-from tests.support.messages import submit
 from tests.support.server import Server, answer, generate_body, run_outrider, wait_until
 from tests.support.streams import INCREMENTAL, Streams, restarts
 
@@ -80,17 +76,6 @@ def test_running_out_of_memory_shrinks_the_step_on_every_rank_without_reloading(
         assert small.generate(prompt, 9)["output_ids"] == answer(server.generate(prompt, 9))[1]
         assert [line["prompt_tokens"] for line in small.lines("Serving again")] == [145, 72]
         assert small.pid_of("worker") == worker
-
-
-def test_a_prefill_that_fails_behind_a_decode_step_costs_no_rows():
-    (rig := Rig(chunk_tokens=64)).core.submit(submit(0, [1]))
-    rig.core.submit(submit(1, [2]))
-    rig.step()
-    rig.core.plan()
-    rig.core.submit(submit(2, range(3, 67)))
-    rig.core.plan()
-    limits = after_fault(rig.core.limits, rig.core.replicas[0].flights, out_of_memory=True)
-    assert limits == replace(rig.core.limits, chunk_tokens=32)
 
 
 @pytest.mark.slow

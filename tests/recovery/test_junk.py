@@ -30,6 +30,7 @@ AFTER_HELLO = [message for message in MESSAGES if not isinstance(message, Hello 
 FOR_THE_SCHEDULER = {
     "Beat", "Tally", "Submit", "Abort", "AbortNamed", "Flush", "Pause", "Recall", "Shipped",
     "Remembered", "Query", "QueryRecent", "QueryExperts", "StartProfile", "StopProfile", "Dump",
+    "PauseState",
 }  # fmt: skip
 
 

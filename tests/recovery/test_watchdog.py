@@ -34,9 +34,9 @@ def test_a_worker_beats_between_steps_however_long_they_are(clock, monkeypatch):
     context.process.rank, context.settings.topology.group_size = 0, 1
     context.pulse.due = lambda: beats.append(clock.now) or []
     scheduler, beats = tether.scheduler, []
-    scheduler.receive.return_value = Mock(Plan, header=Mock(), admit=())
-    ready = [[scheduler.socket]] * 3 + [[scheduler.events]]
-    monkeypatch.setattr(epochs, "wait_for_any", Mock(side_effect=ready))
+    scheduler.sockets, scheduler.is_lost.return_value = (), True
+    scheduler.take.side_effect = [Mock(Plan, header=Mock(), admit=())] * 3 + [None]
+    monkeypatch.setattr(epochs, "wait_for_any", Mock())
     runner, courier = Mock(grammars=Mock(answers=list)), Mock(sockets=(), work=list)
     epochs.Epoch(context, tether, runner, courier, Mock(launch=launch)).serve(on_probation=True)
     assert beats == [1000, 1005, 1010, 1015]

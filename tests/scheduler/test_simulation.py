@@ -7,6 +7,7 @@ from outrider.protocol.drafters import Speculation
 from outrider.protocol.handover import Transferred
 from outrider.scheduler import budgets
 from outrider.scheduler.budgets import PromptBudget
+from outrider.scheduler.core import Core
 from outrider.scheduler.groups import Group
 from outrider.scheduler.lengths import Lengths, Pinned
 from outrider.scheduler.memory import Memory
@@ -22,7 +23,7 @@ from outrider.scheduler.windows import Window
 EXERCISED = ["preemptions", "prefix hits", "Aborted", "Failed", "grammars"]
 EXERCISED += ["mixed steps", "overlapped steps", "padded steps", "trims", "hits past a window"]
 EXERCISED += ["none accepted", "some accepted", "all accepted", "changed lengths", "rewound hits"]
-EXERCISED += ["crashes", "resumed answers", "probes"]
+EXERCISED += ["crashes", "resumed answers", "probes", "lost replicas", "moved requests"]
 EXERCISED += ["idle groups", "groups that only prefill"]
 EXERCISED += ["transfers", "abandoned transfers", "late parcels", "shipments"]
 EXERCISED += ["transfers past a window", "transfers after a hit"]
@@ -79,6 +80,7 @@ def hash_pages_alone(hashes, tokens):
         (Window, "longest_hit", lambda window, group, hashes, most: most),
         (Speculation, "overrun", property(lambda speculation: speculation.most)),
         (Receptions, "abandon", lambda receptions, key: receptions._close(Transferred(key, 0, 0))),
+        (Core, "_count_strikes", lambda core, requests, present: None),
         (Pinned, "choose", lambda policy, *_: Lengths(policy.length, policy.length)),
     ],
 )

@@ -38,7 +38,11 @@ class OnlyHashes:
     def text(self, field: str, value: str) -> str:
         if field == "message":  # A worker's, about a row. A grammar's details may quote the output.
             return value.partition(":")[0]
-        return value if field == "rid" else self.digest(value.encode(errors="replace")).hex()
+        return (
+            value
+            if field in ("rid", "cause")
+            else self.digest(value.encode(errors="replace")).hex()
+        )
 
     def digest(self, value: bytes) -> bytes:
         return value and blake2b(value, digest_size=16, key=self._key).digest()

@@ -6,7 +6,6 @@ from random import Random
 from msgspec.structs import replace
 
 from outrider.protocol.base import int32
-from outrider.protocol.recovery import STRIKES_TO_RUN_ALONE
 from outrider.protocol.requests import Delivered, OutputRules, Sampling, Submit
 from outrider.protocol.shipments import Destination, Fetch, Handover, Local, Shipment
 from outrider.protocol.steering import Steering
@@ -40,7 +39,7 @@ class Client:
         return self.submit.sampling.seed == KILLER_SEED
 
     def resubmit(self, random: Random) -> list[Submit]:
-        """As a tokenizer does in a new epoch. The last few tokens may never have reached it."""
+        """As a tokenizer does for a new scheduler. The last few tokens may not have reached it."""
         submit, received = self.submit, self.received
         ended = self.cut_short or self.closed or (received == self.expected and not self.fails)
         if not ended and isinstance(submit.handover, Shipment):
@@ -53,8 +52,7 @@ class Client:
         elif submit.score_from < len(submit.prompt):
             self.received_scores.clear()
         del received[kept:]
-        suspect = self.strikes >= STRIKES_TO_RUN_ALONE
-        self.submit = replace(submit, delivered=Delivered(int32(received), 0), suspect=suspect)
+        self.submit = replace(submit, delivered=Delivered(int32(received), 0))
         return [self.submit]
 
     @property
@@ -118,7 +116,7 @@ def random_client(
         user=random.choice(["", "", "a", "b"]),
         priority=random.choice([0, 0, 0, 0, 0, 1, 1, -1]),
         delivered=Delivered(int32(delivered), 0),
-        suspect=random.random() < 0.03,
+        suspect=False,
         dp_groups=groups if random.random() < 0.7 else (random.choice(groups),),
         cache_salt=random.choice(["", "", "", "salted"]),
         handover=Local() if delivered else handover,

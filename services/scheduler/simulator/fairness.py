@@ -43,7 +43,7 @@ def _prefilling(group: Group) -> list[Row]:
 
 
 class FairnessChecks:
-    """For one epoch's core."""
+    """For one core."""
 
     def __init__(self, core: Core, seen: Counter[str]) -> None:
         self._core = core
@@ -56,7 +56,9 @@ class FairnessChecks:
         watched = [
             (replica, group, self._look(replica, group))
             for replica in self._core.replicas
-            if not replica.trials.suspects and len(replica.flights) < self._core.limits.depth
+            if replica.serving
+            and not replica.trials.suspects
+            and len(replica.flights) < self._core.limits.depth
             for group in replica.groups
         ]
         plans = make_plans()
@@ -65,6 +67,11 @@ class FairnessChecks:
         for replica in self._core.replicas:
             self._ever_seated.update(replica.table.slot_of)
         return plans
+
+    def note_rerouting(self) -> None:
+        """Requests that have moved to another group queue there behind later ones."""
+        self._ever_seated.update(self._core.keys_where(lambda _: True))
+        self._steps_outranked.clear()
 
     def _look(self, replica: Replica, group: Group) -> _Before:
         return _Before(
@@ -89,7 +96,7 @@ class FairnessChecks:
             left = max(0, len(row.request.tokens) - int(planned[slot]))
             if left or slot in widths:
                 prompts[_owner(row.request)].append((widths.get(slot, 0), left))
-        self._check_shares(prompts, self._core.limits.budget(plan.header.step))
+        self._check_shares(prompts, replica.step_size.prompt_tokens)
         settled = not (before.probing or before.draining or victims)
         self._check_outranked(group, ready if settled and not seated else [])
         if settled:

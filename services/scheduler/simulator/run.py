@@ -8,17 +8,16 @@ from msgspec.structs import replace as replace_fields
 
 from outrider.protocol.codec import Message, decode, encode
 from outrider.protocol.handover import Expect
-from outrider.protocol.outputs import Admitted, Closed, PromptScored, Tokens
+from outrider.protocol.outputs import Admitted, Closed, Failed, PromptScored, Tokens
+from outrider.protocol.recovery import Cause
 from outrider.protocol.requests import Abort, Flush, Stop, Submit
 from outrider.protocol.shipments import Shipment
 from outrider.protocol.steps import Plan, Result
 from outrider.scheduler.core import Core
-from outrider.scheduler.events import Arrival, Probe
+from outrider.scheduler.events import Arrival, Probe, ReplicaJoined, ReplicaLost, ReplicaOverdue
 from outrider.scheduler.grammars import IDLE_KEPT
 from outrider.scheduler.groups import Group
-from outrider.scheduler.limits import Limits
 from outrider.scheduler.recording.recorder import STRETCH_BYTES, Recorder
-from outrider.scheduler.shrinking import after_fault
 from outrider.scheduler.simulator.afar import Afar
 from outrider.scheduler.simulator.clients import Client, random_client
 from outrider.scheduler.simulator.fairness import FairnessChecks
@@ -27,7 +26,9 @@ from outrider.scheduler.simulator.worker import FakeWorker, Page
 
 REQUESTS = 30
 MAX_TICKS = 50_000
-MOST_STRIKES = 20  # Crashes that others cause count too.
+MOST_STRIKES = 30  # Crashes that others cause count too, and steps that can still shrink.
+EPOCHS_APART = 10**6  # Those of two schedulers.
+CAUSES: tuple[Cause, ...] = "death", "exception", "memory"
 
 M = TypeVar("M", bound=Message)
 
@@ -69,17 +70,20 @@ class Simulation:
         self._seen: Counter[str] = Counter()
         self._shipped: defaultdict[int, set[tuple[int, int]]] = defaultdict(set)
         self._hands_over = random.random() < 0.5
-        self._open_epoch(1, self._limits)
+        self._start_scheduler(1)
 
-    def _open_epoch(self, epoch: int, limits: Limits) -> None:
-        random, self._core = self._random, Core(limits, epoch)
+    def _start_scheduler(self, epoch: int) -> None:
+        random, self._core = self._random, Core(self._limits, epoch)
         self.recorder, groups = Recorder(self._core, self._stretch_bytes), self._core.groups
-        self._workers = [FakeWorker(limits, random.getrandbits(32), g.number) for g in groups]
-        for worker in self._workers:
-            worker.shipped = self._shipped
+        self._workers = [self._new_worker(group.number) for group in groups]
         self._in_flight: list[deque[_Flight]] = [deque() for _ in groups]
         self._fairness = FairnessChecks(self._core, self._seen)
         self._afar = Afar(random, self.recorder, self._workers, self._clients, self._seen)
+
+    def _new_worker(self, dp_group: int) -> FakeWorker:
+        worker = FakeWorker(self._limits, self._random.getrandbits(32), dp_group)
+        worker.shipped = self._shipped
+        return worker
 
     def run(self) -> Counter[str]:
         random = self._random
@@ -92,6 +96,8 @@ class Simulation:
             lambda: self._afar.advance(),
             self._probe,
             self._crash,
+            self._lose_any,
+            self._rejoin,
         ]
         weights = [
             random.choice([0.1, 1, 20]),
@@ -102,6 +108,8 @@ class Simulation:
             random.choice([0.5, 5]),
             0.01,
             random.choice([0, 0, 0.005]),
+            random.choice([0, 0, 0.03]),
+            random.choice([0.05, 1]),
         ]
         for _ in range(MAX_TICKS):
             for event in random.choices(events, weights, k=random.randint(1, 3)):
@@ -113,8 +121,7 @@ class Simulation:
                     self._start(group, _over_the_wire(plan))
                 self._check_together(plans)
             self._afar.deliver(self._check_unused)
-            for tokens in core.outbox.take(0):
-                self._deliver(_over_the_wire(tokens))
+            self._deliver_all()
             for group, trim in recorder.trim().items():
                 self._workers[group].trim(_over_the_wire(trim))
                 self._seen["trims"] += bool(len(trim.pages[0]))
@@ -123,10 +130,12 @@ class Simulation:
             for replica in core.replicas:
                 busy = any(group.waiting or group.rows for group in replica.groups)
                 awaits = any(map(_awaits, replica.groups)) and self._afar.errands
-                assert replica.flights or awaits or not busy, "a replica is stuck"
+                idle = not (busy and replica.serving)
+                assert replica.flights or awaits or idle, "a replica is stuck"
             if len(self._clients) == REQUESTS:
                 weights[0] = 0
-                if not any(self._in_flight) and not self._afar.errands:
+                whole = all(replica.serving for replica in core.replicas)
+                if whole and not any(self._in_flight) and not self._afar.errands:
                     return self._finish()
         raise AssertionError("the requests never finished")
 
@@ -201,6 +210,7 @@ class Simulation:
                 )
             elif isinstance(notice, Closed):
                 client.closed = True
+                client.cut_short |= isinstance(notice.state, Failed) and notice.state.status == 503
                 self._seen[type(notice.state).__name__] += 1
         for drafted, accepted in zip(tokens.drafted, tokens.accepted, strict=True):
             if drafted:
@@ -223,7 +233,7 @@ class Simulation:
         if busy := [results for results in self._in_flight if results]:
             result, _, fatal = self._random.choice(busy).popleft()
             if fatal:
-                self._recover(result.dp_group // self._limits.groups, by_a_request=True)
+                self._lose(result.dp_group // self._limits.groups, by_a_request=True)
             else:
                 self.recorder.retire(_over_the_wire(result))
 
@@ -231,34 +241,76 @@ class Simulation:
         self.recorder.apply(Arrival.of(_over_the_wire(submit), self._core.limits))
 
     def _probe(self) -> None:
-        self.recorder.apply(Probe(self._random.randrange(self._limits.replicas)))
+        if (replica := self._random.choice(self._core.replicas)).serving:
+            self.recorder.apply(Probe(replica.number))
 
     def _crash(self) -> None:
-        self._recover(self._random.randrange(self._limits.replicas), by_a_request=False)
+        """The scheduler dies, and the tokenizers submit their requests to the next."""
+        self._deliver_all()
+        late = [flight.result for own in self._in_flight for flight in own]
+        self._start_scheduler(self._core.epoch + EPOCHS_APART)
+        self._seen["crashes"] += 1
+        for client in self._clients:
+            for submit in client.resubmit(self._random):
+                self._submit(submit)
+                self._seen["resumed answers"] += len(submit.delivered.token_ids) > 0
+        self._check_dropped(late)
 
-    def _recover(self, number: int, by_a_request: bool) -> None:
-        core, random = self._core, self._random
-        for tokens in core.outbox.take(0):
-            self._deliver(tokens)
-        blame, limits = core.replicas[number].blame(), core.limits
+    def _lose_any(self) -> None:
+        if (replica := self._random.choice(self._core.replicas)).serving:
+            self._lose(replica.number, by_a_request=False)
+
+    def _lose(self, number: int, by_a_request: bool) -> None:
+        core, old = self._core, self._core.replicas[number]
+        self._deliver_all()
+        blame, running = old.blame(), set(old.table.slot_of)
+        others = [(r, dict(r.table.slot_of), len(r.flights)) for r in core.replicas if r is not old]
+        self.recorder.apply(ReplicaLost(number, self._random.choice(CAUSES), "why"))
+        self._deliver_all()
         for client in (self._clients[key] for key in blame.present):
             client.strikes += 1
             assert not (client.kills and client.strikes > MOST_STRIKES), "a killer is never found"
-        for client in (self._clients[key] for key in blame.convicted):
+        for client in (self._clients[key] for key in blame.convicted if self._clients[key].closed):
             assert client.kills or not by_a_request, "an innocent request is convicted"
-            client.closed, client.cut_short = True, not client.kills
+            client.cut_short |= not client.kills
             self._seen["convictions"] += 1
-        if random.choice([False, True]) and (flights := core.replicas[number].flights):
-            limits = after_fault(limits, flights, out_of_memory=random.random() < 0.5)
-        late = [flight.result for own in self._in_flight for flight in own]
-        self._open_epoch(core.epoch + 1, limits)
-        self._seen["crashes"] += 1
-        for client in self._clients:
-            for submit in client.resubmit(random):
-                self._submit(submit)
-                self._seen["resumed answers"] += len(submit.delivered.token_ids) > 0
+        for replica, slots, flights in others:
+            same = replica.table.slot_of == slots and len(replica.flights) == flights
+            assert same and core.replicas[replica.number] is replica, "a fault leaves its replica"
+        serving = {g.number for r in core.replicas if r.serving for g in r.groups}
+        for group in core.groups:
+            for key, request in group.waiting.requests.items():
+                on_trial = key in core.replicas[group.number // self._limits.groups].trials.suspects
+                could_run = not on_trial and not serving.isdisjoint(request.submit.dp_groups)
+                assert group.number in serving or not could_run, "a request waits for no reason"
+                self._seen["moved requests"] += key in running and group.number in serving
+        self._seen["lost replicas"] += 1
+        self._replace_workers(number)
+
+    def _rejoin(self) -> None:
+        if (replica := self._random.choice(self._core.replicas)).serving:
+            return
+        if self._random.random() < 0.05:
+            self.recorder.apply(ReplicaOverdue(replica.number, "why"))
+            return
+        pages = self._limits.pages, *(window.pages for window in self._limits.windows)
+        self.recorder.apply(ReplicaJoined(replica.number, pages))
+        self._replace_workers(replica.number)
+
+    def _replace_workers(self, number: int) -> None:
+        self._fairness.note_rerouting()
+        for group in self._core.replicas[number].groups:
+            self._check_dropped([flight.result for flight in self._in_flight[group.number]])
+            self._in_flight[group.number].clear()
+            self._workers[group.number] = self._new_worker(group.number)
+
+    def _check_dropped(self, late: list[Result]) -> None:
         for result in late:
             assert not self.recorder.retire(result), "a result outlives its epoch"
+
+    def _deliver_all(self) -> None:
+        for tokens in self._core.outbox.take(0):
+            self._deliver(_over_the_wire(tokens))
 
     def _abort(self) -> None:
         for client in self._victims():

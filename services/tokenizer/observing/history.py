@@ -35,7 +35,7 @@ class History:
 
     def add(self, status: Status) -> None:
         now = time.monotonic()
-        comparable = [(then, old) for then, old in self._last if old.epoch == status.epoch]
+        comparable = [(then, old) for then, old in self._last if old.run == status.run]
         self.points += [_point(old, status, now - then) for then, old in comparable]
         self._last = [(now, status)]
 

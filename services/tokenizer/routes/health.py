@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from outrider.protocol.control import Role
-from outrider.protocol.status import Status
+from outrider.protocol.status import ProcessStatus, ReplicaStatus, Status
 from outrider.tokenizer.engine import wait_for
 from outrider.tokenizer.errors import STOPPING, ApiError
 from outrider.tokenizer.frontend import Frontend, frontend
@@ -23,21 +23,45 @@ async def ready(request: web.Request) -> web.Response:
 
 async def health(request: web.Request) -> web.Response:
     """It waits for a restart, as a request would, so that a prober does not interrupt one."""
-    outage = (front := frontend(request)).engine.outage
-    await wait_for(lambda: not outage.reason, front.settings.health_check_timeout - outage.seconds)
-    check_health(front, await front.engine.status(probe=True))
-    return web.Response()
+    front = frontend(request)
+    outage, limit_s = front.engine.outage, front.settings.health_check_timeout
+    while True:  # The probe itself may be what shows that the workers have gone.
+        await wait_for(lambda: not outage.reason, limit_s - outage.seconds)
+        status = await front.engine.status(probe=True)
+        if not outage.reason or outage.seconds >= limit_s:
+            check_health(front, status)
+            return web.Response()
 
 
 def check_health(front: Frontend, status: Status) -> None:
-    """Another tokenizer's state is no matter to this one's clients."""
+    """Raises unless some replica serves. Another tokenizer's state is no matter to this one."""
     limit_s = front.settings.health_check_timeout
     if front.engine.draining.is_set():
         raise ApiError(503, STOPPING)
-    if status.step_age_s > limit_s:
-        raise ApiError(503, f"the worker has been on one step for {status.step_age_s:.0f} s")
-    for each in status.processes:
-        if each.silent_s > limit_s and each.process.role is not Role.TOKENIZER:
-            name = f"{each.process.role} {each.process.rank}"
-            raise ApiError(503, f"{name} has been silent for {each.silent_s:.0f} s")
     front.engine.outage.check(0)
+    if all(ailments := replica_ailments(front, status)):
+        raise ApiError(503, "; ".join(dict.fromkeys(filter(None, ailments))))
+    for each in status.processes:
+        if each.silent_s > limit_s and each.process.role in (Role.SCHEDULER, Role.DETOKENIZER):
+            raise ApiError(503, _silence(each))
+
+
+def replica_ailments(front: Frontend, status: Status) -> list[str | None]:
+    """Returns why each replica does not serve, or None if it does."""
+    limit_s, ranks = front.settings.health_check_timeout, front.settings.topology.tp_size
+    silent = {
+        each.process.rank // ranks: _silence(each)
+        for each in status.processes
+        if each.silent_s > limit_s and each.process.role is Role.WORKER
+    }
+
+    def ailment(number: int, replica: ReplicaStatus) -> str | None:
+        if replica.step_age_s > limit_s:
+            return f"the worker has been on one step for {replica.step_age_s:.0f} s"
+        return replica.outage or silent.get(number)
+
+    return [ailment(number, replica) for number, replica in enumerate(status.replicas)]
+
+
+def _silence(each: ProcessStatus) -> str:
+    return f"{each.process.role} {each.process.rank} has been silent for {each.silent_s:.0f} s"

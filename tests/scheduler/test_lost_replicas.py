@@ -1,0 +1,185 @@
+"""The core when a replica is lost: where its requests go, who is blamed, and how steps shrink."""
+
+from dataclasses import replace
+
+import pytest
+
+from outrider.protocol.outputs import Closed, Preempted
+from outrider.protocol.shipments import Destination, Shipment
+from outrider.scheduler.core import Core
+from outrider.scheduler.events import ReplicaJoined, ReplicaLost, ReplicaOverdue
+from outrider.scheduler.shrinking import GROWTH_STEPS, StepSize
+from outrider.scheduler.simulator.worker import FakeWorker
+from tests.scheduler.test_core import LIMITS
+from tests.support.messages import submit
+
+BOTH = 0, 1
+
+
+class Replicas:
+    """Each has one DP group. A step in which a request of `killers` decodes kills its replica."""
+
+    def __init__(self, replicas=2, **changes):
+        self.core = Core(replace(LIMITS, replicas=replicas, **changes), epoch=5)
+        self.workers = [FakeWorker(self.core.limits, 0, n) for n in range(replicas)]
+        self.killers, self.deaths, self.notices = set(), [], []
+
+    def step(self, times=1):
+        for _ in range(times):
+            for number, plan in self.core.plan().items():
+                keys = self.core.replicas[number].table.key[plan.decodes].tolist()
+                if self.killers.intersection(keys):
+                    self.lose(number)
+                else:
+                    self.core.retire(self.workers[number].run(plan)[0])
+            self.core.audit()
+
+    def lose(self, number, cause="death"):
+        self.deaths.append(number)
+        self.core.apply(ReplicaLost(number, cause, "why"))
+
+    def join(self, number, pages=10**6):
+        self.workers[number] = FakeWorker(self.core.limits, 0, number)
+        self.core.apply(ReplicaJoined(number, (pages,)))
+
+    def keys(self, number):
+        return sorted(request.submit.key for request in self.core.groups[number].requests)
+
+    def heard(self, kind):
+        self.notices += [n for sent in self.core.outbox.take(0) for n in sent.notices]
+        return {notice.key: notice for notice in self.notices if isinstance(notice, kind)}
+
+    def run_out_of_memory(self):
+        self.core.plan()
+        self.lose(0, "memory")
+        self.join(0)
+        size = self.core.replicas[0].step_size
+        return size.prompt_tokens, size.rows
+
+
+def test_requests_move_at_once_but_a_pinned_one_waits_for_its_replica():
+    rig = Replicas()
+    for key, groups in enumerate([BOTH, BOTH, (0,)]):
+        rig.core.submit(submit(key, [key + 1] * 9, 50, dp_groups=groups))
+    rig.step(3)
+    late = rig.workers[0].run(rig.core.plan()[0])[0]
+    other = rig.core.replicas[1]
+    rig.lose(0)
+    rig.core.submit(submit(3, [7], dp_groups=BOTH))
+    assert rig.core.retire(late) is None and rig.core.replicas[1] is other
+    assert (rig.keys(0), rig.keys(1)) == ([2], [0, 1, 3])
+    assert rig.heard(Preempted).keys() == {0, 2} and list(rig.core.plan()) == [1]
+    rig.join(0)
+    assert list(rig.core.plan()) == [0]
+
+
+def test_a_replica_that_is_back_takes_its_share_of_the_queue():
+    rig = Replicas(max_running=2)
+    rig.lose(0)
+    for key in range(8):
+        rig.core.submit(submit(key, [key + 1], dp_groups=BOTH))
+    rig.step()
+    rig.join(0)
+    assert len(rig.keys(0)) == len(rig.keys(1)) == 4
+
+
+def test_only_those_that_wait_for_an_overdue_replica_fail():
+    rig = Replicas()
+    rig.lose(0)
+    rig.core.submit(submit(0, [1], dp_groups=(0,)))
+    rig.core.submit(submit(1, [1], dp_groups=BOTH))
+    rig.core.apply(ReplicaOverdue(0, "late"))
+    assert {key: closed.state.status for key, closed in rig.heard(Closed).items()} == {0: 503}
+
+
+def test_a_replica_that_is_back_with_fewer_pages_gets_only_what_fits():
+    rig = Replicas()
+    rig.lose(0)
+    for key, groups in enumerate([(0,), BOTH, BOTH]):
+        rig.core.submit(submit(key, [1] * 30, dp_groups=groups))
+    rig.join(0, pages=8)
+    assert rig.keys(1) == [1, 2] and "more than 32 tokens" in rig.heard(Closed)[0].state.message
+
+
+@pytest.mark.parametrize("replicas", [2, 3])
+def test_a_killer_is_tried_in_one_replica_and_leaves_the_others_alone(replicas):
+    rig, anywhere = Replicas(replicas), tuple(range(replicas))
+    for key in range(6):
+        rig.core.submit(submit(key, [key + 1], 30, dp_groups=anywhere))
+    rig.step(3)
+    rig.killers.add(9)
+    rig.core.submit(submit(9, [9], dp_groups=anywhere))
+    while not rig.core.is_idle:
+        rig.step(5)
+        for replica in rig.core.replicas:
+            if not replica.serving:
+                rig.join(replica.number)
+    first, second, third = rig.deaths
+    assert first != second == third
+    assert list(rig.heard(Closed)) == [9] and "runs alone" in rig.heard(Closed)[9].state.message
+
+
+@pytest.mark.parametrize(("steps", "suspects"), [(1, [0]), (2, [])])
+def test_a_request_in_two_failed_steps_is_a_suspect_unless_it_decoded_between(steps, suspects):
+    (rig := Replicas(1)).core.submit(submit(0, [1], 50))
+    for _ in range(2):
+        rig.step(steps)
+        rig.core.plan()
+        rig.lose(0)
+        rig.join(0)
+    assert list(rig.core.replicas[0].trials.suspects) == suspects
+
+
+def test_a_prefill_instance_fails_the_orders_that_it_has_begun_or_cannot_move():
+    rig = Replicas(max_running=1)
+    for key in range(4):
+        shipment = Shipment(key, (Destination("", 1, False),), (0,), 99)
+        rig.core.submit(submit(key, [key + 1] * 100, 0, dp_groups=BOTH, handover=shipment))
+    rig.step()
+    rig.lose(0)
+    assert list(rig.heard(Closed)) == [0] and rig.keys(1) == [1, 2, 3]
+    rig.lose(1)
+    assert [closed.state.status for closed in rig.heard(Closed).values()] == [503] * 4
+
+
+def decoding(rows):
+    rig = Replicas(1, max_running=512, chunk_tokens=8192, pages=8192)
+    for key in range(rows):
+        rig.core.submit(submit(key, [key + 1], 20))
+    rig.step(2)
+    return rig
+
+
+def test_out_of_memory_with_many_rows_and_a_short_prompt_costs_rows():
+    (rig := decoding(400)).core.submit(submit(400, range(1, 41)))
+    assert rig.run_out_of_memory() == (8192, 200)
+    rig.step(3)
+    assert len(rig.core.groups[0].rows) == 200
+
+
+def test_a_prefill_that_fails_behind_a_decode_step_costs_no_rows():
+    (rig := decoding(2)).core.plan()
+    rig.core.submit(submit(2, range(3, 67)))
+    assert rig.run_out_of_memory() == (32, 512)
+
+
+def test_smaller_steps_are_only_for_the_replica_that_ran_short():
+    rig = Replicas(chunk_tokens=64)
+    rig.core.submit(submit(0, range(1, 65)))
+    assert rig.run_out_of_memory() == (32, 8)
+    assert rig.core.replicas[1].step_size == StepSize.full(rig.core.limits)
+
+
+def test_steps_grow_back_and_more_slowly_if_that_fails():
+    rig = Replicas(1, chunk_tokens=64, pages=1024, context_length=4000, prefix_cache=False)
+
+    def prompt_tokens_after(steps):
+        rig.core.submit(submit(steps, [1], steps))
+        rig.step(steps)
+        return rig.core.replicas[0].step_size.prompt_tokens
+
+    for wait in GROWTH_STEPS, 2 * GROWTH_STEPS:
+        rig.core.submit(submit(0, range(1, 65)))
+        assert rig.run_out_of_memory() == (32, 8)
+        rig.core.abort(0)
+        assert (prompt_tokens_after(wait - 1), prompt_tokens_after(1)) == (32, 64)
