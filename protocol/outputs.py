@@ -173,7 +173,7 @@ class Delta(Record, frozen=True):
     token_ids: tuple[Count, ...]
     logprobs: tuple[Logprob, ...]  # Empty unless the rules ask for them.
     draft_marks: tuple[bool, ...]  # Likewise.
-    prompt_logprobs: tuple[Logprob, ...]
+    prompt_logprobs: tuple[Scores, ...]  # Packed, since a prompt may have millions.
     usage: Usage
     state: State
     stages: tuple[Stage, ...]  # Empty until the last.

@@ -6,6 +6,7 @@ import numpy as np
 
 from outrider.protocol.base import Float32, Int32, Mask, Record, check_columns, total
 
+LOWEST_LOGPROB = -9999.0  # What OpenAI reports for an impossible token; JSON has no infinity.
 MAX_TOP_LOGPROBS = 20
 SCORE_ROWS = 120  # Prompt logits are made this many positions at a time, however long the chunk.
 

@@ -29,9 +29,7 @@ from outrider.protocol.outputs import (
     Tokens,
 )
 from outrider.protocol.requests import Stop
-from outrider.protocol.scores import Scores
-
-LOWEST_LOGPROB = -9999.0  # What OpenAI reports for an impossible token; JSON has no infinity.
+from outrider.protocol.scores import LOWEST_LOGPROB, Scores
 
 log = structlog.get_logger()
 
@@ -89,7 +87,7 @@ class Detokenizer:
                 case Preempted():
                     output.timeline.preempt(now_us)
                 case PromptScored():
-                    output.add_prompt_logprobs(_logprobs(notice.scores))
+                    output.add_prompt_logprobs([notice.scores])
                 case Closed():
                     output.end(notice.state)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import secrets
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from outrider.protocol.sockets import Context
 from outrider.tokenizer.errors import ApiError
 
 ATTEMPT_S = 2
+DRAINING_S = 0.02
 
 log = structlog.get_logger()
 
@@ -45,9 +47,14 @@ class Link:
             self._loop.remove_reader(socket.fileno())
         self._client.close()
 
-    def _drain(self) -> None:
+    def _drain(self, most_s: float = DRAINING_S) -> None:
+        """Takes in what has arrived. A backlog is taken in turns, so that other tasks still run."""
+        deadline = self._loop.time() + most_s
         try:
             while not self._client.socket.closed and self._client.has_message():
+                if self._loop.time() > deadline:
+                    self._loop.call_soon(self._drain)
+                    return
                 self._receive(self._client.receive())
         except Exception as error:  # The event loop would only log it, and streams would hang.
             self._broken(error)
@@ -55,6 +62,7 @@ class Link:
     def _watch(self) -> None:
         self._drain()
         if not self._client.socket.closed and self._client.is_lost():
+            self._drain(math.inf)
             self._lost()
 
 
@@ -83,7 +91,7 @@ class Questions:
             del self._open[ticket], self._asked[ticket]
 
     def repeat(self) -> None:
-        """A new epoch knows nothing of them."""
+        """A new scheduler knows nothing of them."""
         for question in list(self._asked.values()):
             self._send(question)
 
