@@ -93,13 +93,13 @@ class _AnyHandshake(_AnyHello, tag="Handshake"):
     pass
 
 
-def _pack_column(column: Any) -> bytes:
+def pack_column(column: Any) -> bytes:
     if not isinstance(column, np.ndarray):
         raise NotImplementedError(f"{type(column)} is not a wire type")
     return column.tobytes()
 
 
-def _unpack_column(annotation: Any, data: Any) -> Any:
+def unpack_column(annotation: Any, data: Any) -> Any:
     return np.frombuffer(data, _column_type(annotation))
 
 
@@ -110,9 +110,9 @@ def _column_type(annotation: Any) -> np.dtype[Any]:
     return kind
 
 
-_ENCODER = msgspec.msgpack.Encoder(enc_hook=_pack_column)
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=pack_column)
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
-    Message, dec_hook=_unpack_column
+    Message, dec_hook=unpack_column
 )
 
 

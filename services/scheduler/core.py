@@ -29,6 +29,7 @@ from outrider.scheduler.pages import PageHashes
 from outrider.scheduler.replica import Replica
 from outrider.scheduler.requests import Request
 from outrider.scheduler.shrinking import StepSize
+from outrider.scheduler.snapshot import CoreSnapshot, StrikeSnapshot
 from outrider.scheduler.steps import Step
 from outrider.scheduler.trials import STRIKES_TO_RUN_ALONE, Strike
 
@@ -155,6 +156,32 @@ class Core:
     def audit(self) -> None:
         for replica in self.replicas:
             replica.memory.audit()
+
+    def snapshot(self) -> CoreSnapshot:
+        """Gives its state between turns. The records share its lists, so pack them at once."""
+        return CoreSnapshot(
+            limits=self.limits.snapshot(),
+            epoch=self.epoch,
+            paused=self.paused,
+            last_ticket=self.outbox.last_ticket,
+            strikes={
+                key: StrikeSnapshot(count=strike.count, length=strike.length)
+                for key, strike in self.strikes.items()
+            },
+            replicas=[replica.snapshot() for replica in self.replicas],
+        )
+
+    @staticmethod
+    def restore(saved: CoreSnapshot) -> "Core":
+        core = Core(Limits.restore(saved.limits), saved.epoch)
+        core.paused, core.outbox.last_ticket = saved.paused, saved.last_ticket
+        core.strikes = {key: Strike(each.count, each.length) for key, each in saved.strikes.items()}
+        for number, each in zip(range(core.limits.replicas), saved.replicas, strict=True):
+            limits = core.limits.within(each.pages)
+            core.replicas[number] = Replica(number, limits, each.epoch, core.outbox)
+            core.replicas[number].restore(each)
+        core.groups = [group for replica in core.replicas for group in replica.groups]
+        return core
 
     def _lose(self, lost: ReplicaLost) -> None:
         """Moves the replica's requests to the others. Suspects stay, to be tried when it is back.

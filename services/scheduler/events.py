@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from outrider.protocol.base import Count, Positive, Tagged
 from outrider.protocol.handover import Awaiting, Landed, Recall, Shipped
 from outrider.protocol.recovery import Cause
 from outrider.protocol.requests import Abort, Flush, Pause, Stop, Submit
@@ -20,40 +21,37 @@ class Arrival:
         return Arrival(submit, PageHashes(submit.cache_salt, limits.page_size))
 
 
-@dataclass(frozen=True, slots=True)
-class Probe:
+class Probe(Tagged, frozen=True):
     """The replica's next step is one of padding, unless it has a step to take anyway."""
 
-    replica: int
+    replica: Count
 
 
-@dataclass(frozen=True, slots=True)
-class ReplicaLost:
+class ReplicaLost(Tagged, frozen=True):
     """Its ranks take no more steps and their KV is gone. Its requests move or wait."""
 
-    replica: int
+    replica: Count
     cause: Cause
     reason: str  # For a request that failed alone. It may quote an exception.
 
 
-@dataclass(frozen=True, slots=True)
-class ReplicaJoined:
+class ReplicaJoined(Tagged, frozen=True):
     """Its ranks are back, with empty caches."""
 
-    replica: int
-    pages: tuple[int, ...]  # What they have, in each cache group.
+    replica: Count
+    pages: tuple[Positive, ...]  # What they have, in each cache group.
 
 
-@dataclass(frozen=True, slots=True)
-class ReplicaOverdue:
+class ReplicaOverdue(Tagged, frozen=True):
     """It has been lost for too long, so the requests that wait for it fail."""
 
-    replica: int
+    replica: Count
     reason: str
 
 
-Event = (
-    Arrival | Stop | Abort | Prepared | Flush | Pause | Probe
-    | Awaiting | Landed | Shipped | Recall
-    | ReplicaLost | ReplicaJoined | ReplicaOverdue
+# A recording stores these as they are, so their names and layouts are part of its format.
+Order = (
+    Stop | Abort | Prepared | Flush | Pause | Awaiting | Landed | Shipped | Recall
+    | Probe | ReplicaLost | ReplicaJoined | ReplicaOverdue
 )  # fmt: skip
+Event = Arrival | Order

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from outrider.protocol.requests import Submit
 from outrider.protocol.steering import Discard, Prepare, Prepared
 from outrider.scheduler.outbox import Outbox
+from outrider.scheduler.snapshot import GrammarSnapshot, GrammarsSnapshot
 
 IDLE_KEPT = 16  # An agent sends the same schema again at its next turn.
 
@@ -62,6 +63,25 @@ class Grammars:
             grammar.unanswered -= 1
             if not grammar.unanswered:
                 del self._compiling[prepared.ticket]
+
+    def snapshot(self) -> GrammarsSnapshot:
+        known = [
+            GrammarSnapshot(
+                grammar=text,
+                ticket=grammar.ticket,
+                unanswered_ranks=grammar.unanswered,
+                keys=sorted(grammar.keys),
+            )
+            for text, grammar in self._known.items()
+        ]
+        return GrammarsSnapshot(known=known, idle=list(self._idle))
+
+    def restore(self, saved: GrammarsSnapshot) -> None:
+        for each in saved.known:
+            self._known[each.grammar] = _Grammar(each.ticket, each.unanswered_ranks, set(each.keys))
+            if each.unanswered_ranks:
+                self._compiling[each.ticket] = each.grammar
+        self._idle = dict.fromkeys(saved.idle)
 
     def _discard(self, text: str) -> None:
         self._compiling.pop(self._known.pop(text).ticket, "")

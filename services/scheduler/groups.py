@@ -23,6 +23,7 @@ from outrider.scheduler.outbox import Outbox
 from outrider.scheduler.queues import Queue
 from outrider.scheduler.receptions import Receptions
 from outrider.scheduler.requests import Request, Row, RowTable
+from outrider.scheduler.snapshot import DpGroupSnapshot
 
 # A request waits for another's prefill if they have at least this many of its tokens in common.
 WORTH_WAITING_TOKENS = 16
@@ -135,6 +136,27 @@ class Group:
         """Its KV is not coming, unless it has all come by now."""
         if key not in self.receptions.whole:
             self._requeue(self._table.slot_of[key])
+
+    def snapshot(self) -> DpGroupSnapshot:
+        return DpGroupSnapshot(
+            waiting=self.waiting.snapshot(),
+            prefilling_slots=list(self.prefilling),
+            grammars=self.grammars.snapshot(),
+            receptions=self.receptions.snapshot(),
+            released=self.released,
+            preemptions=self.preemptions,
+        )
+
+    def restore(self, saved: DpGroupSnapshot) -> None:
+        """Follows the replica's table, from which it takes its rows."""
+        self.rows = {slot: row for slot, row in self._table.rows.items() if row.group == self.index}
+        for row in self.rows.values():
+            self.waiting.count_row(row.request, 1)
+        self.waiting.restore(saved.waiting, self._limits)
+        self.prefilling = {slot: self.rows[slot] for slot in saved.prefilling_slots}
+        self.grammars.restore(saved.grammars)
+        self.receptions.restore(saved.receptions, self._table)
+        self.released, self.preemptions = list(saved.released), saved.preemptions
 
     def _ranked(self) -> list[Row]:
         """The rows by priority, then age. The last is the first to be preempted."""

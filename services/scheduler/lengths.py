@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -10,9 +11,11 @@ import numpy as np
 
 from outrider.protocol.drafters import Speculation
 from outrider.protocol.steps import Result
+from outrider.scheduler.snapshot import DraftLengthsSnapshot, StepCostsSnapshot
 
 KEPT_COUNTS = 0.97  # The share of the acceptance counts that outlasts a step.
 COST_SAMPLES = 11
+RUN_SAMPLES = 3  # Of the durations of steps of one shape in a row.
 PROBE_SHARE = 0.01  # Of the time, for trying the lengths beside the best.
 PROBE_INTERVAL = 12  # The fewest steps between such tries.
 
@@ -36,9 +39,19 @@ class LengthPolicy(Protocol):
 
     def observe(self, step: Stepped, result: Result) -> None: ...
 
+    def snapshot(self) -> DraftLengthsSnapshot | None:
+        """Gives what it has learnt, if it learns."""
 
-def length_policy(speculation: Speculation) -> LengthPolicy:
-    return Adaptive(speculation.most) if speculation.adaptive else Pinned(speculation.most)
+
+def length_policy(
+    speculation: Speculation, saved: DraftLengthsSnapshot | None = None
+) -> LengthPolicy:
+    if not speculation.adaptive:
+        return Pinned(speculation.most)
+    policy = Adaptive(speculation.most)
+    if saved is not None:
+        policy.restore(saved)
+    return policy
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,24 +64,27 @@ class Pinned:
     def observe(self, step: Stepped, result: Result) -> None:
         pass
 
+    def snapshot(self) -> None:
+        return None
+
 
 class _Acceptance:
     """Counts fade, so a position that is not tried is hoped to do as well as the one before it."""
 
     def __init__(self, most: int) -> None:
-        self._tried, self._won = np.zeros((2, most))
+        self.tried, self.won = np.zeros((2, most))
 
     def add(self, verify_k: int, decodes: int, result: Result) -> None:
         beyond = (result.accepted[:, None] > np.arange(verify_k)).sum(0)
-        self._tried *= KEPT_COUNTS
-        self._won *= KEPT_COUNTS
-        self._tried[:verify_k] += [decodes, *beyond][:verify_k]
-        self._won[:verify_k] += beyond
+        self.tried *= KEPT_COUNTS
+        self.won *= KEPT_COUNTS
+        self.tried[:verify_k] += [decodes, *beyond][:verify_k]
+        self.won[:verify_k] += beyond
 
     def tokens(self) -> list[float]:
         """What a row may expect from a step of each length."""
         expected, reached, rate = [1.0], 1.0, 0.5
-        for tried, won in zip(self._tried.tolist(), self._won.tolist(), strict=True):
+        for tried, won in zip(self.tried.tolist(), self.won.tolist(), strict=True):
             rate = (won + rate) / (tried + 1)
             reached *= rate
             expected.append(expected[-1] + reached)
@@ -78,13 +94,13 @@ class _Acceptance:
 class _Median:
     """Of the latest samples, since any one step may have been held up."""
 
-    def __init__(self, size: int = COST_SAMPLES) -> None:
-        self.value = 0.0
-        self._samples: deque[float] = deque(maxlen=size)
+    def __init__(self, samples: Iterable[float] = (), size: int = COST_SAMPLES) -> None:
+        self.samples = deque(samples, maxlen=size)
+        self.value = statistics.median(self.samples) if self.samples else 0.0
 
     def add(self, sample: float) -> None:
-        self._samples.append(sample)
-        self.value = statistics.median(self._samples)
+        self.samples.append(sample)
+        self.value = statistics.median(self.samples)
 
 
 @dataclass(slots=True)
@@ -124,7 +140,7 @@ class Adaptive:
         self._most = most
         self._acceptance = _Acceptance(most)
         self._costs: defaultdict[int, _Costs] = defaultdict(_Costs)
-        self._run = _Run(0, 0, _Median())
+        self._run = _Run(0, 0, _Median(size=RUN_SAMPLES))
         self._size = 0
         self._since_probe = 0
         self._probe_direction = 1
@@ -147,7 +163,7 @@ class Adaptive:
         if rows:
             self._acceptance.add(step.verify_k, step.decodes, result)
         if step.prefilled:
-            self._run = _Run(0, 0, _Median())
+            self._run = _Run(0, 0, _Median(size=RUN_SAMPLES))
             return
         costs, k = self._costs[_size(rows)], step.verify_k
         target_us = max(1, result.duration_us - result.draft_us)
@@ -159,10 +175,39 @@ class Adaptive:
             costs.compare(k - 1, target_us / before.target_us.value)
         elif alike and k == before.verify_k - 1:
             costs.compare(k, before.target_us.value / target_us)
-        self._run = _Run(
-            rows, k, before.target_us if alike and k == before.verify_k else _Median(3)
-        )
+        goes_on = alike and k == before.verify_k
+        self._run = _Run(rows, k, before.target_us if goes_on else _Median(size=RUN_SAMPLES))
         self._run.target_us.add(target_us)
+
+    def snapshot(self) -> DraftLengthsSnapshot:
+        costs = {
+            size: StepCostsSnapshot(
+                verify_ratios=[list(ratio.samples) for ratio in each.ratios],
+                draft_shares=list(each.drafting.samples),
+            )
+            for size, each in self._costs.items()
+        }
+        return DraftLengthsSnapshot(
+            tried=self._acceptance.tried.tolist(),
+            accepted=self._acceptance.won.tolist(),
+            costs=costs,
+            latest_rows=self._run.rows,
+            latest_verify_k=self._run.verify_k,
+            latest_target_us=list(self._run.target_us.samples),
+            size_class=self._size,
+            steps_since_probe=self._since_probe,
+            probe_direction=self._probe_direction,
+        )
+
+    def restore(self, saved: DraftLengthsSnapshot) -> None:
+        self._acceptance.tried[:], self._acceptance.won[:] = saved.tried, saved.accepted
+        for size, costs in saved.costs.items():
+            ratios = [_Median(samples) for samples in costs.verify_ratios]
+            self._costs[size] = _Costs(ratios, _Median(costs.draft_shares))
+        target_us = _Median(saved.latest_target_us, RUN_SAMPLES)
+        self._run = _Run(saved.latest_rows, saved.latest_verify_k, target_us)
+        self._size = saved.size_class
+        self._since_probe, self._probe_direction = saved.steps_since_probe, saved.probe_direction
 
     def _probe(self, best: int, rates: list[float]) -> int:
         """A neighbour, once enough steps have passed to pay for what it would lose."""

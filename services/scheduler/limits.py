@@ -1,7 +1,7 @@
 """The numbers that the scheduler's core works within."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import chain
 
 from msgspec import structs
@@ -11,6 +11,7 @@ from outrider.protocol.drafters import Speculation
 from outrider.protocol.requests import Submit
 from outrider.protocol.settings import Settings
 from outrider.protocol.shipments import Shipment
+from outrider.scheduler.snapshot import LimitsSnapshot
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,13 @@ class Limits:
             replicas=settings.topology.replicas,
             group_ranks=settings.topology.group_size,
         )
+
+    @staticmethod
+    def restore(saved: LimitsSnapshot) -> "Limits":
+        return Limits(**structs.asdict(saved))
+
+    def snapshot(self) -> LimitsSnapshot:
+        return LimitsSnapshot(**{each.name: getattr(self, each.name) for each in fields(self)})
 
     @property
     def max_tokens(self) -> int:

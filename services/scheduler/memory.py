@@ -12,6 +12,7 @@ from outrider.protocol.steps import Pages
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.pages import Grants, PagePool
 from outrider.scheduler.requests import Row, RowTable
+from outrider.scheduler.snapshot import DrainingSnapshot, MemorySnapshot
 from outrider.scheduler.windows import Window
 
 # A running row's output enters the prefix cache in runs of this length, which is cheaper.
@@ -172,6 +173,28 @@ class Memory:
                 unwritten = row.pages[max(full, self._table.published[row.slot]) :]
                 shared = [page for page in unwritten if pools[0].holders[page] > 1]
                 assert not shared, "a page to be written is shared"
+
+    def snapshot(self) -> MemorySnapshot:
+        draining = [
+            DrainingSnapshot(until_step=ended.until_step, dp_group=ended.group, pages=ended.pages)
+            for ended in self._draining
+        ]
+        return MemorySnapshot(
+            pools=[pool.snapshot() for pool in self.full],
+            grants=self._grants.snapshot(),
+            windows=[window.snapshot() for window in self._windows],
+            draining=draining,
+            newest_step=self._newest_step,
+        )
+
+    def restore(self, saved: MemorySnapshot) -> None:
+        for pool, saved_pool in zip(self.full, saved.pools, strict=True):
+            pool.restore(saved_pool)
+        self._grants.restore(saved.grants)
+        for window, saved_window in zip(self._windows, saved.windows, strict=True):
+            window.restore(saved_window)
+        self._draining += (_Draining(d.until_step, d.dp_group, d.pages) for d in saved.draining)
+        self._newest_step = saved.newest_step
 
     def _publish(self, row: Row) -> None:
         """Offers the prefix cache the pages that the row has computed in full."""

@@ -40,11 +40,11 @@ class Outbox:
         self.for_tokenizers: deque[tuple[int, Reserved | Transferred]] = deque()
         self._notices: defaultdict[int, list[Notice]] = defaultdict(list)  # By detokenizer.
         self._parts: list[tuple[int, list[Notice], tuple[StepTime, ...], Rows]] = []
-        self._next_ticket = first_ticket
+        self.last_ticket = first_ticket
 
     def ticket(self) -> int:
-        self._next_ticket += 1
-        return self._next_ticket
+        self.last_ticket += 1
+        return self.last_ticket
 
     def notify(self, about: Submit, notice: Notice) -> None:
         self._notices[about.detokenizer].append(notice)

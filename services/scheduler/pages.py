@@ -15,6 +15,7 @@ import numpy as np
 from outrider.protocol.base import Int32, Int64
 from outrider.protocol.status import PageCounts
 from outrider.protocol.steps import Pages
+from outrider.scheduler.snapshot import PageGrant, PagePoolSnapshot
 
 
 class PageHashes:
@@ -66,6 +67,14 @@ class Grants:
         return [
             Pages(slots[a:b], indices[a:b], pages[a:b]) if a < b else self._none for a, b in cuts
         ]
+
+    def snapshot(self) -> list[PageGrant]:
+        self._close_block()
+        return [grant for block in self._blocks for grant in map(tuple, block.tolist())]
+
+    def restore(self, grants: list[PageGrant]) -> None:
+        self._entries = [number for grant in grants for number in grant]
+        self._close_block()
 
     def _close_block(self) -> None:
         if self._entries:
@@ -185,6 +194,25 @@ class PagePool:
         assert self._minor.keys() <= self._idle.keys()
         assert self._idle.keys() <= findable.keys(), "an idle page cannot be found"
         assert findable.keys().isdisjoint(self._free), "a free page can still be found"
+
+    def snapshot(self) -> PagePoolSnapshot:
+        return PagePoolSnapshot(
+            holders=self.holders,
+            page_hashes=self._hash_of,
+            free=self._free,
+            trimmed=self._trimmed,
+            idle=list(self._idle),
+            minor=list(self._minor),
+        )
+
+    def restore(self, saved: PagePoolSnapshot) -> None:
+        self.holders, self._hash_of = list(saved.holders), list(saved.page_hashes)
+        self.available = self.total - len(self.held())
+        self._touched = len(saved.holders) - 1
+        self._free, self._trimmed = list(saved.free), saved.trimmed
+        self._idle = OrderedDict.fromkeys(saved.idle)
+        self._minor = OrderedDict.fromkeys(saved.minor)
+        self._by_hash = {found: page for page, found in enumerate(saved.page_hashes) if found}
 
     def _stalest(self) -> int:
         return next(iter(self._minor if 2 * len(self._minor) > len(self._idle) else self._idle))

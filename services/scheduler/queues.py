@@ -9,7 +9,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from itertools import chain, count, islice
 
+from outrider.scheduler.limits import Limits
 from outrider.scheduler.requests import Request
+from outrider.scheduler.snapshot import QueueSnapshot
 
 # Waiting requests considered in one step, which bounds the cost of a long queue.
 LOOKAHEAD = 256
@@ -82,6 +84,23 @@ class Queue:
     def in_turn(self) -> Iterator[Request]:
         """Each may be popped before the next is asked for."""
         return islice(self._in_turn(), LOOKAHEAD)
+
+    def snapshot(self) -> QueueSnapshot:
+        return QueueSnapshot(
+            requests=[request.snapshot() for request in self.requests.values()],
+            returned=[key for line in self._returned.values() for key in line],
+            turns=[(priority, user) for priority, lines in self._lines.items() for user in lines],
+        )
+
+    def restore(self, saved: QueueSnapshot, limits: Limits) -> None:
+        for priority, user in saved.turns:
+            self._lines.setdefault(priority, OrderedDict())[user] = OrderedDict()
+        returned = set(saved.returned)
+        for each in saved.requests:
+            enter = self.put_back if each.submit.key in returned else self.add
+            enter(Request.restore(each, limits))
+        for key in saved.returned:
+            self._returned[self.requests[key].submit.priority].move_to_end(key)
 
     def _in_turn(self) -> Iterator[Request]:
         for priority in sorted({*self._lines, *self._returned}, reverse=True):

@@ -18,7 +18,8 @@ from outrider.protocol.handover import (
 from outrider.protocol.outputs import PromptScored
 from outrider.protocol.shipments import Destination, Shipment
 from outrider.scheduler.outbox import Outbox
-from outrider.scheduler.requests import Row
+from outrider.scheduler.requests import Row, RowTable
+from outrider.scheduler.snapshot import ReceptionSnapshot, ReceptionsSnapshot
 
 
 @dataclass(slots=True)
@@ -73,6 +74,29 @@ class Receptions:
     def abandon(self, key: int) -> None:
         self._outbox.for_workers.append((self._dp_group, Forget(key)))
         self._close(Transferred(key, 0, 0))
+
+    def snapshot(self) -> ReceptionsSnapshot:
+        receptions = [
+            ReceptionSnapshot(
+                expect=each.expect,
+                destinations=each.destinations,
+                sizes=each.sizes,
+                shipped=each.shipped,
+            )
+            for each in self.open.values()
+        ]
+        return ReceptionsSnapshot(open=receptions, whole=list(self.whole))
+
+    def restore(self, saved: ReceptionsSnapshot, table: RowTable) -> None:
+        for each in saved.open:
+            self.open[each.expect.key] = Reception(
+                row=table.rows[table.slot_of[each.expect.key]],
+                expect=each.expect,
+                destinations=dict(each.destinations),
+                sizes=list(each.sizes),
+                shipped=each.shipped,
+            )
+        self.whole = {key: self.open[key] for key in saved.whole}
 
     def _close(self, outcome: Transferred) -> None:
         submit = self.open.pop(outcome.key).row.request.submit

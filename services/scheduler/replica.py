@@ -19,6 +19,7 @@ from outrider.scheduler.memory import Memory
 from outrider.scheduler.outbox import Outbox, Rows
 from outrider.scheduler.requests import Request, Row, RowTable
 from outrider.scheduler.shrinking import StepSize
+from outrider.scheduler.snapshot import ReplicaSnapshot
 from outrider.scheduler.steps import Step, merged
 from outrider.scheduler.trials import Blame, Trials
 
@@ -132,6 +133,37 @@ class Replica:
 
     def vacate(self, slot: int) -> Row:
         return self.groups[self.table.rows[slot].group].vacate(slot)
+
+    def snapshot(self) -> ReplicaSnapshot:
+        return ReplicaSnapshot(
+            epoch=self.epoch,
+            serving=self.serving,
+            pages=[pool.total for pool in self.groups[0].pools],
+            step_size=self.step_size.snapshot(),
+            table=self.table.snapshot(),
+            memory=self.memory.snapshot(),
+            dp_groups=[group.snapshot() for group in self.groups],
+            suspects=[(key, group.index) for key, group in self.trials.suspects.items()],
+            in_flight=[step.snapshot() for step in self.flights],
+            draft_lengths=self._lengths.snapshot(),
+            drafted=self._drafted,
+            steps=self._steps,
+            wants_probe=self.wants_probe,
+            worked=self._worked,
+        )
+
+    def restore(self, saved: ReplicaSnapshot) -> None:
+        self.serving = saved.serving
+        self.step_size = StepSize.restore(saved.step_size)
+        self.table.restore(saved.table, self.limits)
+        self.memory.restore(saved.memory)
+        for group, saved_group in zip(self.groups, saved.dp_groups, strict=True):
+            group.restore(saved_group)
+        self.trials.suspects = {key: self.groups[index] for key, index in saved.suspects}
+        self.flights += map(Step.restore, saved.in_flight)
+        self._lengths = length_policy(self.limits.speculation, saved.draft_lengths)
+        self._drafted, self._steps = saved.drafted, saved.steps
+        self.wants_probe, self._worked = saved.wants_probe, saved.worked
 
     def _retire(self, step: Step, result: Result) -> None:
         table, prefilled = self.table, step.slots[: len(step.chunks)].tolist()

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from outrider.protocol.requests import Submit
 from outrider.protocol.shipments import Handover, Shipment
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.pages import PageHashes
+from outrider.scheduler.snapshot import RequestSnapshot, RowSnapshot, RowTableSnapshot
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +35,31 @@ class Request:
             reaches = zip(self.handover.starts[1:], limits.windows, strict=True)
             needed = min([needed, *(start + cache.window - 1 for start, cache in reaches)])
         return self.hashes.hashes[: needed // limits.page_size]
+
+    def snapshot(self) -> RequestSnapshot:
+        return RequestSnapshot(
+            submit=self.submit,
+            tokens=self.tokens,
+            page_hashes=self.hashes.hashes,
+            score_from=self.score_from,
+            handover=self.handover,
+            cached_tokens=self.cached_tokens,
+            preemptions=self.preemptions,
+        )
+
+    @staticmethod
+    def restore(saved: RequestSnapshot, limits: Limits) -> "Request":
+        hashes = PageHashes(saved.submit.cache_salt, limits.page_size)
+        hashes.hashes += saved.page_hashes
+        return Request(
+            submit=saved.submit,
+            tokens=saved.tokens,
+            hashes=hashes,
+            score_from=saved.score_from,
+            handover=saved.handover,
+            cached_tokens=saved.cached_tokens,
+            preemptions=saved.preemptions,
+        )
 
 
 @dataclass(slots=True, eq=False)
@@ -73,17 +98,6 @@ class RowTable:
         self.published = np.zeros(size, np.int32)  # Leading pages offered to the prefix cache.
         self.tokens = _reserved(size, max_tokens + 1)
         self._stop_counts = np.zeros(limits.vocab_size, np.int32)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """For a snapshot, with only the tokens that mean something."""
-        tokens = [self.tokens[slot, : self.length[slot]] for slot in self.rows]
-        return vars(self) | {"tokens": tokens, "shape": self.tokens.shape}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        table = _reserved(*state.pop("shape"))
-        vars(self).update(state, tokens=table)
-        for slot, tokens in zip(self.rows, state["tokens"], strict=True):
-            self.tokens[slot, : len(tokens)] = tokens
 
     def cuts(self, slots: Int32) -> list[tuple[int, int]]:
         """Where each group's part of these ascending slots starts and stops."""
@@ -129,6 +143,39 @@ class RowTable:
         self.length[slots] = lengths = lengths + taken
         self.computed[slots] = lengths - 1
         return taken, ended
+
+    def snapshot(self) -> RowTableSnapshot:
+        rows = [
+            RowSnapshot(
+                request=row.request.snapshot(),
+                slot=slot,
+                pages=row.pages,
+                tokens=self.tokens[slot, : self.length[slot]],
+                decoding=self.decoding.item(slot),
+                computed=self.computed.item(slot),
+                pending_width=self.pending_width.item(slot),
+                pending_samples=self.pending_samples.item(slot),
+                published=self.published.item(slot),
+            )
+            for slot, row in self.rows.items()
+        ]
+        return RowTableSnapshot(rows=rows, admissions=self.admission, vacant_slots=self._vacant)
+
+    def restore(self, saved: RowTableSnapshot, limits: Limits) -> None:
+        for each in saved.rows:
+            slot, group = each.slot, each.slot // limits.group_slots
+            self._vacant[group] = [slot]
+            row = self.add(Request.restore(each.request, limits), group, each.computed)
+            row.pages += each.pages
+            self.tokens[slot, : len(each.tokens)] = each.tokens
+            self.length[slot] = len(each.tokens)
+            self.capacity[slot] = len(each.pages) * limits.page_size
+            self.decoding[slot] = each.decoding
+            self.pending_width[slot] = each.pending_width
+            self.pending_samples[slot] = each.pending_samples
+            self.published[slot] = each.published
+        self.admission[:] = saved.admissions
+        self._vacant = [list(slots) for slots in saved.vacant_slots]
 
 
 def _reserved(rows: int, columns: int) -> Int32:

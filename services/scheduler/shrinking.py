@@ -1,9 +1,12 @@
 """How large a replica's steps may be: smaller after one has failed, and then larger again."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+
+from msgspec import structs
 
 from outrider.scheduler.limits import Limits
+from outrider.scheduler.snapshot import StepSizeSnapshot
 from outrider.scheduler.steps import Step
 
 GROWTH_STEPS = 1000  # Good steps, after which a limit that was lowered is doubled.
@@ -23,6 +26,13 @@ class StepSize:
     @staticmethod
     def full(limits: Limits) -> "StepSize":
         return StepSize(prompt_tokens=limits.chunk_tokens, rows=limits.max_running)
+
+    @staticmethod
+    def restore(saved: StepSizeSnapshot) -> "StepSize":
+        return StepSize(**structs.asdict(saved))
+
+    def snapshot(self) -> StepSizeSnapshot:
+        return StepSizeSnapshot(**asdict(self))
 
     def count_good_step(self, limits: Limits) -> None:
         self.good_steps += 1

@@ -10,6 +10,7 @@ from outrider.protocol.base import Int32, Int64
 from outrider.protocol.scores import Scores
 from outrider.protocol.steps import Chunk, Plan, Result
 from outrider.scheduler.lengths import Stepped
+from outrider.scheduler.snapshot import StepSnapshot
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,37 @@ class Step:
     admissions: Int64
     widths: Int32
     results: dict[int, Result] = field(default_factory=dict)
+
+    def snapshot(self) -> StepSnapshot:
+        return StepSnapshot(
+            plans=self.plans,
+            results=self.results,
+            chunks=self.chunks,
+            slots=self.slots,
+            admissions=self.admissions,
+            widths=self.widths,
+        )
+
+    @staticmethod
+    def restore(saved: StepSnapshot) -> "Step":
+        header = next(iter(saved.plans.values())).header
+        decodes = [len(plan.decodes) for plan in saved.plans.values()]
+        summary = Stepped(
+            verify_k=header.verify_k,
+            draft_k=header.draft_k,
+            rows=max(decodes),
+            decodes=sum(decodes),
+            prefilled=bool(saved.chunks),
+        )
+        return Step(
+            plans=saved.plans,
+            summary=summary,
+            chunks=saved.chunks,
+            slots=saved.slots,
+            admissions=saved.admissions,
+            widths=saved.widths,
+            results=dict(saved.results),
+        )
 
 
 def merged(results: Sequence[Result], first_slots: Sequence[int]) -> Result:

@@ -15,6 +15,7 @@ from outrider.protocol.control import WindowCache, window_pages
 from outrider.scheduler.limits import Limits
 from outrider.scheduler.pages import Grants, PagePool
 from outrider.scheduler.requests import RowTable
+from outrider.scheduler.snapshot import WindowRowSnapshot, WindowSnapshot
 
 
 class Window:
@@ -89,6 +90,28 @@ class Window:
                 self._pool(slot).release([page], minor=not any(index in span for span in wanted))
             del pages[: first - before]
             self._first[slot] = first
+
+    def snapshot(self) -> WindowSnapshot:
+        rows = [
+            WindowRowSnapshot(
+                slot=slot,
+                first_index=int(self._first[slot]),
+                pages=pages,
+                landmarks=list(self._landmarks[slot]),
+            )
+            for slot, pages in self.held.items()
+        ]
+        pools = [pool.snapshot() for pool in self.pools]
+        return WindowSnapshot(pools=pools, grants=self.grants.snapshot(), rows=rows)
+
+    def restore(self, saved: WindowSnapshot) -> None:
+        for pool, saved_pool in zip(self.pools, saved.pools, strict=True):
+            pool.restore(saved_pool)
+        self.grants.restore(saved.grants)
+        for row in saved.rows:
+            self.held[row.slot], self._landmarks[row.slot] = list(row.pages), tuple(row.landmarks)
+            self._first[row.slot] = row.first_index
+            self._end[row.slot] = row.first_index + len(row.pages)
 
     def _pool(self, slot: int) -> PagePool:
         return self.pools[slot // self._limits.group_slots]

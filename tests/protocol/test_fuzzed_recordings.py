@@ -1,6 +1,5 @@
 """A damaged flight recording is read, or refused with a `UserError`."""
 
-import gzip
 import io
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ import pytest
 from outrider.errors import UserError
 from outrider.scheduler.recording import files
 from tests.protocol.fuzzing import damaged_bytes, damaged_values
-from tests.recovery.test_recordings import SAMPLE
+from tests.support.recordings import sample, samples
 from tests.support.server import Server, together
 
 
@@ -28,8 +27,9 @@ def fuzz(data, path, rounds):
 
 
 @pytest.mark.parametrize("rounds", [50, pytest.param(2000, marks=pytest.mark.slow)])
-def test_the_sample(tmp_path, rounds):
-    fuzz(gzip.decompress(SAMPLE.read_bytes()), tmp_path / "damaged", rounds)
+@pytest.mark.parametrize("version", range(1, files.VERSION + 1))
+def test_a_sample(tmp_path, rounds, version):
+    fuzz(sample(samples(version)[-1]), tmp_path / "damaged", rounds)
 
 
 @pytest.mark.slow

@@ -1,91 +1,102 @@
-"""Flight recordings. `python -m tests.recovery.test_recordings` writes a new version's sample."""
+"""Writing flight recordings, and replaying them."""
 
-import gzip
 import io
+import re
 from pathlib import Path
 from random import Random
 
 import msgpack
+import msgspec
 import numpy as np
 import pytest
 
 from outrider.errors import UserError
-from outrider.protocol.steps import RowError
+from outrider.protocol.steps import Result, RowError
 from outrider.scheduler.core import Core
+from outrider.scheduler.events import Arrival, ReplicaLost
 from outrider.scheduler.pages import PagePool
 from outrider.scheduler.recording import files
-from outrider.scheduler.recording.censors import OnlyHashes
-from outrider.scheduler.recording.graphs import Builder, Flattener
+from outrider.scheduler.recording.command import replay
+from outrider.scheduler.recording.entries import Planned
 from outrider.scheduler.recording.recorder import Recorder
-from outrider.scheduler.recording.replay import Replay
-from outrider.scheduler.simulator.run import Simulation
+from outrider.scheduler.recording.redaction import Redactor
+from outrider.scheduler.recording.replay import DIFFERS, Replay
 from tests.scheduler.test_core import LIMITS
 from tests.support.messages import submit
+from tests.support.recordings import saved, simulated
 from tests.support.server import generate_body, run_outrider
 
-SAMPLE = Path(__file__).with_name("version1.msgpack.gz")
-SAMPLE_SEED = 0
+
+@pytest.fixture(scope="module")
+def recorded():
+    return simulated(0)
 
 
-class Sampled(Simulation):
-    excerpts = ()
-
-    def _probe(self):
-        super()._probe()
-        self.excerpts += (files.Excerpt.of(self.recorder),)
-
-
-def simulated(seed, prompts=False):
-    """From the midst of a run, where the snapshot holds most."""
-    (simulation := Sampled(Random(seed), stretch_bytes=100_000)).run()
-    excerpts = *simulation.excerpts, files.Excerpt.of(simulation.recorder)
-    excerpt = max(excerpts, key=lambda each: len(each.snapshot) * len(each.entries))
-    files.write(file := io.BytesIO(), excerpt, "why", {}, prompts)
-    return file.getvalue()
-
-
-def opened(data, tmp_path):
-    (path := tmp_path / "recording").write_bytes(data)
-    return files.read(path)
+@pytest.fixture
+def other_policy(recorded, monkeypatch):
+    allocate = PagePool.allocate
+    monkeypatch.setattr(PagePool, "allocate", lambda pool, count: allocate(pool, count)[::-1])
 
 
 def test_a_replay_plans_every_step_as_recorded_with_or_without_tokens(tmp_path):
     steps = rows = 0
     for seed in range(12):
-        recording = opened(simulated(seed, prompts=seed % 4 == 0), tmp_path)
-        rows += sum(len(group.rows) for group in recording.core.groups)
-        findings = Replay(recording).run()
-        assert not findings.bad, seed
-        steps += findings.steps
+        recording = files.read(saved(simulated(seed, prompts=seed % 4 == 0), tmp_path))
+        rows += sum(len(replica.table.rows) for replica in recording.snapshot.replicas)
+        replayed = Replay(recording)
+        assert replayed.run() is None, seed
+        steps += replayed.matched_steps
     assert steps > 200 and rows > 20
 
 
-def test_a_core_that_plans_otherwise_is_shown_its_first_step(tmp_path, monkeypatch):
-    recording, allocate = opened(simulated(SAMPLE_SEED), tmp_path), PagePool.allocate
-    monkeypatch.setattr(PagePool, "allocate", lambda pool, count: allocate(pool, count)[::-1])
-    (bad,) = Replay(recording).run().bad
-    assert bad.finding == "this core plans it otherwise" and "recorded:" in bad.lines
+def test_replay_lists_every_plan_and_result_and_names_every_request(recorded, tmp_path, capsys):
+    entries = files.read(path := saved(recorded, tmp_path)).entries
+    replay([str(path)])
+    shown = capsys.readouterr().out
+    plans = sum(len(entry.plans) for entry in entries if isinstance(entry, Planned))
+    assert len(re.findall("^plan of step", shown, re.M)) == plans > 10
+    results = sum(isinstance(entry, Result) for entry in entries)
+    assert len(re.findall(r"^result of step .* tokens in \d+ us$", shown, re.M)) == results
+    assert "admit request '" in shown and "unnamed" not in shown
+    assert "Another release" not in shown
+
+    replay([str(path), "--last", "3"])
+    tail = capsys.readouterr().out
+    assert shown.endswith(tail) and tail.splitlines()[3].startswith("Recorded at")
 
 
-def test_an_error_without_a_message_is_shown_by_its_line(tmp_path, monkeypatch):
+def test_a_core_that_plans_otherwise_is_shown_its_first_step(
+    recorded, other_policy, tmp_path, capsys
+):
+    replay([str(saved(recorded, tmp_path))])
+    shown = capsys.readouterr().out
+    assert re.search(rf"First bad step: \d+: {DIFFERS}\n  recorded:", shown)
+
+
+def test_another_releases_plans_may_differ_without_being_called_bad(
+    recorded, other_policy, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(files, "scheduler_digest", lambda: "another")
+    replay([str(saved(recorded, tmp_path))])
+    shown = capsys.readouterr().out
+    assert "Another release wrote it" in shown
+    assert re.search(rf"first departs from the recording at step \d+: {DIFFERS}", shown)
+    assert not re.search(rf"First bad step: \d+: {DIFFERS}", shown)
+
+
+def test_an_error_without_a_message_is_shown_by_its_line(recorded, tmp_path, monkeypatch):
     def audit(core):
         raise AssertionError
 
-    recording = opened(gzip.decompress(SAMPLE.read_bytes()), tmp_path)
+    recording = files.read(saved(recorded, tmp_path))
     monkeypatch.setattr(Core, "audit", audit)
-    (bad,) = Replay(recording).run().bad
-    assert bad.finding == "AssertionError in audit: raise AssertionError"
-
-
-def test_the_first_versions_sample_still_replays(tmp_path):
-    findings = Replay(opened(gzip.decompress(SAMPLE.read_bytes()), tmp_path)).run()
-    assert findings.steps > 10 and not findings.bad
+    assert Replay(recording).run().problem == "AssertionError in audit: raise AssertionError"
 
 
 def test_it_is_bounded():
     recorder = Recorder(Core(LIMITS, epoch=1), stretch_bytes=100_000)
     for key in range(5000):
-        recorder.apply(files.Arrival.of(submit(key, [1]), LIMITS))
+        recorder.apply(Arrival.of(submit(key, [1]), LIMITS))
         recorder.core.stop(key)
         recorder.core.outbox.clear()
         recorder.settle()
@@ -104,13 +115,22 @@ def test_a_servers_recording_holds_no_tokens_or_text_of_its_users(server):
         assert np.array(tokens[:3], np.int32).tobytes() not in data
     assert secret[:-1].encode() not in data
     assert next(msgpack.Unpacker(io.BytesIO(data)))["settings"]["served_model_name"] == "tiny"
-    assert "No bad step was found" in run_outrider("replay", path).stdout
+    shown = run_outrider("replay", path).stdout
+    assert f"request {reply['meta_info']['id']!r} arrives: 40 prompt tokens" in shown
+    assert "No bad step was found" in shown
 
 
-def test_a_rows_error_is_recorded_without_what_it_quotes():
+def test_errors_are_recorded_without_what_they_quote():
     error = RowError(1, 0, 'the grammar failed: token "confidential" does not fit')
-    flat = Flattener(OnlyHashes(())).flatten(error)
-    assert Builder().build(flat).message == "the grammar failed"
+    assert Redactor(()).redact(error).message == "the grammar failed"
+    lost = Redactor(()).redact(ReplicaLost(0, "exception", "KeyError: 'confidential'"))
+    assert lost.cause == "exception" and "confidential" not in lost.reason
+
+
+def test_a_field_that_is_new_is_hidden():
+    new = msgspec.defstruct("New", ["caption", "image_ids"])
+    hidden = Redactor(()).redact(new("confidential", np.array([7, 8], np.int32)))
+    assert "confidential" not in hidden.caption and hidden.image_ids.tolist() == [0, 0]
 
 
 @pytest.mark.parametrize(
@@ -119,14 +139,11 @@ def test_a_rows_error_is_recorded_without_what_it_quotes():
         (lambda data: b"", "is not a flight recording"),
         (lambda data: b"{}\n", "is not a flight recording"),
         (lambda data: data[:-50], "is cut short"),
-        (lambda data: data.replace(b"\xa7version\x01", b"\xa7version\x09"), "has version 9"),
-        (lambda data: data.replace(b"scheduler.core.Core", b"launch.child.Exited"), "not part of"),
+        (lambda data: data.replace(b"\xa7version\x02", b"\xa7version\x09"), "has version 9"),
+        (lambda data: data.replace(b"\xa6Result", b"\xa6Exited"), "is damaged.*Exited"),
+        (lambda data: data.replace(b"\xa6groups", b"\xa6troupe"), "is damaged.*troupe"),
     ],
 )
-def test_a_damaged_file_is_refused_with_the_cause(tmp_path, damage, message):
+def test_a_damaged_file_is_refused_with_the_cause(recorded, tmp_path, damage, message):
     with pytest.raises(UserError, match=message):
-        opened(damage(gzip.decompress(SAMPLE.read_bytes())), tmp_path)
-
-
-if __name__ == "__main__":
-    SAMPLE.write_bytes(gzip.compress(simulated(SAMPLE_SEED), mtime=0))
+        files.read(saved(damage(recorded), tmp_path))

@@ -6,33 +6,63 @@ from collections.abc import Sequence
 
 from outrider import __version__
 from outrider.checkpoint.files import user_path
+from outrider.config.values import integer
+from outrider.errors import UserError
 from outrider.scheduler.recording import files
 from outrider.scheduler.recording.dumps import ASKED
-from outrider.scheduler.recording.replay import BadStep, Replay
+from outrider.scheduler.recording.replay import Replay
+from outrider.scheduler.recording.timeline import Finding, Timeline
 
 ROWS_SHOWN = 5
 
 
 def replay(words: Sequence[str]) -> None:
-    about = "Run the scheduler's core over a flight recording, and show the first bad step."
-    parser = argparse.ArgumentParser("outrider replay", description=about)
+    about = "Show a flight recording's events and plans, and find its first bad step."
+    example = "example: outrider replay flight-20260101T120000Z-1.msgpack --last 20"
+    parser = argparse.ArgumentParser("outrider replay", description=about, epilog=example)
     parser.add_argument("file", type=user_path)
-    recording = files.read(parser.parse_args(words).file)
-    header, findings = recording.header, Replay(recording).run()
-    when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(header["time"]))
-    print(f"Recorded at {when} by Outrider {header['release']}, because {header['reason']}")
-    if header["release"] != __version__:
-        print(f"This is {__version__}, whose plans may rightly differ.")
-    print(f"{findings.steps} steps were planned again exactly as recorded.")
-    for row in findings.failed_rows[:ROWS_SHOWN]:
+    parser.add_argument(
+        "--last", type=integer(0), metavar="LINES", help="Show only so many lines of events."
+    )
+    options = parser.parse_args(words)
+    recording = files.read(options.file)
+    try:
+        timeline = Timeline(recording.snapshot)
+        lines = list(timeline.opening())
+        lines += (line for entry in recording.entries for line in timeline.advance(entry))
+        skipped = 0 if options.last is None else max(0, len(lines) - options.last)
+        for line in lines[skipped:]:
+            print(line)
+        replayed = Replay(recording)
+    except (LookupError, ValueError) as error:  # Its values are well typed, but do not agree.
+        raise UserError(f"{options.file} is damaged: {type(error).__name__}: {error}") from None
+    _report(recording.header, timeline, replayed)
+
+
+def _report(header: files.Header, timeline: Timeline, replayed: Replay) -> None:
+    when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(header.time))
+    print(f"Recorded at {when} by Outrider {header.release}, because {header.reason}")
+    ours = (header.release, header.scheduler_digest) == (__version__, files.scheduler_digest())
+    if not ours:
+        print(
+            f"Another release wrote it. This one ({__version__}) has a different scheduler, which "
+            "may rightly plan otherwise. The events above are as recorded."
+        )
+    finding = replayed.run()
+    print(f"{replayed.matched_steps} steps were planned again exactly as recorded.")
+    for row in timeline.failed_rows[:ROWS_SHOWN]:
         _show("A row failed in step", row)
     # A running server always has steps in flight.
-    bad = findings.bad or findings.unanswered * (header["reason"] != ASKED)
+    bad = [] if header.reason == ASKED else timeline.unanswered()
+    if finding is not None and ours:
+        bad = [finding]
+    elif finding is not None:
+        _show("This release first departs from the recording at step", finding)
     for step in bad:
         _show("First bad step:", step)
     if not bad:
         print("No bad step was found.")
 
 
-def _show(title: str, step: BadStep) -> None:
-    print(f"{title} {step.number}: {step.finding}", *step.lines, sep="\n  ")
+def _show(title: str, finding: Finding) -> None:
+    print(f"{title} {finding.step}: {finding.problem}", *finding.details, sep="\n  ")

@@ -29,7 +29,8 @@ class Written(NamedTuple):
 
 class Dumps:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        plain = msgspec.json.decode(msgspec.json.encode(settings))
+        self._writer = files.Writer(plain, settings.crash_dump_prompts)
         self._folder = Path(settings.crash_dump_folder)
         self._thread = ThreadPoolExecutor(1, "dump")
 
@@ -43,12 +44,11 @@ class Dumps:
         """Whole or not at all, and for its owner alone, as temporary files are."""
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()) + f"-{time.time_ns() % 10**9:09}"
         path = self._folder / PATTERN.replace("*", stamp)
-        settings = msgspec.json.decode(msgspec.json.encode(self._settings))
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".", delete=False) as draft:
                 try:
-                    files.write(draft, excerpt, reason, settings, self._settings.crash_dump_prompts)
+                    self._writer.write(draft, excerpt, reason)
                     draft.flush()
                     os.replace(draft.name, path)
                 finally:

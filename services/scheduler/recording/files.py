@@ -1,24 +1,41 @@
 """A recording's file: MessagePack values, end to end. docs/recovery.md describes them."""
 
-import pickle  # noqa: TID251  (only of this process's own snapshots)
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from hashlib import blake2b
+from importlib import resources
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Annotated, Any
 
 import msgpack
+import msgspec
 
-from outrider import __version__
+from outrider import __version__, protocol
 from outrider.errors import UserError
 from outrider.protocol.requests import Submit
-from outrider.scheduler.core import Core
-from outrider.scheduler.events import Arrival
-from outrider.scheduler.recording.censors import Everything, OnlyHashes
-from outrider.scheduler.recording.graphs import Builder, Flattener
-from outrider.scheduler.recording.recorder import Entry, Recorder
+from outrider.scheduler.recording.encoding import convert, pack, unpack
+from outrider.scheduler.recording.entries import Entry
+from outrider.scheduler.recording.migrations import MIGRATIONS
+from outrider.scheduler.recording.recorder import Recorder
+from outrider.scheduler.recording.redaction import Redactor
+from outrider.scheduler.snapshot import CoreSnapshot
 
-FORMAT, VERSION = "outrider flight recording", 1
+FORMAT, VERSION = "outrider flight recording", 2
+LAST_TIME = 253402300799  # The end of the year 9999.
+
+
+class Header(msgspec.Struct, frozen=True):
+    format: str
+    version: int
+    protocol: int  # The version whose layout the messages have.
+    release: str
+    scheduler_digest: str | None  # Of its source code. Version 1 had none.
+    time: Annotated[float, msgspec.Meta(ge=0, le=LAST_TIME)]
+    reason: str
+    prompts: bool  # Whether it shows users' tokens and text.
+    entries: int
+    settings: dict[str, Any]  # For people, as the release that wrote it named them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,31 +55,49 @@ class Excerpt:
 
 @dataclass(frozen=True, slots=True)
 class Recording:
-    header: dict[str, Any]
-    core: Core
+    header: Header
+    snapshot: CoreSnapshot
     hashes: dict[int, list[bytes]]  # By key: of all that each request came to hold.
     entries: list[Entry]
 
 
-def write(file: IO[bytes], excerpt: Excerpt, reason: str, settings: object, prompts: bool) -> None:
-    core: Core = pickle.loads(excerpt.snapshot)
-    submits = [request.submit for group in core.groups for request in group.requests]
-    submits += [entry.submit for entry in excerpt.entries if isinstance(entry, Arrival)]
-    stop_ids = {token for submit in submits for token in submit.rules.stop_token_ids}
-    flattener = Flattener(Everything() if prompts else OnlyHashes(stop_ids))
-    header = {"format": FORMAT, "version": VERSION, "release": __version__, "time": time.time()}
-    header |= {"reason": reason, "prompts": prompts, "entries": len(excerpt.entries)}
-    file.write(msgpack.packb(header | {"settings": settings}))
-    for value in core, excerpt.hashes, *map(_as_it_arrived, excerpt.entries):
-        file.write(msgpack.packb(flattener.flatten(value)))
+def scheduler_digest() -> str:
+    """Hashes the scheduler's source, which tells two builds of one version number apart."""
+    sources = resources.files("outrider.scheduler").iterdir()
+    code = sorted(source.read_bytes() for source in sources if source.name.endswith(".py"))
+    return blake2b(b"".join(code), digest_size=8).hexdigest()
 
 
-def _as_it_arrived(entry: Entry) -> object:
-    """An arrival's hashes have grown since."""
-    return entry.submit if isinstance(entry, Arrival) else entry
+class Writer:
+    def __init__(self, settings: dict[str, Any], prompts: bool) -> None:
+        self._settings = settings
+        self._prompts = prompts
+        self._digest = scheduler_digest()  # An upgrade may replace the files while this runs.
+
+    def write(self, file: IO[bytes], excerpt: Excerpt, reason: str) -> None:
+        header = Header(
+            format=FORMAT,
+            version=VERSION,
+            protocol=protocol.VERSION,
+            release=__version__,
+            scheduler_digest=self._digest,
+            time=time.time(),
+            reason=reason,
+            prompts=self._prompts,
+            entries=len(excerpt.entries),
+            settings=self._settings,
+        )
+        snapshot = unpack(excerpt.snapshot, CoreSnapshot)
+        submits = [request.submit for request in snapshot.requests()]
+        submits += [entry for entry in excerpt.entries if isinstance(entry, Submit)]
+        redactor = Redactor({token for submit in submits for token in submit.rules.stop_token_ids})
+        file.write(pack(header))
+        for value in snapshot, excerpt.hashes, *excerpt.entries:
+            file.write(pack(value if self._prompts else redactor.redact(value)))
 
 
 def read(path: Path) -> Recording:
+    """Opens a recording of this version or any earlier one."""
     try:
         with path.open("rb") as file:
             return _read(path, msgpack.Unpacker(file, strict_map_key=False, max_buffer_size=0))
@@ -74,15 +109,21 @@ def read(path: Path) -> Recording:
         raise UserError(f"{path} is damaged: {type(error).__name__}: {error}") from None
 
 
-def _read(path: Path, values: Iterator[Any]) -> Recording:
-    header = next(values, None)
+def _read(path: Path, stream: Iterator[Any]) -> Recording:
+    header = next(stream, None)
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise UserError(f"{path} is not a flight recording")
-    if header["version"] != VERSION:
-        raise UserError(f"{path} has version {header['version']}, and this release reads {VERSION}")
-    built = list(map(Builder().build, values))
-    if len(built) != 2 + header["entries"]:
+    if (version := header["version"]) not in range(1, VERSION + 1):
+        raise UserError(f"{path} has version {version}, and this release reads 1 to {VERSION}")
+    values = [header, *stream]
+    if len(values) < 3 + header["entries"]:
         raise UserError(f"{path} is cut short")
-    core, hashes, *flat = built
-    entries = [Arrival.of(e, core.limits) if isinstance(e, Submit) else e for e in flat]
-    return Recording(header, core, hashes, entries)
+    for migrate in MIGRATIONS[version - 1 :]:
+        values = migrate(values)
+    header, snapshot, hashes, *entries = values
+    return Recording(
+        header=convert(header, Header),
+        snapshot=convert(snapshot, CoreSnapshot),
+        hashes=convert(hashes, dict[int, list[bytes]]),
+        entries=convert(entries, list[Entry]),
+    )

@@ -1,6 +1,5 @@
 """The core, with a bounded memory of all that has happened to it since a snapshot."""
 
-import pickle  # noqa: TID251  (a quick copy in memory)
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -8,6 +7,8 @@ from outrider.protocol.steps import Plan, Result, Trim
 from outrider.scheduler.core import Core
 from outrider.scheduler.events import Arrival, Event
 from outrider.scheduler.pages import PageHashes
+from outrider.scheduler.recording.encoding import pack
+from outrider.scheduler.recording.entries import Entry, Planned, Trimmed, as_entry
 from outrider.scheduler.steps import Step
 
 STRETCH_BYTES = 2 << 20
@@ -16,22 +17,9 @@ STRETCH_SNAPSHOTS = 4  # A stretch may weigh so many of its snapshot, which keep
 ENTRY_BYTES, ROW_BYTES, TOKEN_BYTES, HASH_BYTES = 1500, 48, 8, 64
 
 
-@dataclass(frozen=True, slots=True)
-class Planned:
-    plans: dict[int, Plan]  # Entered before they are made, in case making them fails.
-
-
-@dataclass(frozen=True, slots=True)
-class Trimmed:
-    pass
-
-
-Entry = Event | Result | Planned | Trimmed
-
-
 @dataclass(slots=True)
 class Stretch:
-    snapshot: bytes  # A pickle, which never leaves this process.
+    snapshot: bytes  # Packed at once, since its lists are the core's own.
     hashes: dict[int, PageHashes]  # By key. They go on growing with their requests.
     entries: list[Entry] = field(default_factory=list)
     weight: int = 0
@@ -52,7 +40,7 @@ class Recorder:
             tokens = len(submit.prompt) + len(submit.delivered.token_ids)
             size = tokens * (TOKEN_BYTES + HASH_BYTES // self.core.limits.page_size)
             size += len(submit.steering.grammar)
-        self._enter(event, size)
+        self._enter(as_entry(event), size)
         self.core.apply(event)
 
     def retire(self, result: Result) -> Step | None:
@@ -64,8 +52,8 @@ class Recorder:
     def plan(self) -> dict[int, Plan]:
         if self.core.is_idle:
             return {}
-        self._stretch.entries.append(planned := Planned({}))
-        planned.plans.update(self.core.plan())
+        self._stretch.entries.append(planned := Planned(plans={}, admitted=[]))
+        planned.fill(self.core)
         self._stretch.weight += ROW_BYTES + ENTRY_BYTES * len(planned.plans)
         return planned.plans
 
@@ -86,5 +74,5 @@ class Recorder:
 
     def _begin_stretch(self) -> None:
         hashes = {r.submit.key: r.hashes for group in self.core.groups for r in group.requests}
-        self._stretch = Stretch(pickle.dumps(self.core, pickle.HIGHEST_PROTOCOL), hashes)
+        self._stretch = Stretch(pack(self.core.snapshot()), hashes)
         self.stretches.append(self._stretch)

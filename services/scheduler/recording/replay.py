@@ -1,37 +1,27 @@
-"""Running the core over a recording, to the first step that is wrong."""
+"""Running this release's core over a recording, to the first step that is wrong or differs."""
 
 import traceback
-from dataclasses import dataclass, field
 
 import numpy as np
 from msgspec.structs import replace
 
 from outrider.protocol.base import Int32
 from outrider.protocol.codec import encode
+from outrider.protocol.requests import Submit
 from outrider.protocol.steps import Plan, Result
 from outrider.scheduler.core import Core
 from outrider.scheduler.events import Arrival
 from outrider.scheduler.pages import PageHashes
+from outrider.scheduler.recording.entries import Entry, Planned, Trimmed
 from outrider.scheduler.recording.files import Recording
-from outrider.scheduler.recording.recorder import Entry, Planned, Trimmed
+from outrider.scheduler.recording.timeline import Finding, Timeline
 
-
-@dataclass(frozen=True, slots=True)
-class BadStep:
-    number: int
-    finding: str
-    lines: list[str]
-
-
-@dataclass(slots=True)
-class Findings:
-    steps: int = 0
-    bad: list[BadStep] = field(default_factory=list)  # The first, if any.
-    failed_rows: list[BadStep] = field(default_factory=list)  # These stop nothing.
-    unanswered: list[BadStep] = field(default_factory=list)  # Each replica's oldest, at the end.
+DIFFERS = "this core plans it otherwise"
 
 
 class _KnownHashes(PageHashes):
+    """Takes a request's page hashes from the recording, whose tokens are hidden."""
+
     def __init__(self, known: list[bytes], pages: int, page_size: int) -> None:
         super().__init__("", page_size)
         self.hashes, self._known = known[:pages], known
@@ -42,68 +32,68 @@ class _KnownHashes(PageHashes):
 
 class Replay:
     def __init__(self, recording: Recording) -> None:
+        self.matched_steps = 0  # Those planned again exactly as recorded.
         self._recording = recording
-        self._core = core = recording.core
-        self._findings = Findings()
-        self._latest: dict[int, Plan] = {}
+        self._core = core = Core.restore(recording.snapshot)
+        self._timeline = Timeline(recording.snapshot)
+        self._latest_step = 0
+        self._latest_rows = ["none"]
         for request in (request for group in core.groups for request in group.requests):
             request.hashes = self._hashes(request.submit.key, request.hashes)
 
-    def run(self) -> Findings:
-        core, findings = self._core, self._findings
+    def run(self) -> Finding | None:
+        """Finds the first step that breaks an invariant or is planned otherwise than recorded."""
         for entry in self._recording.entries:
             try:
-                self._apply(entry)
-                core.outbox.clear()
+                if finding := self._apply(entry):
+                    return finding
+                self._core.outbox.clear()
                 if not isinstance(entry, Planned) or entry.plans:
-                    core.audit()
+                    self._core.audit()
             except Exception as error:
-                place = traceback.extract_tb(error.__traceback__)[-1]
-                finding = f"{type(error).__name__} in {place.name}: {str(error) or place.line}"
-                about = entry.step if isinstance(entry, Result) else self._next_step(entry)
-                lines = [f"while taking in {type(entry).__name__}; the latest plan was:"]
-                findings.bad.append(BadStep(about, finding, lines + _described(core, self._latest)))
-            if findings.bad:
-                return findings
-        for step in (replica.flights[0] for replica in core.replicas if replica.flights):
-            number = next(iter(step.plans.values())).header.step
-            lines = _described(core, step.plans)
-            findings.unanswered.append(BadStep(number, "its result never came", lines))
-        return findings
+                return self._raised(entry, error)
+            self._timeline.advance(entry)
+        return None
 
-    def _next_step(self, entry: Entry) -> int:
-        latest = max((plan.header.step for plan in self._latest.values()), default=0)
-        return latest + (isinstance(entry, Planned) and self._latest.keys() != entry.plans.keys())
-
-    def _apply(self, entry: Entry) -> None:
+    def _apply(self, entry: Entry) -> Finding | None:
         core = self._core
         match entry:
-            case Planned(recorded):
-                self._compare(core.plan(), recorded)
+            case Planned():
+                return self._compare(entry)
             case Trimmed():
                 core.trim()
             case Result():
-                for error in entry.errors:
-                    row = _named(core, entry.dp_group, error.slot)
-                    self._findings.failed_rows.append(BadStep(entry.step, error.message, [row]))
                 core.retire(entry)
-            case Arrival(submit, hashes):
-                core.apply(Arrival(submit, self._hashes(submit.key, hashes)))
+            case Submit():
+                own = Arrival.of(entry, core.limits).hashes
+                core.apply(Arrival(entry, self._hashes(entry.key, own)))
             case _:
                 core.apply(entry)
+        return None
 
-    def _compare(self, plans: dict[int, Plan], recorded: dict[int, Plan]) -> None:
-        self._latest = plans or self._latest
-        if _comparable(plans) == _comparable(recorded):
-            self._findings.steps += len(plans) // self._core.limits.groups
-            return
-        number = next(iter((recorded or plans).values())).header.step
-        lines = ["recorded:", *_described(self._core, recorded)]
-        lines += ["planned now:", *_described(self._core, plans)]
-        self._findings.bad.append(BadStep(number, "this core plans it otherwise", lines))
+    def _compare(self, recorded: Planned) -> Finding | None:
+        self._latest_step += 1  # In case planning raises.
+        (now := Planned(plans={}, admitted=[])).fill(self._core)
+        if not (plans := recorded.plans or now.plans):
+            self._latest_step -= 1
+            return None
+        self._latest_step = next(iter(plans.values())).header.step
+        self._latest_rows = self._timeline.describe(now)
+        if _comparable(now.plans) == _comparable(recorded.plans):
+            self.matched_steps += len(plans) // self._core.limits.groups
+            return None
+        details = ["recorded:", *self._timeline.describe(recorded), "planned now:"]
+        return Finding(self._latest_step, DIFFERS, details + self._latest_rows)
+
+    def _raised(self, entry: Entry, error: Exception) -> Finding:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        problem = f"{type(error).__name__} in {place.name}: {str(error) or place.line}"
+        step = entry.step if isinstance(entry, Result) else self._latest_step
+        context = f"while taking in {type(entry).__name__}; the latest plan was:"
+        return Finding(step, problem, [context, *self._latest_rows])
 
     def _hashes(self, key: int, own: PageHashes) -> PageHashes:
-        if self._recording.header["prompts"]:
+        if self._recording.header.prompts:
             return own
         size = self._core.limits.page_size
         return _KnownHashes(self._recording.hashes[key], len(own.hashes), size)
@@ -119,24 +109,3 @@ def _comparable(plans: dict[int, Plan]) -> dict[int, bytes]:
         )
         for group, plan in plans.items()
     }
-
-
-def _described(core: Core, plans: dict[int, Plan]) -> list[str]:
-    lines = []
-    for group, plan in plans.items():
-        header, pages = plan.header, [new.pages.tolist()[:16] for new in plan.pages]
-        lines.append(
-            f"DP group {group}: {header.padded_rows} rows with padding, {header.verify_k} drafts "
-            f"verified, {header.draft_k} drafted, new pages {pages}"
-        )
-        for chunk in plan.chunks:
-            span = f"positions {chunk.start} to {chunk.start + chunk.width - 1}"
-            lines.append(f"  prefill {_named(core, group, chunk.slot)}, {span}")
-        lines += (f"  decode {_named(core, group, slot)}" for slot in plan.decodes.tolist())
-    return lines or ["nothing"]
-
-
-def _named(core: Core, dp_group: int, slot: int) -> str:
-    group = core.groups[dp_group]
-    row = group.rows.get(group.first_slot + slot)
-    return f"slot {slot}: " + (f"request {row.request.submit.rid!r}" if row else "ended since")

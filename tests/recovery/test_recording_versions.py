@@ -1,0 +1,95 @@
+"""Recordings that earlier releases wrote open whole, and today's format does not drift."""
+
+import io
+import re
+
+import msgpack
+import pytest
+
+from outrider import protocol
+from outrider.scheduler.core import Core
+from outrider.scheduler.recording import files
+from outrider.scheduler.recording.command import replay
+from outrider.scheduler.recording.encoding import pack
+from outrider.scheduler.recording.migrations import MIGRATIONS
+from outrider.scheduler.recording.migrations.object_graph import GraphReader, Instance
+from outrider.scheduler.recording.replay import DIFFERS, Replay
+from tests.support.recordings import sample, samples, saved
+
+EVERY_SAMPLE = [name for version in range(1, files.VERSION + 1) for name in samples(version)]
+
+
+def values_of(data):
+    return list(msgpack.Unpacker(io.BytesIO(data), strict_map_key=False))
+
+
+@pytest.mark.parametrize("name", samples(files.VERSION))
+def test_the_bytes_of_this_version_have_not_changed(name, tmp_path):
+    """If this fails, raise VERSION, add a migration, and run tests.support.recordings."""
+    recording = files.read(saved(data := sample(name), tmp_path))
+    parts = recording.header, recording.snapshot, recording.hashes, *recording.entries
+    assert b"".join(map(pack, parts)) == data
+    assert recording.header.protocol == protocol.VERSION
+    assert len(MIGRATIONS) == files.VERSION - 1
+    assert not re.search(rb"(scheduler|protocol)\.\w+\.", data), "it names a class by its path"
+
+
+@pytest.mark.parametrize("name", EVERY_SAMPLE)
+def test_every_sample_restores_a_sound_core_and_is_shown_whole(name, tmp_path, capsys):
+    recording = files.read(path := saved(sample(name), tmp_path))
+    (core := Core.restore(recording.snapshot)).audit()
+    assert pack(core.snapshot()) == pack(recording.snapshot)
+    finding = Replay(recording).run()
+    assert finding is None or finding.problem == DIFFERS  # As a newer policy may.
+    replay([str(path)])
+    shown = capsys.readouterr().out
+    plans = sum(len(getattr(entry, "plans", ())) for entry in recording.entries)
+    assert len(re.findall("^plan of step", shown, re.M)) == plans > 0
+    assert "no plan in flight" not in shown
+
+
+def assert_same(old, new):
+    """Every value of a version 1 message is in the migrated one, under the same name."""
+    if isinstance(old, Instance):
+        assert old.kind == type(new).__name__
+        for name, value in old.fields.items():
+            is_digest = old.kind == "Markup" and re.fullmatch("[0-9a-f]{32}", str(value))
+            assert_same("none" if is_digest else value, getattr(new, name))
+    elif isinstance(old, dict):
+        assert list(old) == list(new)
+        assert_same(list(old.values()), list(new.values()))
+    elif isinstance(old, list):
+        for old_item, new_item in zip(old, new, strict=True):
+            assert_same(old_item, new_item)
+    elif hasattr(old, "tolist"):
+        assert old.tolist() == new.tolist()
+    else:
+        assert old == new
+
+
+@pytest.mark.parametrize("name", samples(1))
+def test_version_1_loses_no_entry_request_or_page(name, tmp_path):
+    header, *graphs = values_of(sample(name))
+    old_core, hashes, *entries = map(GraphReader().read, graphs)
+    recording = files.read(saved(sample(name), tmp_path))
+    kept = "release", "time", "reason", "prompts", "entries"
+    assert [getattr(recording.header, field) for field in kept] == [header[f] for f in kept]
+    assert recording.header.settings.items() >= header["settings"].items()
+    assert recording.hashes == hashes
+    assert_same(entries, recording.entries)
+    for old, new in zip(old_core["groups"], Core.restore(recording.snapshot).groups, strict=True):
+        rows = list(old["rows"].values())
+        requests = [*(row["request"] for row in rows), *old["waiting"]["requests"].values()]
+        assert_same([r["submit"] for r in requests], [r.submit for r in new.requests])
+        assert [row["pages"] for row in rows] == [row.pages for row in new.rows.values()]
+        for old_pool, new_pool in zip(old["pools"], new.pools, strict=True):
+            assert old_pool["available"] == new_pool.available
+            assert all(page_hash in new_pool for page_hash in old_pool["_by_hash"])
+
+
+def test_an_earlier_releases_crash_is_found_with_its_request(tmp_path, capsys):
+    replay([str(saved(sample("version1-server"), tmp_path))])
+    shown = capsys.readouterr().out
+    assert "Another release wrote it" in shown
+    assert "request 'early-2' arrives: 20 prompt tokens" in shown
+    assert re.search(r"its result never came\n.*\n *prefill slot 1: request 'victim'", shown)

@@ -1,0 +1,51 @@
+"""Flight recordings. `python -m tests.support.recordings` writes a new version's samples."""
+
+import gzip
+import io
+from pathlib import Path
+from random import Random
+
+from outrider.scheduler.recording import files
+from outrider.scheduler.simulator.run import Simulation
+
+SAMPLES = Path(__file__).parents[1] / "recovery" / "recordings"
+SAMPLE_SEEDS = 0, 9, 44
+
+
+class _Sampled(Simulation):
+    excerpts = ()
+
+    def _probe(self):
+        super()._probe()
+        self.excerpts += (files.Excerpt.of(self.recorder),)
+
+
+def simulated(seed, prompts=False):
+    """Records the midst of a simulation, where the snapshot holds most."""
+    (simulation := _Sampled(Random(seed), stretch_bytes=100_000)).run()
+    excerpts = *simulation.excerpts, files.Excerpt.of(simulation.recorder)
+    excerpt = max(excerpts, key=lambda each: len(each.snapshot) * len(each.entries))
+    files.Writer({}, prompts).write(file := io.BytesIO(), excerpt, "why")
+    return file.getvalue()
+
+
+def samples(version):
+    found = sorted(path.name.partition(".")[0] for path in SAMPLES.glob(f"version{version}-*"))
+    assert found, f"version {version} has no samples"
+    return found
+
+
+def sample(name):
+    return gzip.decompress((SAMPLES / f"{name}.msgpack.gz").read_bytes())
+
+
+def saved(data, folder):
+    (path := folder / "recording").write_bytes(data)
+    return path
+
+
+if __name__ == "__main__":
+    for seed in SAMPLE_SEEDS:
+        # A released version's samples never change.
+        with (SAMPLES / f"version{files.VERSION}-simulated-{seed}.msgpack.gz").open("xb") as file:
+            file.write(gzip.compress(simulated(seed), mtime=0))
