@@ -2,7 +2,6 @@
 
 import codecs
 from collections.abc import Sequence
-from typing import Any
 
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.detokenizer.parts import Parts
@@ -44,7 +43,7 @@ class Output:
         self._token_ids: list[int] = []
         self._logprobs: list[Logprob] = []
         self._draft_marks: list[bool] = []
-        self._prompt_logprobs: list[Any] = []
+        self._prompt_logprobs: list[Scores] = []
         # After a fault, rebuild the state that the client's text came from, and skip that text.
         for token_id in opened.delivered.token_ids.tolist():
             self.add(token_id, (), False)
@@ -60,9 +59,10 @@ class Output:
     @property
     def unsent_tokens(self) -> int:
         """Scored prompt tokens count, so that a long prompt's logprobs leave chunk by chunk."""
-        return len(self._token_ids) + len(self._prompt_logprobs)
+        scored = self._prompt_logprobs
+        return len(self._token_ids) + (sum(len(each.token_ids) for each in scored) if scored else 0)
 
-    def add_prompt_logprobs(self, logprobs: Sequence[Logprob | Scores]) -> None:
+    def add_prompt_logprobs(self, logprobs: Sequence[Scores]) -> None:
         self._prompt_logprobs += logprobs
 
     def add(self, token_id: int, logprobs: Sequence[Logprob], was_draft: bool) -> None:

@@ -10,14 +10,13 @@ from msgspec import msgpack
 
 from outrider.protocol.markup import Call, Content, Part, Reasoning
 from outrider.protocol.outputs import Logprob
-from outrider.protocol.scores import Scores
+from outrider.protocol.scores import LOWEST_LOGPROB, Scores
 from outrider.tokenizer.lazy_json import LazyList, LazyText, Text, decoded_utf8
 from outrider.tokenizer.spool import Column, Spool
 
 SLICE_BYTES = 1 << 14  # Read and encoded at a time.
 LOGPROBS_BATCH = 32  # Likewise, of tokens with their alternatives.
 NUMBERS_BATCH = 2048
-LOWEST_LOGPROB = -9999.0
 _PACKED_ALTERNATIVES = 1 << 16  # At a time.
 
 _CHOSEN = struct.Struct("<ifqi")  # A token, its logprob, its first alternative and their count.
@@ -61,11 +60,8 @@ class LogprobColumn:
         self.count = 0
         self._chosen, self._alternatives = Column(spool), Column(spool)
 
-    def extend(self, entries: Sequence[Logprob | Scores]) -> None:
+    def extend(self, entries: Sequence[Logprob]) -> None:
         for entry in entries:
-            if isinstance(entry, Scores):
-                self.add_scores(entry)
-                continue
             count, first = len(entry.top), self._alternatives.size
             self._chosen.append(_CHOSEN.pack(entry.token_id, entry.logprob, first, count))
             self._alternatives.append(struct.pack("<" + "if" * count, *chain(*entry.top)))

@@ -15,7 +15,6 @@ from msgspec.structs import replace
 from outrider.protocol.base import int32
 from outrider.protocol.markup import Call, Content, Markup, Reasoning
 from outrider.protocol.outputs import Delta, Failed, Running, Stage, State, Usage
-from outrider.protocol.recovery import STRIKES_TO_RUN_ALONE
 from outrider.protocol.requests import Delivered, Submit
 from outrider.protocol.shipments import Local
 from outrider.tokenizer.columns import (
@@ -67,7 +66,6 @@ class Choice:
         self.logprobs = LogprobColumn(spool)
         self.generation = generation
         self.calls = 0
-        self.strikes = 0  # Faults that it was present at, since it last decoded.
         self.aborted = False
         self._earlier: list[Usage] = []  # As of its last attempt.
         self._id = submit.key
@@ -98,14 +96,13 @@ class Choice:
                 self.calls += isinstance(part, Call)
         self._token_ids.extend(delta.token_ids)
         self.logprobs.extend(delta.logprobs)
-        self.prompt_logprobs.extend(delta.prompt_logprobs)
+        for scores in delta.prompt_logprobs:
+            self.prompt_logprobs.add_scores(scores)
         if delta.draft_marks:
             self._draft_marks.extend(delta.draft_marks)
         self.usage, self.state = delta.usage, delta.state
         for earlier in self._earlier:
             self.usage = _continued(earlier, delta.usage)
-        if delta.usage.decode_steps:
-            self.strikes = 0
         if delta.token_ids or not self.running:  # The prompt's logprobs wait for the first token.
             self.generation.touch(self)
 
@@ -115,7 +112,7 @@ class Choice:
 
     def resume(self, key: int) -> None:
         """Its next attempt goes on from what has been delivered."""
-        submit = replace(self.submit, key=key, suspect=self.strikes >= STRIKES_TO_RUN_ALONE)
+        submit = replace(self.submit, key=key)
         if count := self._token_ids.count:  # The prompt's logprobs came before the first.
             self._earlier = [self.usage]
             with suppress(ApiError):  # The spool has failed, which ends the request.

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, json
 
 from outrider.tokenizer.bodies import Json, typed
 from outrider.tokenizer.errors import invalid
+from outrider.tokenizer.origins import cache_salt_for
 
 GROUP_HEADER, USER_HEADER = "X-Data-Parallel-Rank", "X-User-Id"
 MAX_NAME = 512
@@ -50,7 +51,7 @@ class Shares:
             user=f"named {user}" if user else f"at {request.remote}",
             priority=self._sign * fields.priority,
             timeout_s=fields.timeout or float("inf"),
-            cache_salt=_cache_salt(request, fields),
+            cache_salt=cache_salt_for(request, _cache_salt(fields)),
             dp_groups=self._allowed(fields, request.headers),
         )
 
@@ -68,12 +69,7 @@ class Shares:
         return self.dp_groups
 
 
-def _cache_salt(request: web.Request, fields: SharingFields) -> str:
-    """Two requests get the same one only if each of its parts is equal.
-
-    Another site's page has a cache of its own, or `cached_tokens` would show it others' prompts.
-    """
-    origin = request.headers.get("Origin", "").lower()[:MAX_NAME]
-    foreign = "" if origin.partition("://")[2] == request.host.lower() else origin
-    parts = fields.cache_salt, fields.extra_key, foreign.encode(errors="replace").decode()
+def _cache_salt(fields: SharingFields) -> str:
+    """Two requests get the same one only if both fields are equal."""
+    parts = fields.cache_salt, fields.extra_key
     return json.encode(parts).decode() if any(parts) else ""

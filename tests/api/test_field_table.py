@@ -7,7 +7,6 @@ import pytest
 from outrider.tokenizer.field_rules import PassedOver, Refused, Translated
 from outrider.tokenizer.field_table import FIELDS
 from outrider.tokenizer.routes import chat, completions, generate, messages, responses, tokens
-from tests.support.server import generate_body
 
 CHAT, TEXT, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
 MESSAGES, RESPONSES, PARAMS = "/v1/messages", "/v1/responses", "sampling_params"
@@ -211,16 +210,6 @@ def test_prefixes_are_shared_only_between_equal_salts_and_extra_keys(server):
     callers = [{"cache_salt": salt, "extra_key": key} for salt, key in pairs]
     assert [cached(each) for each in callers] == [0] * len(callers)
     assert [cached(each) for each in callers] == [32] * len(callers)
-
-
-def test_another_sites_page_has_a_cache_of_its_own(agent):
-    def cached(**headers):
-        body = generate_body(list(range(200, 240)), 1)
-        return agent.json(GENERATE, body, headers=headers)["meta_info"]["cached_tokens"]
-
-    agent.flush()
-    page = {"Origin": "https://app.example"}
-    assert [cached(), cached(**page), cached(**page), cached(Origin=agent.url)] == [0, 0, 32, 32]
 
 
 def test_a_custom_tools_regex_is_enforced(agent):

@@ -162,4 +162,5 @@ def test_a_prompts_logprobs_leave_with_each_chunk_and_not_all_at_once(vocabulary
     stream = Stream(vocabulary, 1)
     for ids in [5, 6], [7, 8, 9]:
         stream.send([], outputs.PromptScored(1, scores(ids, [-1.0] * len(ids))))
-    assert [bool(d.prompt_logprobs) for d in stream.feed([10]).deltas] == [True, True, False]
+    sent = [[s.token_ids.tolist() for s in d.prompt_logprobs] for d in stream.feed([10]).deltas]
+    assert sent == [[[5, 6]], [[7, 8, 9]], []]
