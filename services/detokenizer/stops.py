@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from outrider.markup.patterns import compile_pattern
+from outrider.markup.patterns import compile_pattern, span_ending_after
 
 WINDOW_BYTES = 512  # How far before the latest piece a pattern's match may start.
+MOST_PASSED_MATCHES = 3  # Ignored ones, after which one search passes all the others.
 
 
 class StopStrings:
@@ -14,6 +15,7 @@ class StopStrings:
         self._stops = stops
         self._keep_stop = keep_stop
         self._held = ""
+        self._begun = [0] * len(stops)  # Each one's characters that the text ends with.
 
     def feed(self, piece: str, may_stop: bool = True) -> tuple[str, str | None]:
         """The text that is now safe to send, and the stop string if one has ended the output.
@@ -28,12 +30,16 @@ class StopStrings:
         if may_stop and (found := [(at + len(s), at, s) for at, s in starts if at >= 0]):
             end, start, stop = min(found)
             return text[: end if self._keep_stop else start], stop
-        safe = min(_partial_start(text, stop) for stop in self._stops)
+        self._begun = [
+            len(text) - _partial_start(text, stop, seen - begun)
+            for stop, begun in zip(self._stops, self._begun, strict=True)
+        ]
+        safe = len(text) - max(self._begun)
         self._held = text[safe:]
         return text[:safe], None
 
     def release(self) -> str:
-        held, self._held = self._held, ""
+        held, self._held, self._begun = self._held, "", [0] * len(self._stops)
         return held
 
 
@@ -62,7 +68,7 @@ class StopPatterns:
             self._ignored_until = self._length
             return piece, None
         first = int(len(tail) > WINDOW_BYTES)  # One byte more is context, for ^ and \b.
-        found = (self._search(index, text, first, offset) for index in range(len(self._patterns)))
+        found = (self._search(n, text, first, len(tail)) for n in range(len(self._patterns)))
         if not (spans := [span for span in found if span]):
             return piece, None
         end, start = min(spans)
@@ -70,19 +76,22 @@ class StopPatterns:
             errors="ignore"
         )
 
-    def _search(self, index: int, text: bytes, first: int, offset: int) -> tuple[int, int] | None:
-        """The end and start of a pattern's first match that counts. `text` begins at `offset`."""
-        pattern = self._patterns[index]
-        while match := pattern.search(text, max(first, self._search_from[index] - offset)):
+    def _search(self, index: int, text: bytes, first: int, seen: int) -> tuple[int, int] | None:
+        """The end and start of a pattern's first match that counts. `seen` bytes are not new."""
+        pattern, offset = self._patterns[index], self._length - len(text)
+        for _ in range(MOST_PASSED_MATCHES):
+            if not (match := pattern.search(text, max(first, self._search_from[index] - offset))):
+                return None
             if not self._ignored_until or offset + match.end() > self._ignored_until:
                 return match.end(), match.start()
             self._search_from[index] = offset + match.start() + 1
-        return None
+        span = span_ending_after(pattern, text, self._search_from[index] - offset, seen)
+        return span and (span[1], span[0])
 
 
-def _partial_start(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that begins `stop` starts."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+def _partial_start(text: str, stop: str, earliest: int) -> int:
+    """Where the longest ending of `text` that begins `stop` starts, at `earliest` or later."""
+    at = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return at if at >= 0 else len(text)

@@ -8,7 +8,7 @@ from typing import Annotated, TypeVar
 from msgspec import Meta, Struct
 
 from outrider.markup.errors import Rejected
-from outrider.markup.patterns import check_pattern
+from outrider.markup.patterns import check_patterns
 from outrider.protocol.base import Count, Int32
 from outrider.protocol.markup import Markup
 from outrider.protocol.requests import OutputRules, Sampling
@@ -156,8 +156,7 @@ class JobMaker:
             markup=form.markup,
         )
         try:
-            for pattern in rules.stop_patterns:
-                check_pattern(pattern)
+            check_patterns(rules.stop_patterns)
         except Rejected as error:
             raise invalid("stop_regex", error.problem) from None
         steering = self._steering(fields, rules, form.grammar, logprobs.scored_ids)
