@@ -6,9 +6,11 @@ import os
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, overload
 
-from outrider.config.spellings import is_refused_and_off
+from outrider.config.spellings import is_refused_and_off, look_up
+from outrider.errors import UserError
 from outrider.offline import calls
 from outrider.offline.calls import Json
+from outrider.offline.errors import EngineError
 from outrider.offline.private import PrivateServer
 
 Prompt = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]] | None
@@ -167,6 +169,10 @@ def _words(flags: Mapping[str, object]) -> Iterator[str]:
         name = f"--{keyword.replace('_', '-')}"
         text = json.dumps(value) if isinstance(value, dict | list | tuple) else str(value)
         if value is not None and not is_refused_and_off(name, text):
+            try:
+                look_up(name.partition(".")[0])  # A command line would take a prefix too.
+            except UserError as error:
+                raise EngineError(str(error)) from None
             yield f"{name}={text}"
 
 

@@ -181,3 +181,8 @@ def test_importing_the_package_loads_nothing_more():
     assert {"Engine", "EngineError", "RequestError"} < set(dir(outrider))
     public = {name for name in dir(Engine) if not name.startswith("_")}
     assert public == {"generate", "chat", "async_generate", "async_chat", "shutdown"}
+
+
+def test_a_keyword_needs_a_flags_full_name(tiny):
+    with pytest.raises(EngineError, match="unknown flag '--mem'; did you mean --mem-fraction"):
+        Engine(tiny, mem=0.5)
