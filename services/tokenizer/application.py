@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler, Middleware
 from outrider.launch.contract import ServiceContext
 from outrider.protocol.settings import PrefillMode
 from outrider.tokenizer import access, errors, hosts
-from outrider.tokenizer.bodies import MAX_BODY_BYTES
+from outrider.tokenizer.body_budget import BODY_BUDGETS, BodyBudgets, hold_reservations
 from outrider.tokenizer.connections import track_requests
 from outrider.tokenizer.frontend import FRONTEND
 from outrider.tokenizer.handover import terms
@@ -28,13 +28,14 @@ def application(context: ServiceContext, observer: Observer) -> web.Application:
     table = routes(settings)
     kinds = RouteKinds({path: route.kind for route in table for path in route.paths.split()})
     origins = OriginPolicy(settings.allowed_origins, kinds)
-    middlewares = [track_requests, observer.counting(), errors.as_json]
+    middlewares = [track_requests, observer.counting(), errors.as_json, hold_reservations]
     if hosts.is_checked(settings, launch.listeners):
         middlewares.append(hosts.host_check(settings))
     middlewares += origins.middleware(), access.key_check(kinds)
     if context.restarts:
         middlewares.append(_once_loaded(settings.health_check_timeout))
-    app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=middlewares)
+    app[BODY_BUDGETS] = BodyBudgets()
     app[access.API_KEYS] = access.ApiKeys(client=launch.api_key, admin=launch.admin_api_key)
     app.on_response_prepare.append(origins.add_headers)
     wrappers = {Kind.GENERATES: observer.observed, Kind.ADMINISTERS: access.as_admin_action}

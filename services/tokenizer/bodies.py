@@ -1,26 +1,30 @@
 """Reading a request's body, within limits, and its JSON into types."""
 
+import asyncio
 import codecs
 import re
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from outrider.checkpoint.files import without_nulls
+from outrider.tokenizer.body_budget import BODY_BUDGETS, RESERVATIONS
 from outrider.tokenizer.errors import ApiError, invalid
+from outrider.tokenizer.json_limits import MAX_DEPTH, check_structure
 
 MAX_BODY_BYTES = 16 << 20  # After decompression.
-MAX_DEPTH = 64
-MAX_CONTAINERS = 1 << 18  # Arrays and objects. Each takes twenty times its bytes once decoded.
-MAX_STRINGS = 1 << 19  # With keys.
-MAX_VALUES = 1 << 21
+MAX_DECODED_BYTES = 48 << 20  # Of Python's objects. A million token ids fit.
 MAX_FIELDS = 1024  # Of a body, or an object in it that is checked field by field.
-_SCANNED_BYTES = 1 << 20
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+BODY_TIMEOUT_S = 30.0  # For a body's next bytes, and for all of it beyond the time at this rate:
+MIN_BYTES_PER_S = 16 << 10
+# Bodies below these sizes never wait for others' memory.
+_SMALL_BODY_BYTES = 256 << 10
+_SMALL_DECODED_BYTES = 1 << 20
+_UNSCANNED_BYTES = 16 << 10  # So few cannot decode to more than that.
 
 _ADVICE = dict.fromkeys(
     ("bootstrap_room", "kv_transfer_params"),
@@ -33,24 +37,59 @@ Json = dict[str, Any]
 
 
 async def read_bytes(request: web.Request) -> bytes:
+    async with _received(request) as data:
+        return bytes(data)
+
+
+@asynccontextmanager
+async def _received(request: web.Request) -> AsyncIterator[bytearray]:
+    """The decompressed body, which is counted against the budget until the block ends."""
     too_large = ApiError(413, f"the body is larger than {MAX_BODY_BYTES} bytes")
-    if (request.content_length or 0) > MAX_BODY_BYTES:
+    if (size := request.content_length or MAX_BODY_BYTES) > MAX_BODY_BYTES:
         raise too_large
+    if "Content-Encoding" in request.headers:
+        size = MAX_BODY_BYTES
+    data = bytearray()
     try:
-        return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
+        async with AsyncExitStack() as stack:
+            if not await _read_up_to(request, data, _SMALL_BODY_BYTES):
+                await stack.enter_async_context(request.app[BODY_BUDGETS].reading.reserve(size))
+                if not await _read_up_to(request, data, MAX_BODY_BYTES):
+                    raise too_large
+            yield data
+    finally:
+        data.clear()  # An error's traceback may keep the variable for long.
+
+
+async def _read_up_to(request: web.Request, data: bytearray, limit: int) -> bool:
+    """Appends to `data`. Returns whether the body ended within `limit` bytes."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + BODY_TIMEOUT_S
+    try:
+        while len(data) <= limit and not request.content.at_eof():
+            async with asyncio.timeout_at(deadline):
+                data += (chunk := await request.content.readany())
+            deadline = min(deadline + len(chunk) / MIN_BYTES_PER_S, loop.time() + BODY_TIMEOUT_S)
+    except TimeoutError:
+        pace = f"fell {BODY_TIMEOUT_S:g} s behind {MIN_BYTES_PER_S} bytes a second"
+        raise ApiError(408, f"the body stopped arriving, or {pace}") from None
     except (web.RequestPayloadError, HttpProcessingError):
         raise ApiError(400, "the body is cut short, or is not in its Content-Encoding") from None
+    return len(data) <= limit
 
 
 async def read_object(request: web.Request) -> Json:
     """The body's fields. One that is null counts as left out."""
-    data = await read_bytes(request)
-    try:
-        fields = decoded(data.removeprefix(codecs.BOM_UTF8))
-    except ValueError as error:
-        raise ApiError(400, f"the body {error}") from None
+    async with _received(request) as data:
+        if data.startswith(codecs.BOM_UTF8):
+            del data[: len(codecs.BOM_UTF8)]
+        try:
+            if (size := _decoded_size(data)) > _SMALL_DECODED_BYTES:
+                reservation = request.app[BODY_BUDGETS].decoded.reserve(size)
+                await request[RESERVATIONS].enter_async_context(reservation)
+            fields = _parsed(data)
+        except ValueError as error:
+            raise ApiError(400, f"the body {error}") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
     return without_nulls(fields)
@@ -65,35 +104,32 @@ async def read_declared(request: web.Request) -> Json:
 
 def decoded(data: bytes) -> Any:
     """Raises ValueError with the rest of a sentence about the text."""
-    if len(data) > MAX_STRINGS or data.count(b"[") + data.count(b"{") > MAX_DEPTH:
-        _check_structure(data)
+    if _needs_scan(data):
+        check_structure(data)
+    return _parsed(data)
+
+
+def _needs_scan(data: bytes | bytearray) -> bool:
+    return len(data) > _UNSCANNED_BYTES or data.count(b"[") + data.count(b"{") > MAX_DEPTH
+
+
+def _decoded_size(data: bytearray) -> int:
+    """Checks a body's limits. The size of a small body counts as 0."""
+    size = check_structure(data) if _needs_scan(data) else 0
+    if size > MAX_DECODED_BYTES:
+        raise ApiError(
+            413,
+            f"the body has too many values or too much text: it would take about {size} bytes "
+            f"once decoded, and the limit is {MAX_DECODED_BYTES}",
+        )
+    return size
+
+
+def _parsed(data: bytes | bytearray) -> Any:
     try:
         return msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"is not valid JSON: {error}") from None
-
-
-def _check_structure(data: bytes) -> None:
-    """Before anything is built from it."""
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    if marks.count(b'"') > 2 * MAX_STRINGS:
-        raise ValueError(f"has more than {MAX_STRINGS} strings and keys")
-    quoted, depth, containers, values = False, 0, 0, 1
-    for start in range(0, len(marks), _SCANNED_BYTES):
-        some = np.frombuffer(marks[start : start + _SCANNED_BYTES], np.uint8)
-        quotes = some == ord('"')
-        inside = np.logical_xor.accumulate(quotes) ^ quoted
-        outside = some[~(inside | quotes)]
-        commas = outside == ord(",")
-        if (values := values + int(commas.sum())) > MAX_VALUES:
-            raise ValueError(f"has more than {MAX_VALUES} values")
-        opens = outside[~commas] & 2 > 0  # Of the brackets, only [ and { have that bit.
-        depths = depth + np.cumsum(np.where(opens, np.int8(1), np.int8(-1)), dtype=np.int32)
-        quoted, depth = bool(inside[-1]), int(depths[-1]) if len(depths) else depth
-        if depths.max(initial=0) > MAX_DEPTH:
-            raise ValueError(f"is nested too deeply: the limit is {MAX_DEPTH} levels")
-        if (containers := containers + int(opens.sum())) > MAX_CONTAINERS:
-            raise ValueError(f"has more than {MAX_CONTAINERS} arrays and objects")
 
 
 def typed(value: object, kind: type[T], path: str = "") -> T:

@@ -8,7 +8,8 @@ import jsonschema
 import pydantic
 import pytest
 
-from outrider.tokenizer.bodies import MAX_CONTAINERS, MAX_DEPTH, MAX_STRINGS, MAX_VALUES, decoded
+from outrider.tokenizer.bodies import decoded
+from outrider.tokenizer.json_limits import MAX_CONTAINERS, MAX_DEPTH, MAX_STRINGS, MAX_VALUES
 from tests.support.server import generate_body
 
 TEXT = "/v1/completions"
