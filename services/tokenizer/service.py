@@ -8,13 +8,11 @@ import signal
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import structlog
 import uvloop
 from aiohttp import web
 
-from outrider.checkpoint.generation import special_tokens
 from outrider.checkpoint.matching import end_tokens
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.launch.contract import ServiceContext
@@ -50,7 +48,7 @@ def run(context: ServiceContext) -> None:
 async def _serve(context: ServiceContext) -> None:
     settings = context.settings
     logging.getLogger("aiohttp.server").addFilter(errors.without_request_bytes)
-    vocabulary = Vocabulary(Path(settings.tokenizer_folder))
+    vocabulary = Vocabulary(context.tokenizer_source)
     observer = Observer(settings, vocabulary, context.draining)
     engine = Engine(context, settings.agreed() | vocabulary.agreed, observer.tallies)
     app = application(context, observer)
@@ -98,6 +96,8 @@ def _has_unsent(server: web.Server) -> bool:
 
 async def _work(context: ServiceContext, loading: asyncio.Future[Frontend]) -> None:
     """It ends only by a fault."""
+    while not (await asyncio.wait([loading], timeout=BEAT_S))[0]:
+        context.pulse.due()  # It waits for the workers, which is no hang.
     front = await loading
     context.started()
     await asyncio.gather(
@@ -125,8 +125,7 @@ async def _load_frontend(
     context: ServiceContext, vocabulary: Vocabulary, engine: Engine
 ) -> Frontend:
     settings, rank = context.settings, context.process.rank
-    names = special_tokens(Path(settings.tokenizer_folder))
-    chats = ChatFormat(settings, names)
+    chats = ChatFormat(settings, vocabulary.files.special_tokens)
     capacity = await engine.capacity
     await engine.detokenizers.first.wait()
     pool_tokens = capacity.cache_groups.full.pages * settings.page_size
