@@ -18,7 +18,8 @@ from pathlib import Path
 
 from outrider.launch.background import background_server
 from outrider.launch.urls import connection_to
-from outrider.tokenizer.bodies import MAX_BODY_BYTES, MAX_DECODED_BYTES
+from outrider.tokenizer.bodies import MAX_BODY_BYTES
+from outrider.tokenizer.body_budget import MAX_DECODED_BYTES
 from outrider.tokenizer.json_limits import MAX_DEPTH, check_structure
 from outrider.tokenizer.routes.tokens import MAX_TOKENS
 
@@ -68,7 +69,7 @@ def _cases() -> Iterator[Case]:
         return _largest(lambda n: _json(messages=[{"role": "user", "content": text(n)}]))
 
     def calls() -> bytes:
-        arguments = '{"a":[' + ",".join(['{"b":{}}'] * 80_000) + "]}"
+        arguments = '{"a":[' + ",".join(['{"b":{}}'] * 21_000) + "]}"
         call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
         return _json(messages=[{"role": "assistant", "tool_calls": [call] * 4}]).encode()
 
@@ -93,6 +94,7 @@ def _cases() -> Iterator[Case]:
     yield Case("Prose to tokenize", "/tokenize", fixed(prompt=PROSE * 8000))
     yield Case("Spaces to tokenize", "/tokenize", fixed(prompt=" " * 2_000_000))
     yield Case("Long words to tokenize", "/tokenize", fixed(prompt=" responsibilities" * 120_000))
+    yield Case("One wide message", CHAT, chat(lambda n: "a" * n + "\n\u0101"))
     yield Case("Ids to detokenize", "/detokenize", fixed(tokens=[300] * MAX_TOKENS))
     yield Case("32 of 256 MB, gzipped", TEXT, lambda: gzip.compress(huge(), 6), "gzip", at_once=32)
     yield Case("32 of numbers", TEXT, padded("1.5"), at_once=32)

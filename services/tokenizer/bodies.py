@@ -17,7 +17,6 @@ from outrider.tokenizer.errors import ApiError, invalid
 from outrider.tokenizer.json_limits import MAX_DEPTH, check_structure
 
 MAX_BODY_BYTES = 16 << 20  # After decompression.
-MAX_DECODED_BYTES = 48 << 20  # Of Python's objects. A million token ids fit.
 MAX_FIELDS = 1024  # Of a body, or an object in it that is checked field by field.
 BODY_TIMEOUT_S = 30.0  # For a body's next bytes, and for all of it beyond the time at this rate:
 MIN_BYTES_PER_S = 16 << 10
@@ -80,13 +79,13 @@ async def _read_up_to(request: web.Request, data: bytearray, limit: int) -> bool
 
 async def read_object(request: web.Request) -> Json:
     """The body's fields. One that is null counts as left out."""
+    budgets = request.app[BODY_BUDGETS]
     async with _received(request) as data:
         if data.startswith(codecs.BOM_UTF8):
             del data[: len(codecs.BOM_UTF8)]
         try:
-            if (size := _decoded_size(data)) > _SMALL_DECODED_BYTES:
-                reservation = request.app[BODY_BUDGETS].decoded.reserve(size)
-                await request[RESERVATIONS].enter_async_context(reservation)
+            if (size := _decoded_size(data, budgets.max_decoded_bytes)) > _SMALL_DECODED_BYTES:
+                await request[RESERVATIONS].enter_async_context(budgets.decoded.reserve(size))
             fields = _parsed(data)
         except ValueError as error:
             raise ApiError(400, f"the body {error}") from None
@@ -113,14 +112,14 @@ def _needs_scan(data: bytes | bytearray) -> bool:
     return len(data) > _UNSCANNED_BYTES or data.count(b"[") + data.count(b"{") > MAX_DEPTH
 
 
-def _decoded_size(data: bytearray) -> int:
+def _decoded_size(data: bytearray, limit: int) -> int:
     """Checks a body's limits. The size of a small body counts as 0."""
     size = check_structure(data) if _needs_scan(data) else 0
-    if size > MAX_DECODED_BYTES:
+    if size > limit:
         raise ApiError(
             413,
             f"the body has too many values or too much text: it would take about {size} bytes "
-            f"once decoded, and the limit is {MAX_DECODED_BYTES}",
+            f"once decoded, and the limit is {limit}",
         )
     return size
 

@@ -10,6 +10,8 @@ from aiohttp.typedefs import Handler
 
 READING_BYTES = 64 << 20
 DECODED_BYTES = 192 << 20
+MAX_DECODED_BYTES = 48 << 20  # Of one body, unless the context needs more.
+_BYTES_PER_TOKEN = 160  # Sixteen characters, at the most that one is counted for.
 
 
 class MemoryBudget:
@@ -39,8 +41,13 @@ class MemoryBudget:
 class BodyBudgets:
     """A request takes from the first before the second, and never the reverse."""
 
+    max_decoded_bytes: int
     reading: MemoryBudget = field(default_factory=lambda: MemoryBudget(READING_BYTES))
     decoded: MemoryBudget = field(default_factory=lambda: MemoryBudget(DECODED_BYTES))
+
+    @staticmethod
+    def for_context(tokens: int) -> "BodyBudgets":
+        return BodyBudgets(min(max(MAX_DECODED_BYTES, tokens * _BYTES_PER_TOKEN), DECODED_BYTES))
 
 
 BODY_BUDGETS = web.AppKey("body_budgets", BodyBudgets)

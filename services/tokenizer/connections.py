@@ -106,6 +106,10 @@ class Connection(web.RequestHandler):
         self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
     ) -> tuple[web.StreamResponse, bool]:
         self.stop_waiting()
+        if "Content-Encoding" in request.headers and not request.content.is_eof():
+            # aiohttp would inflate all the rest only to discard it, without yielding.
+            resp.force_close()
+            self.close()
         finished = await super().finish_response(request, resp, start_time)
         if self.transport:
             self._waiting.idle[self] = time.monotonic()

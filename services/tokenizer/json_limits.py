@@ -72,8 +72,8 @@ def _count_characters(text: bytes) -> int:
 def _character_width(piece: bytes, highest_byte: int) -> int:
     """Bytes for each character. One emoji makes a whole string take four.
 
-    The decoder widens a string by copying it, so a wide one counts the narrower copy too.
+    A wide string counts two and a half times, as the decoder and a chat template copy it.
     """
     if highest_byte >= 0xF0 or _SURROGATE.search(piece):
-        return 4 + 2
-    return 2 + 1 if highest_byte >= 0x80 or b"\\u" in piece else 1
+        return 10
+    return 5 if highest_byte >= 0x80 or b"\\u" in piece else 1

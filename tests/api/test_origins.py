@@ -137,3 +137,13 @@ def test_in_chromium_another_page_lists_models_but_cannot_operate(server):
         driver.get(f"http://rebound.example:{urlsplit(server.url).port}/server_info")
         assert "--allowed-hosts" in driver.page_source
     assert server.lines("Admin action") == actions and server.call("/ready").status == 200
+
+
+def test_another_origin_cannot_probe_others_prompts_in_the_prefix_cache(server):
+    def cached(**headers):
+        body = generate_body("A private prompt of the server's owner. " * 4, 1)
+        return server.json("/generate", body, headers=headers)["meta_info"]["cached_tokens"]
+
+    assert cached() == 0 < cached()
+    assert cached(Origin=OTHER) == 0 < cached(Origin=OTHER)
+    assert cached(Origin=ALLOWED) == 0

@@ -13,6 +13,7 @@ from outrider.tokenizer.errors import ApiError, invalid
 from outrider.tokenizer.frontend import Frontend, frontend
 from outrider.tokenizer.replies import json_reply
 from outrider.tokenizer.routes.generate import WEIGHT_VERSION
+from outrider.tokenizer.routes.health import replica_ailments
 
 
 async def models(request: web.Request) -> web.Response:
@@ -70,6 +71,10 @@ async def server_info(request: web.Request) -> web.Response:
             **_speculative_flags(front.settings),
             "disaggregation_mode": front.settings.engine_type.replace("unified", "null"),
             "prefill_instances": prefill_instances(front),
+            "replica_states": [
+                {"state": "down" if reason else "serving", "reason": reason}
+                for reason in replica_ailments(front, status)
+            ],
             "processes": [msgspec.structs.asdict(each.process) for each in status.processes],
             "kv": {name: sum(group[name] for group in counts) for name in counts[0]},
             "kv_groups": [

@@ -1,0 +1,77 @@
+"""Tokenizing a long text in windows, with exactly the tokens that it has as a whole.
+
+The library takes about a hundred bytes for each byte of its input. Windows overlap, and two are
+joined between words, where both have the same tokens. A window that has no such place grows.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+
+WINDOW_CHARS = 1 << 15
+_EDGE_CHARS = 256  # At a window's end, a special token may be cut.
+_EDGE_WORDS = 4  # So many words from either end of a window are not trusted.
+
+
+class Token(NamedTuple):
+    id: int
+    start: int  # In characters. A token that the tokenizer adds has 0 for both.
+    end: int
+    starts_word: bool
+
+
+def encode_ids(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    if len(text) > WINDOW_CHARS:
+        return [token.id for token in encode_tokens(tokenizer, text, add_special_tokens)]
+    # Unlike `encode`, the batch call releases the GIL.
+    return list(tokenizer.encode_batch_fast([text], False, add_special_tokens)[0].ids)
+
+
+def encode_tokens(
+    tokenizer: Tokenizer, text: str, add_special_tokens: bool, window_chars: int = WINDOW_CHARS
+) -> Iterator[Token]:
+    (sample,) = tokenizer.encode_batch(["a"], False, add_special_tokens)
+    added = [Token(token_id, 0, 0, False) for token_id in sample.ids]
+    own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+    before, after = (added[: own[0]], added[own[-1] + 1 :]) if own else (added, [])
+    yield from before
+    yield from _joined_windows(tokenizer, text, window_chars)
+    yield from after
+
+
+def _joined_windows(tokenizer: Tokenizer, text: str, window_chars: int) -> Iterator[Token]:
+    start, end, given = 0, window_chars, 0  # `given` counts this window's tokens already yielded.
+    tokens = _window(tokenizer, text, start, end)
+    while end < len(text):
+        words = [
+            index
+            for index, token in enumerate(tokens[given:], given)
+            if token.starts_word and token.start < end - _EDGE_CHARS
+        ]
+        if len(words) > 3 * _EDGE_WORDS:
+            restart, cut, checked = (words[-count * _EDGE_WORDS] for count in (3, 2, 1))
+            next_start, next_end = tokens[restart].start, end + window_chars
+            following = _window(tokenizer, text, next_start, next_end)
+            if (found := _find(following, tokens[cut:checked])) is not None:
+                yield from tokens[given:cut]
+                start, end, given, tokens = next_start, next_end, found, following
+                continue
+        end += 3 * (end - start)
+        tokens = _window(tokenizer, text, start, end)
+    yield from tokens[given:]
+
+
+def _window(tokenizer: Tokenizer, text: str, start: int, end: int) -> list[Token]:
+    (encoded,) = tokenizer.encode_batch([text[start:end]], False, False)
+    words = encoded.word_ids
+    columns = zip(encoded.ids, encoded.offsets, words, [None, *words], strict=False)
+    return [
+        Token(token_id, start + first, start + last, word != earlier_word)
+        for token_id, (first, last), word, earlier_word in columns
+    ]
+
+
+def _find(tokens: list[Token], run: list[Token]) -> int | None:
+    starts = (index for index, token in enumerate(tokens) if token == run[0])
+    return next((index for index in starts if tokens[index : index + len(run)] == run), None)
