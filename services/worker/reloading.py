@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
+from outrider.checkpoint.contents import verify_untouched
 from outrider.checkpoint.verification import (
     CheckpointChanged,
     file_stamps,
@@ -55,6 +56,8 @@ class CheckpointGuard:
         self._stamps = file_stamps(settings)
         (progress := partial(self._context.pulse.progress, "loading weights"))()
         built = load_model(settings, kernels, ranks, groups, positions, progress)
+        if not self._context.restarts:  # Later loads are held to this one's checksum.
+            verify_untouched(settings)
         if self._context.first_checksum not in (None, built.checksum):
             folders = [settings.model_folder]
             if isinstance(settings.drafter, HeadSpec):
