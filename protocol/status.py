@@ -20,7 +20,7 @@ class Beat(Tagged, frozen=True):
 
     memory_bytes: Count  # Resident.
     cpu_s: float
-    dropped_log_lines: Count = 0  # By its launcher, which tells only one of its processes.
+    dropped_log_lines: Count  # By its launcher, which tells only one of its processes.
 
 
 class Tally(Tagged, frozen=True):

@@ -27,12 +27,13 @@ def connect(context: ServiceContext, sockets: Context, again: bool) -> Client:
     settings, is_worker = context.settings, context.process.role is Role.WORKER
     deadline = time.monotonic() + (settings.dist_timeout if is_worker else math.inf)
     passing = Unanswered, UnknownHost, *[Taken] * (again or context.restarts > 0)
-    while (left_s := deadline - time.monotonic()) > 0:
-        with suppress(*passing), context.pulse.kept():
-            seconds = min(ATTEMPT_S, left_s)
-            endpoint = _find(context, sockets, seconds)
-            return Client(sockets, endpoint, context.process, settings.agreed(), seconds)
-        time.sleep(PAUSE_S)
+    with context.pulse.kept():
+        while (left_s := deadline - time.monotonic()) > 0:
+            with suppress(*passing):
+                seconds = min(ATTEMPT_S, left_s)
+                endpoint = _find(context, sockets, seconds)
+                return Client(sockets, endpoint, context.process, settings.agreed(), seconds)
+            time.sleep(PAUSE_S)
     raise Hopeless(
         f"{context.scheduler[0].address} did not answer within {settings.dist_timeout:g} s "
         "(--dist-timeout): is node 0 running, with the same --dist-init-addr and --cluster-key?"

@@ -29,7 +29,7 @@ class Pulse:
             return []
         self._next = now + 0.9 * BEAT_S  # So that a loop that waits for `BEAT_S` misses none.
         self._tell_launcher(Alive())
-        return [Beat(self._process.memory_info().rss, time.process_time())]
+        return [Beat(self._process.memory_info().rss, time.process_time(), self.dropped_log_lines)]
 
     def progress(self, phase: str) -> None:
         """Reports that start-up has got further. Any thread may call it, however often."""

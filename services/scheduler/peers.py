@@ -169,7 +169,7 @@ class Peers:
         return tuple(sorted(states, key=lambda s: (order.index(s.process.role), s.process.rank)))
 
     def _welcome(self, peer: Process) -> None:
-        self.hear(peer, Beat(0, 0.0))
+        self.hear(peer, Beat(memory_bytes=0, cpu_s=0.0, dropped_log_lines=0))
         if peer.role is not Role.WORKER and self._vacancies[peer.role]:
             self._vacancies[peer.role] -= 1
             self.count(RESTARTS, peer.role)

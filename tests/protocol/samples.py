@@ -73,7 +73,7 @@ WORK = status.Work(1, 0.5, 2, 3, 4, 5, 6, (9, 8), (7, 1))
 GROUP_STATUS = status.GroupStatus(
     (status.PageCounts(100, 60, 30),), 2, 3, 40, 1, 99.5, WORK, status.Rates(90.0, 0.5, 1.5, 0.25)
 )
-BEAT = status.Beat(2**33, 1.5)
+BEAT = status.Beat(2**33, 1.5, 7)
 TALLIED = {"queue_time_seconds": [1.0, 0.0, 0.5]}
 OFFER = control.Offer(b"{}", {"--page-size": "0f"})
 STEP = outputs.StepTime(10**15, 1500)

@@ -1,17 +1,27 @@
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
 import uuid
+from contextlib import ExitStack
 
 import psutil
 import pytest
 
 from outrider import __version__
+from outrider.launch import health
 from outrider.launch.background import BackgroundServer
 from tests.support.checkpoints import edited_copy
-from tests.support.server import OUTRIDER, Server, generate_body, run_outrider, wait_until
+from tests.support.server import (
+    OUTRIDER,
+    Server,
+    free_port,
+    generate_body,
+    run_outrider,
+    wait_until,
+)
 
 
 class Traces:
@@ -120,3 +130,24 @@ def test_help_and_version():
     assert "--page-size" in run_outrider("serve", "--help").stdout
     assert run_outrider("--version").stdout == f"outrider {__version__}\n"
     assert "unknown command 'serv'" in run_outrider("serv").stderr
+
+
+def test_keys_leave_the_list_of_processes_and_still_guard(tiny):
+    api, admin, cluster = keys = [uuid.uuid4().hex for _ in range(3)]
+    with Server(tiny, f"--admin-api-key={admin}", "--cluster-key", cluster, key=api) as server:
+        launcher = psutil.Process(server.process.pid)
+        shown = str([each.cmdline() for each in (launcher, *launcher.children(recursive=True))])
+        assert str(tiny) in shown and not any(key in shown for key in keys)
+        for path, key in ("/v1/models", api), ("/flush_cache", admin):
+            assert server.call(path, headers={"Authorization": f"Bearer {key}"}).status == 200
+            assert server.call(path, headers={"Authorization": "Bearer other"}).status == 401
+
+
+def test_silent_connections_do_not_crowd_out_probes_of_the_health_port():
+    health.answer("127.0.0.1", port := free_port(), lambda: "")
+    with ExitStack() as stack:
+        address, count = ("127.0.0.1", port), 2 * health.MOST_CONNECTIONS
+        silent = [stack.enter_context(socket.create_connection(address)) for _ in range(count)]
+        health.health([str(port)])
+        closed = select.select(silent, [], [], 0)[0]
+        assert len(closed) >= count - health.MOST_CONNECTIONS and silent[0].recv(1) == b""

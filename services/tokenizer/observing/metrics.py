@@ -135,10 +135,16 @@ class Metrics(Collector):
             "process_silent_seconds": ("Since its last sign of life.", lambda p: p.silent_s),
             "process_resident_memory_bytes": ("Its memory.", lambda p: p.beat.memory_bytes),
             "process_cpu_seconds_total": ("Its processor time.", lambda p: p.beat.cpu_s),
+            "dropped_log_lines_total": (
+                "Log lines that nobody read. One process gives the count for its whole launcher.",
+                lambda p: p.beat.dropped_log_lines,
+            ),
         }
         named = [({"role": p.process.role, "rank": p.process.rank}, p) for p in status.processes]
         for name, (help, value) in measures.items():
             yield self._family(name, help, ((labels, value(each)) for labels, each in named))
+        ups = (({"replica": n}, not each.outage) for n, each in enumerate(status.replicas))
+        yield self._family("replica_up", "1 while the replica's workers take steps.", ups)
         dropped = [(dict[str, str](), status.dropped_messages)]
         yield self._family("dropped_messages_total", "Junk on the services' sockets.", dropped)
         for name, label, values, help in (
