@@ -61,7 +61,7 @@ class Supervisor:
                 self.has_served = True
                 on_ready()
             for ward in self._wards:
-                if reason := self.has_served and ward.hung():
+                if reason := ward.stuck_starting() or (self.has_served and ward.hung()):
                     self._lose(ward, Stopped(reason))
                 if ward not in self._draining:
                     ward.restart_if_due()
