@@ -4,6 +4,7 @@ It outlives the workers. When a replica is lost, its requests are preempted and 
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import assert_never
 
 import numpy as np
@@ -200,7 +201,7 @@ class Core:
         requests = old.take_requests()
         self._count_strikes(requests, blame.present if lost.cause != "stop" else ())
         new = self._renew(old, old.limits)
-        new.serving, new.step_size = False, size
+        new.serving, new.step_size = False, replace(size, takeover_tokens=0)
         others_serve = any(replica.serving for replica in self.replicas)
         for request in requests:
             submit = request.submit
@@ -215,6 +216,10 @@ class Core:
                 self._place(request, self._own_groups(request, new), suspect=True)
             else:
                 self._place(request, submit.dp_groups)
+        for replica in (replica for replica in self.replicas if replica.table.rows):
+            queues = (group.waiting.requests for group in replica.groups)
+            moved = (queue[key] for queue in queues for key in admitted if key in queue)
+            replica.step_size.takeover_tokens += sum(len(request.tokens) for request in moved)
 
     def _join(self, joined: ReplicaJoined) -> None:
         """Routes again what waits for the replica, and what waits elsewhere and could run in it."""

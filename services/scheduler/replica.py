@@ -56,7 +56,7 @@ class Replica:
             return {}
         probe, self.wants_probe = self.wants_probe and not self.flights, False
         trial = self.trials.make_way() if self.trials.suspects else []
-        budget = self.step_size.prompt_tokens
+        budget = self.step_size.prompt_budget
         for group in self.groups:
             group.max_rows = self.step_size.rows
             if not (trial or probe):
@@ -290,6 +290,9 @@ class Replica:
         reach = np.minimum(table.computed + table.pending_width, self.limits.max_tokens)
         assert (reach <= table.capacity)[step.slots].all(), "a row would write past its pages"
         assert np.bincount(step.slots).max(initial=0) <= 1, "a row is in the step twice"
+        if self.step_size.takeover_tokens:
+            more = any(group.waiting or group.prefilling for group in self.groups)
+            self.step_size.count_prefill(sum(chunk.width for chunk in step.chunks), more)
         self.flights.append(step)
         self._worked |= bool(len(step.slots))
         self._drafted = step.summary.draft_k

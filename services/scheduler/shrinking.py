@@ -1,4 +1,4 @@
-"""How large a replica's steps may be: smaller after one has failed, and then larger again."""
+"""How large a replica's steps may be: smaller after one has failed, or while it takes over."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -11,6 +11,9 @@ from outrider.scheduler.steps import Step
 
 GROWTH_STEPS = 1000  # Good steps, after which a limit that was lowered is doubled.
 FEWEST_PROMPT_TOKENS = 16
+# A lost replica's requests all need a prefill at once. Full steps of that would stall the streams
+# of the replica that takes them over, so its prompt budget is divided by this.
+TAKEOVER_DIVISOR = 8
 
 
 @dataclass(slots=True)
@@ -22,6 +25,7 @@ class StepSize:
     growth_steps: int = GROWTH_STEPS
     good_steps: int = 0  # Since the limits last changed.
     has_grown: bool = False  # Since the last fault.
+    takeover_tokens: int = 0  # Of the requests that it has taken over, and has yet to prefill.
 
     @staticmethod
     def full(limits: Limits) -> "StepSize":
@@ -33,6 +37,17 @@ class StepSize:
 
     def snapshot(self) -> StepSizeSnapshot:
         return StepSizeSnapshot(**asdict(self))
+
+    @property
+    def prompt_budget(self) -> int:
+        """The prompt tokens that the next step may have."""
+        if not self.takeover_tokens:
+            return self.prompt_tokens
+        least = min(self.prompt_tokens, FEWEST_PROMPT_TOKENS)
+        return max(least, self.prompt_tokens // TAKEOVER_DIVISOR)
+
+    def count_prefill(self, tokens: int, more_to_come: bool) -> None:
+        self.takeover_tokens = max(0, self.takeover_tokens - tokens) if more_to_come else 0
 
     def count_good_step(self, limits: Limits) -> None:
         self.good_steps += 1

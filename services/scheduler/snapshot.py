@@ -181,6 +181,7 @@ class StepSizeSnapshot(Snapshot, frozen=True):
     growth_steps: Positive
     good_steps: Count
     has_grown: bool
+    takeover_tokens: Count
 
 
 class StrikeSnapshot(Snapshot, frozen=True):

@@ -73,6 +73,23 @@ def test_requests_move_at_once_but_a_pinned_one_waits_for_its_replica():
     assert list(rig.core.plan()) == [0]
 
 
+def test_moved_requests_are_prefilled_in_small_steps_and_later_prompts_in_full_ones():
+    rig = Replicas(chunk_tokens=160, pages=256)
+
+    def prompt_tokens():
+        plan = rig.core.plan()[1]
+        rig.core.retire(rig.workers[1].run(plan)[0])
+        return sum(chunk.width for chunk in plan.chunks)
+
+    for key in BOTH:
+        rig.core.submit(submit(key, [key + 1] * 49, 50, dp_groups=BOTH))
+    rig.step()
+    rig.lose(0)
+    assert [prompt_tokens() for _ in range(4)] == [20, 20, 10, 0]
+    rig.core.submit(submit(2, [3] * 100, dp_groups=BOTH))
+    assert prompt_tokens() == 100
+
+
 def test_a_replica_that_is_back_takes_its_share_of_the_queue():
     rig = Replicas(max_running=2)
     rig.lose(0)

@@ -28,6 +28,7 @@ class _Before:
     prefilling: list[Row]  # And those whose KV is on its way.
     draining: bool
     probing: bool
+    prompt_budget: int
 
 
 def _owner(request: Request) -> _Owner:
@@ -79,6 +80,7 @@ class FairnessChecks:
             prefilling=_prefilling(group),
             draining=replica.memory.is_draining(group.index),
             probing=replica.wants_probe,
+            prompt_budget=replica.step_size.prompt_budget,
         )
 
     def _check(self, replica: Replica, group: Group, before: _Before, plan: Plan | None) -> None:
@@ -96,7 +98,7 @@ class FairnessChecks:
             left = max(0, len(row.request.tokens) - int(planned[slot]))
             if left or slot in widths:
                 prompts[_owner(row.request)].append((widths.get(slot, 0), left))
-        self._check_shares(prompts, replica.step_size.prompt_tokens)
+        self._check_shares(prompts, before.prompt_budget)
         settled = not (before.probing or before.draining or victims)
         self._check_outranked(group, ready if settled and not seated else [])
         if settled:

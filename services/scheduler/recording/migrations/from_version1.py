@@ -112,6 +112,7 @@ def _replica(replica: Instance) -> Plain:
         "growth_steps": 1000,
         "good_steps": steps % 1000,
         "has_grown": False,
+        "takeover_tokens": 0,
     }
     return {
         "epoch": replica["_epoch"],
