@@ -11,8 +11,6 @@ from outrider.protocol.base import Count, Tagged
 from outrider.protocol.control import Capacity
 from outrider.protocol.status import Counts
 
-STRIKES_TO_RUN_ALONE = 2
-
 Cause = Literal["death", "exception", "memory", "stop"]
 
 

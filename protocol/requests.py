@@ -81,7 +81,6 @@ class Submit(Tagged, frozen=True):
     steering: Steering
     rules: OutputRules
     delivered: Delivered
-    suspect: bool  # It runs alone, until it has been prefilled and has decoded once.
     dp_groups: Annotated[tuple[Count, ...], Meta(min_length=1)]  # The groups that may serve it.
     cache_salt: str
     user: str  # Users of one priority get equal shares of the slots.
@@ -97,7 +96,7 @@ class Submit(Tagged, frozen=True):
     @staticmethod
     def plain(key: int, prompt: Int32, sampling: Sampling, rules: OutputRules) -> "Submit":
         """For tools that drive the scheduler's core themselves, with one DP group."""
-        request = prompt, len(prompt), sampling, Steering.none(), rules, Delivered.nothing(), False
+        request = prompt, len(prompt), sampling, Steering.none(), rules, Delivered.nothing()
         return Submit(key, str(key), 0, 0, *request, (0,), "", "", 0, Local(), {})
 
 

@@ -162,7 +162,6 @@ class Engine:
             steering=job.steering,
             rules=job.rules,
             delivered=Delivered.nothing(),
-            suspect=False,
             dp_groups=share.dp_groups,
             cache_salt=share.cache_salt,
             user=share.user,

@@ -46,7 +46,7 @@ WIDE = np.array([1, 2**40], np.int64)
 DESTINATION = shipments.Destination("10.0.0.3", 4002, True)
 SHIPMENT = shipments.Shipment(9, (DESTINATION,), (0, 1), 2)
 SUBMIT = requests.Submit(
-    *(9, "r", 1, 2, int32([1, 2, 3]), 1, SAMPLING, STEERING, RULES, DELIVERED, True, (0, 1)),
+    *(9, "r", 1, 2, int32([1, 2, 3]), 1, SAMPLING, STEERING, RULES, DELIVERED, (0, 1)),
     *("salt", "user", -1, SHIPMENT, TRACE),
 )
 PLAN = steps.Plan(

@@ -116,7 +116,6 @@ def random_client(
         user=random.choice(["", "", "a", "b"]),
         priority=random.choice([0, 0, 0, 0, 0, 1, 1, -1]),
         delivered=Delivered(int32(delivered), 0),
-        suspect=False,
         dp_groups=groups if random.random() < 0.7 else (random.choice(groups),),
         cache_salt=random.choice(["", "", "", "salted"]),
         handover=Local() if delivered else handover,
