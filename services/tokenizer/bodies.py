@@ -25,12 +25,6 @@ _SMALL_BODY_BYTES = 256 << 10
 _SMALL_DECODED_BYTES = 1 << 20
 _UNSCANNED_BYTES = 16 << 10  # So few cannot decode to more than that.
 
-_ADVICE = dict.fromkeys(
-    ("bootstrap_room", "kv_transfer_params"),
-    "is for an outside router, and none is needed: send requests to an instance started with "
-    "--disaggregation-mode decode --prefill-url URL",
-)
-
 T = TypeVar("T")
 Json = dict[str, Any]
 
@@ -191,7 +185,5 @@ def refuse_unsupported(
     """Refuses a feature that we lack, unless it has a value that asks for nothing."""
     for name, harmless in neutral.items():
         if name in fields and fields[name] not in harmless:
-            raise invalid(
-                f"{path}.{name}".lstrip("."), _ADVICE.get(name, "is not supported by this server")
-            )
+            raise invalid(f"{path}.{name}".lstrip("."), "is not supported by this server")
     return {name: value for name, value in fields.items() if name not in neutral}

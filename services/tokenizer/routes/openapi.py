@@ -15,7 +15,10 @@ from outrider.tokenizer.routes.described import Error
 from outrider.tokenizer.routes.table import Route
 
 PATH = "/openapi.json"
-_ABOUT = "A null field counts as left out. Unknown top-level fields are ignored."
+_ABOUT = (
+    "A null field counts as left out. Other servers' fields are obeyed or refused, and unknown "
+    "ones are ignored."
+)
 _CLIENT_SCHEMES = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
