@@ -1,15 +1,18 @@
 """Tokenizing a long text in windows, with exactly the tokens that it has as a whole.
 
 The library takes about a hundred bytes for each byte of its input. Windows overlap, and two are
-joined between words, where both have the same tokens. A window that has no such place grows.
+joined between words, where both have the same tokens. A text without such places, as one
+with a word of many windows, is tokenized whole.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
 WINDOW_CHARS = 1 << 15
+_MAX_GROWTH = 4  # How many times its size a window may grow, in search of a place to join.
 _EDGE_CHARS = 256  # At a window's end, a special token may be cut.
 _EDGE_WORDS = 4  # So many words from either end of a window are not trusted.
 
@@ -21,15 +24,28 @@ class Token(NamedTuple):
     starts_word: bool
 
 
+class _NoPlaceToJoin(Exception):
+    pass
+
+
 def encode_ids(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
     if len(text) > WINDOW_CHARS:
-        return [token.id for token in encode_tokens(tokenizer, text, add_special_tokens)]
+        with suppress(_NoPlaceToJoin):
+            return [t.id for t in _in_windows(tokenizer, text, add_special_tokens, WINDOW_CHARS)]
     # Unlike `encode`, the batch call releases the GIL.
     return list(tokenizer.encode_batch_fast([text], False, add_special_tokens)[0].ids)
 
 
 def encode_tokens(
     tokenizer: Tokenizer, text: str, add_special_tokens: bool, window_chars: int = WINDOW_CHARS
+) -> list[Token]:
+    with suppress(_NoPlaceToJoin):
+        return list(_in_windows(tokenizer, text, add_special_tokens, window_chars))
+    return list(_in_windows(tokenizer, text, add_special_tokens, len(text)))
+
+
+def _in_windows(
+    tokenizer: Tokenizer, text: str, add_special_tokens: bool, window_chars: int
 ) -> Iterator[Token]:
     (sample,) = tokenizer.encode_batch(["a"], False, add_special_tokens)
     added = [Token(token_id, 0, 0, False) for token_id in sample.ids]
@@ -57,7 +73,9 @@ def _joined_windows(tokenizer: Tokenizer, text: str, window_chars: int) -> Itera
                 yield from tokens[given:cut]
                 start, end, given, tokens = next_start, next_end, found, following
                 continue
-        end += 3 * (end - start)
+        if end - start >= _MAX_GROWTH * window_chars:
+            raise _NoPlaceToJoin
+        end += end - start
         tokens = _window(tokenizer, text, start, end)
     yield from tokens[given:]
 
