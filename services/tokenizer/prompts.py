@@ -53,12 +53,15 @@ class Prompts:
         self._threads = ThreadPoolExecutor(2, "tokenize")
 
     async def from_value(self, value: object, field: str, add_special_tokens: bool = True) -> Int32:
+        """It empties a list of ids, which would hold ten times its bytes until the reply ends."""
         if isinstance(value, str):
             return await self.from_text(value, field, add_special_tokens)
         if not isinstance(value, list):
             raise invalid(field, "expected text or a list of token ids")
         self._check_length(len(value), field)
-        return await self.run(True, lambda: self.check_ids(typed(value, list[int], field), field))
+        ids = await self.run(True, lambda: self.check_ids(typed(value, list[int], field), field))
+        value.clear()
+        return ids
 
     async def starts(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each token of the text starts. One that the tokenizer adds takes no room."""
