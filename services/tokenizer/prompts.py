@@ -12,6 +12,7 @@ from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.protocol.base import Int32
 from outrider.tokenizer.bodies import typed
 from outrider.tokenizer.errors import ApiError, invalid
+from outrider.tokenizer.long_texts import encode_ids, encode_tokens
 
 # Smaller inputs take less time than the hand-over to a thread, and never queue behind large ones.
 INLINE_CHARS = 2048
@@ -67,9 +68,9 @@ class Prompts:
         """Where each token of the text starts. One that the tokenizer adds takes no room."""
 
         def locate() -> list[int]:
-            (encoded,) = self._tokenizer.encode_batch([text], False, add_special_tokens)
             starts, reached = [], 0
-            for start, end in encoded.offsets:  # A span may leave out its token's leading space.
+            # A span may leave out its token's leading space.
+            for _, start, end, _ in encode_tokens(self._tokenizer, text, add_special_tokens):
                 starts.append(min(start, reached) if end else reached)
                 reached = max(reached, end)
             return starts
@@ -107,9 +108,7 @@ class Prompts:
         def encode() -> list[list[int]]:
             if characters > _SLICE_CHARS and self._surely_over(texts, most):
                 raise too_long(field, self._max_tokens, f"the prompt has over {most} tokens")
-            # Unlike `encode`, the batch call releases the GIL.
-            encoded = self._tokenizer.encode_batch_fast(texts, False, add_special_tokens)
-            return [each.ids for each in encoded]
+            return [encode_ids(self._tokenizer, text, add_special_tokens) for text in texts]
 
         return await self.run(characters <= INLINE_CHARS, encode)
 

@@ -23,6 +23,7 @@ class Counting:
         self._words = Tokenizer(models.WordLevel({"a": 0, LONG: 1}, "a"))
         self._words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         self.get_vocab, self.read = self._words.get_vocab, 0
+        self.encode_batch = self._words.encode_batch  # For the windows of a text that may fit.
 
     def encode_batch_fast(self, texts, *options):
         self.read += sum(map(len, texts))

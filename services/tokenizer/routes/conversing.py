@@ -14,7 +14,7 @@ from outrider.tokenizer.errors import invalid
 MAX_MESSAGES = 8192
 MAX_PARTS = 1024  # Of one message.
 MAX_TOOLS = 1024
-MAX_ARGUMENT_MARKS = 1 << 20  # Commas and opening brackets, in all the calls' texts.
+MAX_ARGUMENT_MARKS = 1 << 18  # Commas and opening brackets, in all the calls' texts.
 _TURN_S = 0.002
 
 T = TypeVar("T")
