@@ -51,7 +51,7 @@ def test_the_protocol_stands_alone():
 
 
 def test_the_schedulers_core_has_no_sockets_clock_or_log():
-    edges = {"arrivals.py", "epochs.py", "peers.py", "service.py", "statistics.py"}
+    edges = {"arrivals.py", "loop.py", "peers.py", "service.py", "statistics.py"}
     core = [path for path in parts()["outrider.scheduler"].glob("*.py") if path.name not in edges]
     assert not imports(*core) & {"zmq", "time", "datetime", "os", "structlog", "random", "asyncio"}
 
