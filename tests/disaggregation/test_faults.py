@@ -120,7 +120,9 @@ def test_the_prefill_instance_is_killed_mid_transfer_and_comes_back(pair):
     assert check(pair, fresh(40)) == 39
 
 
-@pytest.mark.parametrize(("side", "role"), [("prefill", "worker"), ("decode", "scheduler")])
+@pytest.mark.parametrize(
+    ("side", "role"), [("prefill", "worker"), ("decode", "worker"), ("decode", "scheduler")]
+)
 def test_one_service_is_killed_mid_transfer_and_restarts(pair, side, role):
     server = getattr(pair, side)
     pid = server.pid_of(role)

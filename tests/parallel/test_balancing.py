@@ -71,6 +71,26 @@ def test_static_dispatch_keeps_the_balance(sets):
     assert totals.max() < 1.15 * totals.mean()
 
 
+def test_a_lost_replica_is_not_waited_for_and_its_loads_still_count():
+    start = Placement((1,), 4, ((0, 1, 2, 3),), False)
+    balancer = Balancer(start, FLAT, Topology(2, 1, 2, replicas=2))
+
+    def total(loads, meanwhile=lambda: None):
+        balancer.query(origin=0, ticket=1)
+        (census,) = balancer.take()
+        for group, load in loads.items():
+            balancer.counted(group, ExpertLoad(census.ticket, np.full(4, load), np.full(2, load)))
+        meanwhile()
+        (answer,) = balancer.take()
+        return answer.report.load.by_expert[0]
+
+    assert total({0: 10, 1: 100}) == 110
+    assert total({0: 20}, meanwhile=lambda: balancer.lose(1)) == 120
+    assert total({0: 30}) == 130
+    balancer.join(1, fresh=True)
+    assert total({0: 30, 1: 5}) == 135
+
+
 def test_the_balancer_moves_one_layer_a_step_by_the_latest_loads_and_only_if_it_helps():
     start = Placement((1, 2, 3), 4, ((0, 1, 2, 3),) * 3, False)
     balancer, totals = Balancer(start, FLAT, Topology(2, 2, 2)), np.zeros((3, 4), np.int64)

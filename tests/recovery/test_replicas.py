@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 import psutil
 import pytest
 
+from tests.parallel.conftest import layout, targets  # noqa: F401
+from tests.parallel.test_serving import folder  # noqa: F401
 from tests.recovery.planted import sitecustomize as planted
 from tests.recovery.test_bad_steps import PLANTED, convict
 from tests.support.server import Server, answer, generate_body, wait_until
@@ -21,10 +23,10 @@ EITHER_TOKENIZER = 12  # So many connections all but surely reach both.
 
 @pytest.fixture(scope="module")
 def twins(tiny, tmp_path_factory):
-    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("twins") / "model")
+    model = shutil.copytree(tiny, tmp_path_factory.mktemp("twins") / "model")
     flags = *FLAGS, "--dp-size", 2, "--tokenizer-worker-num", 2, "--max-restarts", 50
-    with Server(folder, *flags, "--crash-dump-folder", folder.parent, env=PLANTED) as server:
-        server.weights = next(folder.glob("*.safetensors"))
+    with Server(model, *flags, "--crash-dump-folder", model.parent, env=PLANTED) as server:
+        server.weights = next(model.glob("*.safetensors"))
         yield server
 
 
@@ -144,3 +146,20 @@ def test_an_abort_ends_one_request_with_its_own_choices_and_prompts(twins):
         finally:
             twins.json("/continue_generation", {})
     assert [endings(other) for other in others] == [["length"] * 2] * 2
+
+
+@pytest.mark.slow
+def test_a_replica_of_several_ranks_rejoins_where_the_experts_have_moved_to(folder):  # noqa: F811
+    balancing = "--enable-eplb", "--eplb-rebalance-num-iterations", 5
+    flags = *layout(2, 1, 2), "--dp-size", 2, "--ep-num-redundant-experts", 2, *balancing
+    with Server(folder, INCREMENTAL, *flags) as server:
+        first, survivor = server.json("/expert_location"), server.pid_of("worker", 0)
+        expected = answer(server.generate(PROMPT, routed_dp_rank=1))
+        with Streams(server, 4) as streams:
+            wait_until(lambda: server.json("/expert_location") != first)
+            kill(server.pid_of("worker", 3))
+            streams.advance()
+            assert server.call("/expert_load").status == 200
+        assert answer(server.generate(PROMPT, routed_dp_rank=1)) == expected
+        assert server.pid_of("worker", 0) == survivor
+        assert [line["replica"] for line in server.lines("Serving again")] == [1]
