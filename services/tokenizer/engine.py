@@ -210,7 +210,10 @@ class Engine:
         return [*(Remembered(status.run, status.counts) for status in self._statuses), self._pause]
 
     def _note_outages(self, reasons: Sequence[str]) -> None:
-        self._workers_outage = "; ".join(dict.fromkeys(reasons)) if all(reasons) else None
+        reason = "; ".join(dict.fromkeys(reasons)) if all(reasons) else None
+        if reason is not None and not self.outage.reason:
+            self._warn_of_waiting(reason)
+        self._workers_outage = reason
         self._reconsider()
 
     def _note_weights(self, checksum: int) -> None:
@@ -234,10 +237,13 @@ class Engine:
     def _lose_scheduler(self) -> None:
         reason = "the link to the scheduler was lost"
         self.outage.begin(f"the engine is restarting: {reason}")
-        if self._roster.live:
-            log.warning("Requests wait for a restart", reason=reason, count=len(self._roster.live))
+        self._warn_of_waiting(reason)
         self._dispatch.lose_scheduler()
         self.detokenizers.follow({})
+
+    def _warn_of_waiting(self, reason: str) -> None:
+        if self._roster.live:
+            log.warning("Requests wait for a restart", reason=reason, count=len(self._roster.live))
 
     def _lose_detokenizer(self, rank: int) -> None:
         self._dispatch.lose_detokenizer(rank)
