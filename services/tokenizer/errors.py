@@ -58,19 +58,22 @@ def without_request_bytes(record: logging.LogRecord) -> bool:
 
 @web.middleware
 async def as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
-    headers = {}
+    """Answers errors as JSON. It keeps none, as a traceback holds the request's decoded body."""
     try:
         return await handler(request)
     except ApiError as raised:
-        error = raised
+        return _reply(request, raised, {})
     except web.HTTPException as raised:
         error = ApiError(raised.status, f"{raised.reason}: {request.method} {request.path[:200]}")
-        headers = {name: value for name, value in raised.headers.items() if name == "Allow"}
+        return _reply(request, error, {n: v for n, v in raised.headers.items() if n == "Allow"})
     except ConnectionError:
         return web.Response(status=CLIENT_LEFT)
     except Exception:
         log.exception("A request failed", path=request.path)
-        error = ApiError(500, INTERNAL)
+        return _reply(request, ApiError(500, INTERNAL), {})
+
+
+def _reply(request: web.Request, error: ApiError, headers: dict[str, str]) -> web.Response:
     if error.status in (429, 503):
         headers["Retry-After"] = "1"
     if error.status == 401:

@@ -1,9 +1,11 @@
 """The memory that bodies may take, and the time that they may take to arrive."""
 
 import asyncio
+import gc
 import gzip
 import json
 import tracemalloc
+import weakref
 
 import pytest
 from aiohttp import web
@@ -106,3 +108,22 @@ def test_a_body_that_stops_or_only_drips_is_refused(monkeypatch, drips):
         assert b" 408 " in status.result()
 
     run_with(bodies.read_object, BodyBudgets.for_context(2048), check)
+
+
+def test_a_refused_body_is_freed_without_the_garbage_collector():
+    held = []
+
+    async def handler(request):
+        body = set(await bodies.read_object(request))
+        held.append(weakref.ref(body))
+        raise errors.invalid("prompt", "is too long")
+
+    async def check(client):
+        assert (await client.post("/", json={"prompt": "a"})).status == 400
+        assert held[0]() is None
+
+    gc.disable()
+    try:
+        run_with(handler, BodyBudgets.for_context(2048), check)
+    finally:
+        gc.enable()
