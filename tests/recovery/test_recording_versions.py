@@ -53,6 +53,8 @@ def assert_same(old, new):
     if isinstance(old, Instance):
         assert old.kind == type(new).__name__
         for name, value in old.fields.items():
+            if name == "suspect":  # Kept in the header.
+                continue
             is_digest = old.kind == "Markup" and re.fullmatch("[0-9a-f]{32}", str(value))
             assert_same("none" if is_digest else value, getattr(new, name))
     elif isinstance(old, dict):
@@ -77,6 +79,8 @@ def test_version_1_loses_no_entry_request_or_page(name, tmp_path):
     assert recording.header.settings.items() >= header["settings"].items()
     assert recording.hashes == hashes
     assert_same(entries, recording.entries)
+    suspects = {entry["key"] for entry in entries if entry.fields.get("suspect")}
+    assert suspects <= set(recording.header.settings["version1"]["suspect_keys"])
     for old, new in zip(old_core["groups"], Core.restore(recording.snapshot).groups, strict=True):
         rows = list(old["rows"].values())
         requests = [*(row["request"] for row in rows), *old["waiting"]["requests"].values()]

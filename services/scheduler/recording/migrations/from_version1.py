@@ -48,6 +48,8 @@ def _message(value: Any) -> Any:
         case Instance("OutputRules", fields):
             max_new_tokens, *rest = _message(list(fields.values()))
             return [max_new_tokens, 0, *rest]  # Stop strings waited for no minimum length.
+        case Instance("Submit", fields):  # The scheduler now knows its suspects itself.
+            return ["Submit", *(_message(v) for name, v in fields.items() if name != "suspect")]
         case Instance(kind, fields):
             return [kind] * (kind in _TAGGED) + _message(list(fields.values()))
         case _:
