@@ -59,7 +59,7 @@ def capacity_for(settings: Settings, tokens: int) -> Capacity:
     return Capacity(CacheGroups(FullCache(tokens // settings.page_size, 1), ()), "none", False)
 
 
-def main() -> None:
+def main(kind: type[InstantWorker] = InstantWorker) -> None:
     step_s, words = float(sys.argv[1]) / 1000, sys.argv[2:]
     launcher = Launcher(args := read_command_line(words))
     settings = settle(words, args)
@@ -70,18 +70,18 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as scratch:
         endpoint = Endpoint(f"ipc://{scratch}/workers", "")
-        work = settings, endpoint, step_s
+        work = settings, endpoint, step_s, kind
         multiprocessing.get_context("spawn").Process(target=_work, args=work, daemon=True).start()
         launcher.take_http_port()
         launcher.run(settings, shared_flags(args), (endpoint,), ranks)
 
 
-def _work(settings: Settings, endpoint: Endpoint, step_s: float) -> None:
+def _work(settings: Settings, endpoint: Endpoint, step_s: float, kind: type[InstantWorker]) -> None:
     scheduler = Client(zmq.Context(), endpoint, this_process(Role.WORKER, 0), settings.agreed())
     capacity = capacity_for(settings, settings.max_total_tokens)
     scheduler.send(Arrived(capacity.kernel_variant))
     scheduler.send(Ready(capacity))
-    worker, pulse = InstantWorker(0, settings.max_running_requests), Pulse(lambda _: None)
+    worker, pulse = kind(0, settings.max_running_requests), Pulse(lambda _: None)
     steps: list[tuple[float, float]] = []  # When the wait for each began, and when it ended.
     while not scheduler.is_lost():
         for beat in pulse.due():
