@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import resource
 import selectors
 import threading
@@ -117,13 +118,18 @@ def count_answered(connections):
         return len(selector.select(0))
 
 
+def count_notices(server):
+    """The log's lines, but for those about batches, whose number depends on the requests served."""
+    return sum(not re.search("(Prefill|Decode) batch", n) for n in server.log().splitlines())
+
+
 @contextmanager
 def few_descriptors(server):
     """The tokenizer under `ulimit -n 256`. Afterwards it must be well, and have logged little."""
     if not hasattr(resource, "prlimit"):
         pytest.skip("only Linux can limit another process")
     tokenizer = psutil.Process(server.pid_of("tokenizer"))
-    descriptors, logged = tokenizer.num_fds(), len(server.log().splitlines())
+    descriptors, logged = tokenizer.num_fds(), count_notices(server)
     limits = tokenizer.rlimit(resource.RLIMIT_NOFILE)
     tokenizer.rlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:
@@ -134,7 +140,7 @@ def few_descriptors(server):
     finally:
         tokenizer.rlimit(resource.RLIMIT_NOFILE, limits)
     assert server.pid_of("tokenizer") == tokenizer.pid
-    assert len(server.log().splitlines()) < logged + 10
+    assert count_notices(server) < logged + 10
 
 
 def assert_turned_away(connection):
