@@ -77,7 +77,7 @@ class LogprobColumn:
         for start in range(0, len(scores.top_ids), _PACKED_ALTERNATIVES):
             some = slice(start, start + _PACKED_ALTERNATIVES)
             pairs = scores.top_ids[some], scores.top_logprobs[some].clip(min=LOWEST_LOGPROB)
-            self._alternatives.append(np.rec.fromarrays(pairs, formats="<i4,<f4").tobytes())
+            self._alternatives.append(np.stack([c.view(np.int32) for c in pairs], 1).tobytes())
         self.count += len(counts)
 
     def __iter__(self) -> Iterator[Logprob]:

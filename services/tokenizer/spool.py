@@ -22,18 +22,18 @@ class Spool:
         self._blocks = 0
         self._problem = ""
 
-    def write(self, block: bytes | bytearray) -> int:
-        """Returns the block's number. It runs for all requests at once, so it never raises."""
+    def write(self, blocks: bytes | bytearray) -> range:
+        """Returns the blocks' numbers. Its caller serves all requests, so it never raises."""
         if self._file is None:
             self._file = SpooledTemporaryFile(MEMORY_BYTES)  # noqa: SIM115
         if not self._problem:
             try:
                 self._file.seek(self._blocks * BLOCK_BYTES)
-                self._file.write(block)
+                self._file.write(blocks)
             except OSError as error:
                 self._fail(error)
-        self._blocks += 1
-        return self._blocks - 1
+        first, self._blocks = self._blocks, self._blocks + len(blocks) // BLOCK_BYTES
+        return range(first, self._blocks)
 
     def read(self, number: int) -> bytes:
         assert self._file is not None
@@ -80,8 +80,7 @@ class Column:
         if len(self._tail) >= BLOCK_BYTES:
             tail = self._tail
             full = len(tail) - len(tail) % BLOCK_BYTES
-            for start in range(0, full, BLOCK_BYTES):
-                self._blocks.append(self._spool.write(tail[start : start + BLOCK_BYTES]))
+            self._blocks.extend(self._spool.write(tail[:full]))
             self._tail = tail[full:]
 
     def read(self, start: int, stop: int) -> bytes:
