@@ -49,10 +49,11 @@ def _lose_a_replica(words: list[str], runs: int) -> None:
     print(f"{'before':>8}{'other replicas':>16}{'moved streams':>15}{'moved':>7}{'unchanged':>11}")
     for _ in range(runs):
         with background_server(words) as server:
+            lost_groups = server.call("/server_info")["attn_dp_size"]  # The first replica's.
             streams, killed = asyncio.run(_disturb(server, "worker"))
             server.call("/flush_cache?timeout=60", {})
             expected = server.call("/generate", _body(_prompts(), 2 * TOKENS_BEFORE))
-        moved = [stream for stream in streams if stream.dp_groups[0] != stream.dp_groups[-1]]
+        moved = [stream for stream in streams if stream.dp_groups[0] < lost_groups]
         stayed = [stream for stream in streams if stream not in moved]
         before = max(b - a for s in streams for a, b in pairwise(s.times[SETTLED:]) if b < killed)
         same = sum(

@@ -85,7 +85,8 @@ def test_a_hang_is_laid_at_its_own_replicas_door(tiny):
         body = generate_body([9], 9, {"seed": planted.HANGS}, routed_dp_rank=1)
         assert b"runs alone" in server.call("/generate", body).body
         server.check_well()
-        assert restarts(server) == {"worker": 3}
+        wait_until(lambda: restarts(server) == {"worker": 3})  # The other replica has answered.
+        assert [line["replica"] for line in server.lines("The epoch has ended")] == [1] * 3
 
 
 @pytest.mark.slow
