@@ -10,7 +10,7 @@ NATIVE := services/worker/_native*.so
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c ops/constraints.txt
 
-.PHONY: serve test test-slow lint docs bench bench-control bench-disaggregation bench-moe bench-parallel bench-recovery bench-scaling bench-speculation bench-structured bench-tracing check-harness gpu-bundle kernel-report venv
+.PHONY: serve test test-slow lint docs bench bench-control bench-disaggregation bench-fairness bench-memory bench-moe bench-parallel bench-recovery bench-scaling bench-speculation bench-structured bench-tracing check-harness gpu-bundle kernel-report venv
 
 serve: $(VENV)/.serves
 	@exec $(BIN)/outrider serve --model-path $(MODEL) $(ARGS)
@@ -37,6 +37,12 @@ bench-control: $(VENV)/.serves
 
 bench-disaggregation: $(VENV)/.serves
 	$(BIN)/python -m ops.benchmarks.disaggregation $(MODEL) $(ARGS)
+
+bench-fairness: $(VENV)/.serves
+	$(BIN)/python -m ops.benchmarks.fairness $(MODEL) $(ARGS)
+
+bench-memory: $(VENV)/.serves
+	$(BIN)/python -m ops.benchmarks.memory_limit $(MODEL) $(ARGS)
 
 bench-moe: $(VENV)/.tests
 	$(BIN)/python -m ops.benchmarks.moe $(ARGS)
