@@ -76,6 +76,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", help="by default, all")
     parser.add_argument("--reader", choices=["slow", "fast"], default="slow")
     parser.add_argument("--read-mb", type=float, default=math.inf, help="hang up after so much")
+    parser.add_argument("--step-ms", default="0", help="how long the worker takes for a step")
     args = parser.parse_args()
     known, worst = cases(Vocabulary(model := hub.fetch_model(args.model))), 0.0
     # With one layer, the KV pool is not cut down to fit this machine.
@@ -83,7 +84,7 @@ def main() -> None:
     words = [str(model), *FLAGS.split(), "--json-model-override-args", config]
     print(f"{'case':<22}{'read, MB':>12}{'idle, MB':>12}{'rise, MB':>12}")
     for name in args.cases or known:
-        with background_server(words, ("ops.benchmarks.instant_scoring", "0")) as server:
+        with background_server(words, ("ops.benchmarks.instant_scoring", args.step_ms)) as server:
             (tokenizer,) = processes(server, "tokenizer")
             Path(f"/proc/{tokenizer.pid}/clear_refs").write_text("5")  # It resets the peak.
             idle = _peak_mb(tokenizer.pid)
