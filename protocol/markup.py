@@ -6,7 +6,7 @@ from outrider.protocol.base import Record, Tagged
 
 ReasoningName = Literal["none", "think", "always_think"]
 ToolsName = Literal[
-    "none", "hermes", "llama", "mimo", "glm", "deepseek_v3", "deepseek_v32", "granite"
+    "none", "hermes", "llama", "mimo", "glm", "deepseek_v3", "deepseek_v32", "granite", "pythonic"
 ]
 
 
@@ -42,4 +42,23 @@ class Call(Tagged, frozen=True):
     arguments: str  # A JSON object.
 
 
-Part = Reasoning | Content | Call
+class CallStart(Tagged, frozen=True):
+    """Begins a call. Only `CallArguments` follow, and then one `CallEnd`."""
+
+    name: str
+
+
+class CallArguments(Tagged, frozen=True):
+    """The next piece of the open call's arguments. Joined, the pieces are a JSON object."""
+
+    text: str
+
+
+class CallEnd(Tagged, frozen=True):
+    """Ends the open call."""
+
+    # False: the call was cut off or broke. Its arguments then lack their end, and do not parse.
+    complete: bool
+
+
+Part = Reasoning | Content | Call | CallStart | CallArguments | CallEnd

@@ -36,6 +36,6 @@ def joined(parts: Iterable[Part]) -> tuple[Part, ...]:
         if kind is Call:
             whole += run
         else:
-            text = "".join(part.text for part in run if not isinstance(part, Call))
+            text = "".join(part.text for part in run if isinstance(part, Reasoning | Content))
             whole.append(Reasoning(text) if kind is Reasoning else Content(text))
     return tuple(whole)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from outrider.markup.values import from_json, from_text, to_json, to_text
+from outrider.markup.values import from_json, from_text, to_json, to_python, to_text
 from outrider.protocol.markup import ToolsName
 
 THINK, END_THINK = "<think>", "</think>"
@@ -207,6 +207,25 @@ class Dsml(Syntax):
         return "\n".join(["<function_results>", *lines, "</function_results>"])
 
 
+class Pythonic(Syntax):
+    """A block is a Python list of calls with keyword arguments: `[f(a="x", b=True), g()]`.
+
+    Llama 3.2 may write `TAG` before it, and Llama 4 may put it between `opener` and `closer`.
+    """
+
+    opener, closer, TAG = "<|python_start|>", "<|python_end|>", "<|python_tag|>"
+    tokens = opener, closer, TAG
+
+    def read(self, block: str, types: Types) -> list[Invocation]:
+        raise ValueError("not a call")
+
+    def write(self, calls: Sequence[Invocation]) -> str:
+        def written(name: str, arguments: Mapping[str, Any]) -> str:
+            return f"{name}({', '.join(f'{k}={to_python(v)}' for k, v in arguments.items())})"
+
+        return f"[{', '.join(written(*call) for call in calls)}]"
+
+
 def syntax_of(name: ToolsName, template: str = "") -> Syntax:
     """The template shows which variant to write. Earlier calls need a syntax even with "none"."""
     match name:
@@ -224,6 +243,8 @@ def syntax_of(name: ToolsName, template: str = "") -> Syntax:
             return Dsml()
         case "granite":
             return Granite(template)
+        case "pythonic":
+            return Pythonic()
 
 
 def _json_call(value: object) -> Invocation:

@@ -17,6 +17,15 @@ def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def to_python(value: object) -> str:
+    """Writes a JSON value as a Python literal, with strings in double quotes."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{to_json(k)}: {to_python(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(to_python, value)) + "]"
+    return to_json(value) if isinstance(value, str) else repr(value)
+
+
 def from_json(text: str) -> Any:
     """Raises ValueError, also for NaN, a number too large for a float, or a lone surrogate."""
     try:
