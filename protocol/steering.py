@@ -15,6 +15,18 @@ MAX_WITHHELD = 512
 MAX_SCORED_IDS = 128
 
 
+class NoBudget(Tagged, frozen=True):
+    """Only the output's own limit ends the reasoning."""
+
+
+class ReasoningBudget(Tagged, frozen=True):
+    """If the reasoning is still open after so many output tokens, `closer` is written next."""
+
+    tokens: Count
+    opener: str  # The output reasons only if it starts with this. Empty if the prompt has it.
+    closer: Annotated[str, Meta(min_length=1)]
+
+
 class Steering(Record, frozen=True):
     """It applies at each verified position, as if the drafts before it were committed."""
 
@@ -26,6 +38,7 @@ class Steering(Record, frozen=True):
     grammar: str  # As llguidance takes it, for the whole output. Empty for none.
     # Their logprobs follow the `top_logprobs` best in each of its entries of `Scores`.
     scored_ids: Annotated[tuple[Count, ...], Meta(max_length=MAX_SCORED_IDS)]
+    reasoning_budget: ReasoningBudget | NoBudget
 
     def __post_init__(self) -> None:
         if len(self.bias_ids) != len(self.biases):
@@ -33,7 +46,7 @@ class Steering(Record, frozen=True):
 
     @staticmethod
     def none() -> "Steering":
-        return Steering((), (), 0, (), "", ())
+        return Steering((), (), 0, (), "", (), NoBudget())
 
 
 class Prepare(Tagged, frozen=True):

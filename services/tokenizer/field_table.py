@@ -44,6 +44,14 @@ def _thinking(given: Any) -> Json:
     return {"chat_template_kwargs": variables}
 
 
+def _budgeted_thinking(given: Any) -> Json:
+    """With Anthropic's `budget_tokens`, or OpenRouter's `max_tokens`."""
+    budget = (
+        given.get("budget_tokens", given.get("max_tokens")) if isinstance(given, dict) else None
+    )
+    return _thinking(given) | ({} if budget is None else {"thinking_token_budget": budget})
+
+
 def _reasoning_format(name: Any) -> Json:
     """llama.cpp's. Only "none" has a match, and any other is refused for its type."""
     return {"separate_reasoning": False if name == "none" else name}
@@ -63,6 +71,10 @@ _OTHER_NAMES: dict[str, Rule] = {
     **_synonyms(_LIMITS),
     "n_predict": Translated(tuple(map(_named, _LIMITS.split())), neutral=(-1,)),
     **_synonyms("min_tokens min_new_tokens", 0),
+    **_synonyms(
+        "thinking_token_budget max_thinking_tokens thinking_budget_tokens reasoning_budget_tokens",
+        -1,
+    ),
     **_synonyms("n n_cmpl", 1),
     **_synonyms("seed sampling_seed"),
     **_synonyms("repetition_penalty repeat_penalty"),
@@ -94,7 +106,9 @@ _OTHER_NAMES: dict[str, Rule] = {
         neutral=("",),
         shapes_prompt=True,
     ),
-    **_each("thinking reasoning", Translated((_thinking,), ({},), shapes_prompt=True)),
+    **_each(
+        "thinking reasoning", Translated((_budgeted_thinking, _thinking), ({},), shapes_prompt=True)
+    ),
     "reasoning_format": Translated((_reasoning_format, lambda _: {}), ("auto", "deepseek")),
     "parallel_tool_calls": Translated(
         (lambda _: {"tool_choice": {"disable_parallel_tool_use": True}}, lambda _: {}), (True,)
@@ -180,9 +194,10 @@ _LACKING: dict[str, Rule] = {
     **_lacks("repetition detection", "repetition_detection", {}),
     **_lacks("forced outputs", "trace_decode_token_ids", []),
     **_lacks(
-        "budget for reasoning",
-        "max_thinking_tokens thinking_token_budget thinking_budget_tokens reasoning_budget_tokens",
-        -1,
+        "choice of what closes the reasoning",
+        "reasoning_budget_message reasoning_budget_start_tag reasoning_budget_end_tag "
+        "reasoning_budget_end_tags",
+        "", [],
     ),
     **_lacks("control of reasoning in mid-output", "reasoning_control", False),
     **_lacks("way to force reasoning but the prompt", "require_reasoning", False),
@@ -230,8 +245,7 @@ _WITHOUT_EFFECT: dict[str, Rule] = {
         "early_stopping truncation_side n_keep n_discard max_tool_calls routed_experts_start_len "
         "routed_experts_prompt_start prompt_logprob_start sampling_logprobs_mode "
         "return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64 "
-        "reasoning_budget_message reasoning_budget_start_tag reasoning_budget_end_tag "
-        "reasoning_budget_end_tags bootstrap_host bootstrap_port bootstrap_pair_key "
+        "bootstrap_host bootstrap_port bootstrap_pair_key "
         "disagg_prefill_dp_rank decode_tp_size mm_processor_kwargs media_io_kwargs mm_payload "
         "return_mm_kwargs mm_hashes mm_routing_labels mm_content_hashes images_config video_config "
         "use_audio_in_video max_dynamic_patch min_dynamic_patch image_max_dynamic_patch "

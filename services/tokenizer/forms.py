@@ -58,11 +58,16 @@ class Forms:
         grammar = await self._grammar(shape, rendered.written, chat) if constrained else ""
         hidden = not conversation.include_reasoning
         return tokens, Form(
-            grammar, rendered.markup, one_call=not chat.parallel, hides_reasoning=hidden
+            grammar,
+            rendered.markup,
+            one_call=not chat.parallel,
+            hides_reasoning=hidden,
+            reasoning=rendered.written.reasoning,
         )
 
     async def of_text(self, shape: tuple[str, Shape], markup: Markup) -> Form:
-        return Form("" if shape[1] == Free() else await self._grammar(shape, markup, None), markup)
+        grammar = "" if shape[1] == Free() else await self._grammar(shape, markup, None)
+        return Form(grammar, markup, reasoning=markup.reasoning)
 
     async def _render(self, conversation: Conversation) -> Rendered:
         chat = conversation.chat

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
 from outrider.markup.errors import Rejected
 from outrider.markup.patterns import check_patterns
+from outrider.markup.syntaxes import END_THINK, THINK
 from outrider.protocol.base import Count, Int32
 from outrider.protocol.markup import Markup
 from outrider.protocol.requests import OutputRules, Sampling
 from outrider.protocol.scores import MAX_TOP_LOGPROBS
 from outrider.protocol.settings import Settings
-from outrider.protocol.steering import MAX_BIASES, Steering
+from outrider.protocol.steering import MAX_BIASES, NoBudget, ReasoningBudget, Steering
 from outrider.tokenizer.bodies import Json
 from outrider.tokenizer.errors import invalid
 from outrider.tokenizer.prompts import Prompts, too_long
@@ -46,6 +47,7 @@ class SamplingFields(Struct, kw_only=True):
     stop_regex: StopString | Annotated[list[StopString], Meta(max_length=16)] = ""
     stop_token_ids: Annotated[list[int], Meta(max_length=256)] = []
     min_tokens: Count = 0
+    thinking_token_budget: Annotated[int, Meta(ge=-1)] = -1  # As in vLLM, -1 is no limit.
     logit_bias: Annotated[dict[TokenKey, Bias], Meta(max_length=MAX_BIASES)] = {}
     ignore_eos: bool = False
     no_stop_trim: bool = False
@@ -69,6 +71,8 @@ class Form:
     markup: Markup
     one_call: bool = False  # Any after the first is dropped.
     hides_reasoning: bool = False
+    # As `Markup.reasoning`, but also where the reasoning is left in the content.
+    reasoning: Literal["none", "possible", "open"] = "none"
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,7 +163,7 @@ class JobMaker:
             check_patterns(rules.stop_patterns)
         except Rejected as error:
             raise invalid("stop_regex", error.problem) from None
-        steering = self._steering(fields, rules, form.grammar, logprobs.scored_ids)
+        steering = self._steering(fields, rules, form, logprobs.scored_ids)
         seed = fields.seed
         if seed is None or seed == -1:
             seed = self._seeds.getrandbits(63)
@@ -167,7 +171,7 @@ class JobMaker:
         return [Job(rid, prompt, each, steering, rules, form, length) for each in samplings]
 
     def _steering(
-        self, fields: SamplingFields, rules: OutputRules, grammar: str, scored_ids: tuple[int, ...]
+        self, fields: SamplingFields, rules: OutputRules, form: Form, scored_ids: tuple[int, ...]
     ) -> Steering:
         biases = {int(key): bias for key, bias in fields.logit_bias.items()}
         self._prompts.check_ids(list(biases), "logit_bias")
@@ -175,8 +179,19 @@ class JobMaker:
             most = rules.max_new_tokens
             raise invalid("min_tokens", f"is more than the {most} tokens that the output may have")
         withheld = tuple(sorted(set(rules.stop_token_ids))) if fields.min_tokens else ()
-        bias = tuple(biases), tuple(biases.values())
-        return Steering(*bias, fields.min_tokens, withheld, grammar, scored_ids)
+        budget: ReasoningBudget | NoBudget = NoBudget()
+        if form.reasoning != "none" and 0 <= fields.thinking_token_budget < rules.max_new_tokens:
+            opener = "" if form.reasoning == "open" else THINK
+            budget = ReasoningBudget(fields.thinking_token_budget, opener, END_THINK)
+        return Steering(
+            bias_ids=tuple(biases),
+            biases=tuple(biases.values()),
+            min_tokens=fields.min_tokens,
+            withheld=withheld,
+            grammar=form.grammar,
+            scored_ids=scored_ids,
+            reasoning_budget=budget,
+        )
 
     def _new_tokens(self, prompt: Prompt, length: Length) -> int:
         used = len(prompt.tokens)

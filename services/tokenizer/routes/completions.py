@@ -38,7 +38,7 @@ class CompletionFields(openai.OpenAIFields, kw_only=True):
     best_of: int = 1
 
 
-FIELDS = RouteFields(CompletionFields, *EVERY_DIALECT)
+FIELDS = RouteFields(CompletionFields, *EVERY_DIALECT, without=("thinking_token_budget",))
 
 
 async def create(request: web.Request) -> web.StreamResponse:

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from outrider.errors import UserError
 from outrider.protocol.base import Int32, int32
 from outrider.protocol.steering import Steering
 from outrider.worker.steering.matchers import Matcher, allows, mask_of
+from outrider.worker.steering.reasoning_budget import ReasoningLimit
 
 
 class Fault(NamedTuple):
@@ -23,6 +25,7 @@ class Guide:
         prompt_length: int,
         matcher: Matcher,
         vocab_size: int,
+        limit: ReasoningLimit | None,
     ) -> None:
         self.known = prompt_length  # The leading tokens that it has been told.
         self.bias_ids, self.biases = int32(steering.bias_ids), np.array(steering.biases, np.float32)
@@ -30,16 +33,21 @@ class Guide:
         self._free_from = prompt_length + steering.min_tokens if steering.withheld else 0
         self._has_grammar = bool(steering.grammar)
         self._matcher = matcher
+        self._limit = limit
+        self.unseen = 0  # At most so many tokens have been sampled beyond `known`.
         self.commit(output)
 
-    @property
-    def watches(self) -> bool:
-        """Whether its masks depend on the row's tokens, which only the device knows."""
-        return self._has_grammar or self.known < self._free_from
+    def watches(self, samples: int) -> bool:
+        """Whether the step's masks depend on the row's tokens, which only the device knows."""
+        if self._has_grammar or self.known < self._free_from:
+            return True
+        return self._limit is not None and self._limit.may_bind(self.unseen + samples)
 
     def commit(self, tokens: Sequence[int]) -> None:
         self.known += len(tokens)
         self._matcher.commit(tokens)
+        if self._limit:
+            self._limit.commit(tokens)
 
     def restrict(self, masks: Int32, drafts: Sequence[int]) -> list[Fault]:
         """Writes the mask of the next position, and of the one after each draft.
@@ -59,6 +67,13 @@ class Guide:
             self._matcher.fill(mask := masks[place])
             if problem := self._matcher.problem:
                 return [Fault(place, f"the grammar failed: {problem}")]
+            try:
+                forced = self._limit.forced(drafts[:place]) if self._limit else None
+            except UserError as error:
+                return [Fault(place, f"the reasoning budget cannot be kept: {error}")]
+            # A grammar may have to finish a character first.
+            if forced is not None and allows(mask, forced):
+                mask[:] = mask_of([forced], 32 * len(mask))
             if self.known + place < self._free_from and (early := mask & self._early).any():
                 mask[:] = early
         return []

@@ -92,7 +92,7 @@ class SteeredSampler:
         self._maskings = maskings
         self._transfers = transfers
         self._rows = rows
-        self._sights = sights  # At most one.
+        self._sights = sights
 
     def stage(self, samples: int) -> Draw | None:
         """A GPU's forward pass hides the cost of an eager draw, and it records only at start-up."""

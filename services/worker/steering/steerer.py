@@ -6,12 +6,14 @@ import numpy as np
 
 from outrider.protocol.base import int32
 from outrider.protocol.settings import Settings
+from outrider.protocol.steering import ReasoningBudget
 from outrider.protocol.steps import Admit, Plan
 from outrider.worker.kernels.interface import Kernels, RowState
 from outrider.worker.layout import Layout
 from outrider.worker.steering.grammars import Grammars
 from outrider.worker.steering.guides import Guide
 from outrider.worker.steering.matchers import AnyText, Matcher
+from outrider.worker.steering.reasoning_budget import ReasoningLimit, load_vocabulary
 from outrider.worker.steering.samplers import (
     GuidedRow,
     Masking,
@@ -39,8 +41,8 @@ class Steerer:
         self._transfers = transfers
         self._vocab_size = settings.model.vocab_size
         self._maskings = cache(partial(Masking, self.plain, self._vocab_size))  # By size.
-        # What the last step accepted, and then this step's drafts.
-        self._window = range(2 * settings.speculation.most + 1)
+        self._most_drafts = settings.speculation.most
+        self._vocabulary = cache(partial(load_vocabulary, settings))  # Once a budget is reached.
         self._guides: dict[int, Guide] = {}  # By slot.
 
     def apply(self, plan: Plan) -> None:
@@ -49,7 +51,8 @@ class Steerer:
         for admit in plan.admit:
             self._guides.pop(admit.slot, None)
             steering = admit.steering
-            if steering.grammar or steering.biases or (steering.min_tokens and steering.withheld):
+            masked = steering.grammar or (steering.min_tokens and steering.withheld)
+            if masked or steering.biases or isinstance(steering.reasoning_budget, ReasoningBudget):
                 self._guides[admit.slot] = self._guide(admit)
 
     def reset(self) -> None:
@@ -60,17 +63,29 @@ class Steerer:
         """Before the step is queued, so that what it reads arrives before the forward pass."""
         if not self._guides:
             return self.plain
-        rows, others, start = [], False, 0
+        rows, watching, sights, others, start = [], [], [], False, 0
         for slot, count in zip(layout.slots.tolist(), layout.sample_counts.tolist(), strict=True):
-            if count and slot in self._guides:
-                rows.append(GuidedRow(self._guides[slot], slot, range(start, start + count)))
+            if count and (guide := self._guides.get(slot)):
+                row = GuidedRow(guide, slot, range(start, start + count))
+                if watches := guide.watches(count):
+                    if (
+                        guide.unseen > self._most_drafts + 1
+                    ):  # Alone, since it has far more to read.
+                        sights.append(self._look([row], guide.unseen))
+                    else:
+                        watching.append(row)
+                guide.unseen = count if watches else guide.unseen + count
+                if watches or len(guide.biases):
+                    rows.append(row)
+                else:
+                    others = True
             elif count:
                 others = True
             start += count
         if not rows:
             return self.plain
-        watching = [row for row in rows if row.guide.watches]
-        sights = [self._look(watching)] if watching else []
+        if watching:
+            sights.append(self._look(watching, self._most_drafts + 1))
         return (MixedSampler if others else SteeredSampler)(
             self.plain, self._maskings, self._transfers, rows, sights
         )
@@ -82,14 +97,20 @@ class Steerer:
     def _guide(self, admit: Admit) -> Guide:
         grammar, prompt = admit.steering.grammar, admit.prompt_length
         matcher = self.grammars.matcher(grammar) if grammar else self._any_text
-        return Guide(
-            admit.steering, admit.tokens[prompt:].tolist(), prompt, matcher, self._vocab_size
+        budget, output = admit.steering.reasoning_budget, admit.tokens[prompt:].tolist()
+        limit = (
+            ReasoningLimit(budget, self._vocabulary)
+            if isinstance(budget, ReasoningBudget)
+            else None
         )
+        return Guide(admit.steering, output, prompt, matcher, self._vocab_size, limit)
 
-    def _look(self, rows: list[GuidedRow]) -> Sight:
+    def _look(self, rows: list[GuidedRow], unseen: int) -> Sight:
+        """Reads the tokens that the guides have not been told, and then this step's drafts."""
         state, transfers = self._state, self._transfers
         slots, last = int32(row.slot for row in rows), state.tokens.shape[1] - 1
-        places = [[min(row.guide.known + n, last) for n in self._window] for row in rows]
+        window = range(unseen + self._most_drafts)
+        places = [[min(row.guide.known + n, last) for n in window] for row in rows]
         tokens = transfers.pick(state.tokens, slots[:, None], np.array(places, np.int32))
         computed, drafts = (transfers.pick(each, slots) for each in (state.computed, state.drafts))
         return Sight(rows, tokens, computed, drafts, transfers.mark())

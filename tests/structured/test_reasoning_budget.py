@@ -1,0 +1,124 @@
+"""Reasoning is closed once it has used its budget, at the same token under every schedule."""
+
+import re
+import shutil
+from functools import cache
+
+import pytest
+
+from outrider.checkpoint.vocabulary import Vocabulary
+from outrider.markup.grammars import Grammars
+from outrider.markup.shapes import Regex
+from outrider.protocol.base import int32
+from outrider.protocol.markup import Markup
+from outrider.protocol.requests import Delivered
+from outrider.protocol.steering import ReasoningBudget
+from outrider.worker.steering.reasoning_budget import ReasoningLimit
+from outrider.worker.steering.samplers import SteeredSampler
+from tests.markup.support import write_vocabulary
+from tests.speculation.conftest import PINNED
+from tests.structured.conftest import steered
+from tests.support.engine import Engine
+from tests.support.messages import replace
+
+PROMPT = [5, 6, 7]
+CLOSER = b"</think>"
+REPEATING = {"presence_penalty": -2.0, "frequency_penalty": -0.5}
+BUDGETS = 0, 1, 13, 22, 17, 9
+
+
+def budget(tokens, opener=""):
+    return ReasoningBudget(tokens, opener, CLOSER.decode())
+
+
+def requests(vocabulary):
+    shaped = Grammars(vocabulary).of(Regex("[0-9]{4}"), Markup("open", "none", ()), None)
+    kinds = [{}, {}, {"sampling": REPEATING}, {"sampling": {"temperature": 1.0}}]
+    kinds += [{"bias": {67: 30}}, {"grammar": shaped, "ends": (2,)}]
+    prompt = vocabulary.tokenizer.encode("a</think>aa</think>aaaa").ids  # It gives drafts.
+    return [
+        steered(key, prompt, 44, reasoning_budget=budget(tokens), **{"ends": ()} | kind)
+        for key, (tokens, kind) in enumerate(zip(BUDGETS, kinds, strict=True))
+    ]
+
+
+@cache
+def alone(folder):
+    engine = Engine(folder, "--disable-overlap-schedule", "--disable-cuda-graph")
+    return [engine.run(one)[0] for one in requests(Vocabulary(folder))]
+
+
+def test_the_reasoning_is_closed_at_its_budget_and_the_answer_follows(tiny, bytewise):
+    for tokens, answer in zip(BUDGETS, alone(tiny), strict=True):
+        text = b"".join(map(bytewise.token_bytes, answer.tokens[tokens:]))
+        assert re.match(rb"[\x80-\xff]{0,3}</think>.", text, re.S), text
+        assert text.count(CLOSER) == 1 and not answer.failure
+    assert re.search(rb"</think>\n{0,2}[0-9]{4}<\|im_end\|>$", text)
+
+
+@pytest.mark.parametrize(
+    "flags", ["", f"--speculative-algorithm NGRAM {PINNED} --max-total-tokens 192"]
+)
+def test_the_answer_is_the_same_among_others_and_with_speculation(tiny, bytewise, flags):
+    engine = Engine(tiny, *flags.split())
+    assert (answers := engine.run(*requests(bytewise))) == alone(tiny)
+    if flags:
+        assert engine.core.groups[0].preemptions
+        assert any(right for answer in answers for _, right in answer.steps)
+
+
+@pytest.mark.parametrize("past_the_budget", [-5, 4, 14])
+def test_the_answer_is_the_same_when_resumed(tiny, bytewise, past_the_budget):
+    resumed, rests = [], []
+    for tokens, whole, request in zip(BUDGETS, alone(tiny), requests(bytewise), strict=True):
+        cut = min(max(0, tokens + past_the_budget), len(whole.tokens) - 1)
+        resumed.append(replace(request, delivered=Delivered(int32(whole.tokens[:cut]), 0)))
+        rests.append(whole.tokens[cut:])
+    assert [answer.tokens for answer in Engine(tiny).run(*resumed)] == rests
+
+
+@pytest.mark.parametrize(("limit", "steered_steps"), [(budget(40), 0), (budget(9, "<think>"), 1)])
+def test_a_row_is_steered_only_while_its_budget_may_bind(tiny, monkeypatch, limit, steered_steps):
+    made, init = [], SteeredSampler.__init__
+    monkeypatch.setattr(SteeredSampler, "__init__", lambda *args: made.append(init(*args)))
+    limited, free = Engine(tiny).run(
+        steered(0, PROMPT, 30, ends=(), reasoning_budget=limit), steered(1, PROMPT, 30, ends=())
+    )
+    assert limited.tokens == free.tokens and len(made) == steered_steps
+
+
+@pytest.mark.parametrize("kind", ["special", "plain"])
+@pytest.mark.parametrize(
+    ("pieces", "closed"),
+    [
+        (["\n", "<think>", "so"], True),
+        (["<th", "ink>", "é"], True),
+        (["<think>", "so", "</think>", "it"], False),
+        (["<think>", "</th", "ink>", "it"], False),
+        (["So ", "<think>"], False),
+        (["<thi"], False),
+    ],
+)
+def test_tags_count_in_any_spelling(tmp_path, kind, pieces, closed):
+    vocabulary = write_vocabulary(tmp_path, **{kind: ["<think>", "</think>"]})
+    tokens = [token for piece in pieces for token in vocabulary.tokenizer.encode(piece).ids]
+    closer = vocabulary.tokenizer.token_to_id("</think>")
+    for cut in range(len(tokens) + 1):
+        limit = ReasoningLimit(budget(2, "<think>"), lambda: vocabulary)
+        limit.commit(tokens[:cut])
+        assert limit.forced(tokens[cut:]) == (closer if closed else None)
+
+
+def test_a_character_is_finished_first(bytewise):
+    limit = ReasoningLimit(budget(1), lambda: bytewise)
+    tokens = bytewise.tokenizer.encode("€<").ids
+    assert [limit.forced(tokens[:count]) for count in range(4)] == [None, None, None, tokens[3]]
+
+
+def test_only_the_request_fails_if_the_tokenizers_file_is_gone(tiny, tmp_path):
+    engine = Engine(folder := shutil.copytree(tiny, tmp_path / "model"))
+    (folder / "tokenizer.json").unlink()
+    failed, other = engine.run(
+        steered(0, PROMPT, ends=(), reasoning_budget=budget(3)), steered(1, PROMPT, ends=())
+    )
+    assert "budget cannot be kept" in failed.failure and len(other.tokens) == 16
