@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from outrider.markup.conversion import tool_of
 from outrider.markup.errors import Rejected
-from outrider.markup.schemas import parameter_types
 from outrider.markup.syntaxes import END_THINK, THINK, syntax_of
 from outrider.markup.templates import ChatTemplate
 from outrider.markup.tooling import Message, Tooling
-from outrider.protocol.markup import Markup, Tool
+from outrider.protocol.markup import Markup
 from outrider.protocol.settings import Settings
 
 _SWITCHES = "enable_thinking", "thinking"
@@ -80,7 +80,7 @@ class ChatFormat:
         else:
             text = self._template.render(messages, variables)
             reasoning = self.markup_after(text).reasoning
-        known = tuple(map(self._tool, chat.callable))
+        known = tuple(tool_of(each.name, each.parameters) for each in chat.callable)
         written = Markup(reasoning, self._tools_name if known else "none", known)
         parsed = written if chat.separate_reasoning else Markup("none", written.tools_name, known)
         return Rendered(text, parsed, written)
@@ -91,10 +91,6 @@ class ChatFormat:
             return Markup.none()
         begun = self._reasoning_name == "always_think" or end.endswith(THINK)
         return Markup("open" if begun else "possible", "none", ())
-
-    def _tool(self, function: Function) -> Tool:
-        types = parameter_types(function.parameters) if self._syntax.untyped else {}
-        return Tool(function.name, types)
 
     def _check(self, chat: Chat) -> None:
         names = [function.name for function in chat.functions]

@@ -7,9 +7,10 @@ from transformers import AutoTokenizer
 from outrider.checkpoint.generation import checkpoint_template, special_tokens
 from outrider.markup import deepseek_v32
 from outrider.markup.chats import Function, Named
+from outrider.markup.conversion import tool_of
 from outrider.markup.errors import Rejected
 from outrider.markup.syntaxes import syntax_of
-from outrider.protocol.markup import Markup, Tool
+from outrider.protocol.markup import Markup
 from tests.markup.support import CHATML, NAMES, NOW, SAMPLES, WEATHER, chat_of, format_of
 
 
@@ -45,9 +46,8 @@ def test_a_template_that_ignores_tools_has_them_written_in(name):
     assert json.dumps(WEATHER.parameters) in system and syntax_of(name).closer in system
     assert (question, calls, start) == ("<user>Rain?", f"<assistant>{SAMPLES[name]}", "<assistant>")
     assert results.startswith("<user>") and results.index("Yes") < results.index("Noon")
-    types = {"city": ("string",), "days": ("integer",)}
-    weather = Tool("weather", types if name in ("mimo", "glm") else {})
-    assert rendered.markup == Markup("possible", name, (weather, Tool("now", {})))
+    tools = tool_of("weather", WEATHER.parameters), tool_of("now", {})
+    assert rendered.markup == Markup("possible", name, tools)
 
 
 def test_the_template_shows_which_of_deepseeks_forms_to_write():
@@ -85,7 +85,7 @@ def test_the_choice_narrows_what_is_shown_and_parsed():
 
     assert render("none") == format_of(CHATML).render(chat_of())
     assert render(Named("now")).text == render("auto").text
-    assert render(Named("now")).markup.tools == (Tool("now", {}),)
+    assert render(Named("now")).markup.tools == (tool_of("now", {}),)
 
 
 @pytest.mark.parametrize(

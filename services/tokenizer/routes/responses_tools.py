@@ -74,6 +74,11 @@ class Tools:
             if len(self.functions) > MAX_TOOLS:
                 raise invalid("tools", f"may have at most {MAX_TOOLS} functions")
 
+    def identify(self, name: str) -> Json:
+        """The type, name and namespace by which the client knows the function that was called."""
+        kind = "custom_tool_call" if name in self._custom else "function_call"
+        return {"type": kind, **self._names[name]}
+
     def item(self, call: Call) -> Json:
         """The call as the client knows it."""
         names = self._names[call.name]
