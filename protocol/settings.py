@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, structs
 
@@ -29,6 +29,9 @@ class SamplingDefaults(Struct, frozen=True):
     top_p: float
     min_p: float
     repetition_penalty: float
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    max_new_tokens: int | None = None  # A ceiling, which also holds for a length that is stated.
 
 
 class FileDigests(Struct, frozen=True):
@@ -108,7 +111,9 @@ class Settings(Struct, frozen=True):
     tokenizer_folder: str
     tokenizer_digest: str | None  # None: there is no tokenizer.json, which only `plan` allows.
     served_model_name: str
+    served_model_aliases: tuple[str, ...]  # Its further names in `/v1/models`.
     chat_template: str  # Jinja source; empty for a model that cannot chat.
+    default_chat_template_kwargs: dict[str, Any]
     tool_call_parser: ToolsName
     reasoning_parser: ReasoningName
     eos_token_ids: tuple[int, ...]
@@ -126,10 +131,12 @@ class Settings(Struct, frozen=True):
     host: str
     port: int
     uds: str  # If not empty, this Unix socket takes their place.
+    root_path: str  # Empty, or a prefix such as /llm that paths may have.
     allowed_origins: tuple[str, ...]
     allowed_hosts: tuple[str, ...]
     schedule_low_priority_values_first: bool
     stream_interval: int
+    sse_keep_alive_interval: float  # In seconds; 0 sends no keep-alives.
     incremental_streaming_output: bool
     max_queued_requests: int
     tokenizer_worker_num: int

@@ -20,6 +20,7 @@ from outrider.batch.requests import BadLine, read_requests
 from outrider.batch.sending import allow_connections, send_all
 from outrider.checkpoint.files import read_lines, user_path
 from outrider.config.arguments import parse
+from outrider.config.downloads import configure_downloads
 from outrider.config.roles import log_level
 from outrider.errors import UserError
 from outrider.offline.errors import EngineError
@@ -40,6 +41,7 @@ def batch(words: Sequence[str]) -> None:
         parser.add_argument(*spellings, type=user_path, required=True, metavar="FILE", help=help)
     args, flags = parser.parse_known_args(words)
     given = parse(flags, variables=os.environ)  # A mistake shows even if nothing is left to do.
+    configure_downloads(given)
     logs.configure(log_level(given), "batch")
     run = CurrentRun(given)
     with _rereadable(args.input) as source:

@@ -11,6 +11,7 @@ from outrider.checkpoint.files import user_path
 from outrider.config import flags
 from outrider.config.arguments import Arguments
 from outrider.config.model import ResolvedModel, resolve_model
+from outrider.config.resolve import sampling_defaults
 
 FORMAT_VERSION = 2  # Lines of version 1 have no record.
 
@@ -55,7 +56,7 @@ class CurrentRun:
 
     def version1_differences(self, response: dict[str, Any] | None) -> list[str]:
         """The same for a line of version 1, whose reply has only the model's served name."""
-        name = self._args.get(flags.SERVED_MODEL_NAME, self._args.get(flags.MODEL_PATH, ""))
+        name, *_ = self._args[flags.SERVED_MODEL_NAMES] or [self._args[flags.MODEL_PATH]]
         match response:
             case {"body": {"model": str(earlier)}} if name and not _same_name(earlier, name):
                 return [
@@ -85,8 +86,11 @@ class CurrentRun:
             "tool_call_parser": model.tool_call_parser,
             "reasoning_parser": model.reasoning_parser,
             "eos_token_ids": list(model.eos_token_ids),
-            "random_seed": self._args.given.get(flags.RANDOM_SEED.name),
-            **msgspec.structs.asdict(model.sampling_defaults),
+            "random_seed": self._args[flags.RANDOM_SEED],
+            **msgspec.structs.asdict(sampling_defaults(self._args, model)),
+            "default_chat_template_kwargs": msgspec.json.encode(
+                self._args[flags.TEMPLATE_DEFAULTS], order="sorted"
+            ).decode(),
         }
         return {name: "none" if value is None else str(value) for name, value in values.items()}
 

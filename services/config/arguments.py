@@ -7,12 +7,12 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 from outrider.checkpoint.files import user_path, without_nulls
 from outrider.config import flags, foreign, values
 from outrider.config.config_file import read_config
-from outrider.config.flags import Flag
+from outrider.config.flag import Flag, OptionalFlag
 from outrider.config.spellings import Spelling, known_names, look_up_prefix, normalised, read_into
 from outrider.errors import UserError
 
@@ -24,15 +24,23 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Arguments:
-    """Only what was given: defaults are applied by `resolve`."""
+    """What was given. `args[flag]` is that value, or the default in the flag's definition."""
 
     given: Mapping[str, object]
 
     def __contains__(self, flag: Flag[Any]) -> bool:
         return flag.name in self.given
 
-    def get(self, flag: Flag[T], default: T) -> T:
-        return cast(T, self.given.get(flag.name, default))
+    def __getitem__(self, flag: Flag[T]) -> T:
+        return cast(T, self.given.get(flag.name, flag.default))
+
+    @overload
+    def get(self, flag: OptionalFlag[T], derived: T) -> T: ...
+    @overload
+    def get(self, flag: Flag[T], derived: T) -> T: ...
+    def get(self, flag: Flag[Any], derived: T) -> T:
+        """Returns an optional flag's value, or else the one that the caller has derived."""
+        return derived if (value := self.given.get(flag.name)) is None else cast(T, value)
 
     def without(self, unwanted: Iterable[Flag[Any]]) -> "Arguments":
         names = {flag.name for flag in unwanted}
@@ -127,14 +135,14 @@ def _read_words(
         yield flags.MODEL_PATH.name, Spelling(flags.MODEL_PATH, False).read(models[0])
 
 
-def with_variable(args: Arguments, flag: Flag[T], variable: str, default: T) -> T:
+def with_variable(args: Arguments, flag: Flag[T]) -> T:
     """For a flag that another server has as a variable."""
-    if flag in args or not (value := os.environ.get(variable, "").strip()):
-        return args.get(flag, default)
+    if flag in args or not (value := os.environ.get(flag.variable or "", "").strip()):
+        return args[flag]
     try:
         return flag.read(value)
     except ValueError as error:
-        raise UserError(f"{variable} {value!r}: {error}") from None
+        raise UserError(f"{flag.variable} {value!r}: {error}") from None
 
 
 def _one_key(flag: Flag[Any], key: str, value: str) -> str:

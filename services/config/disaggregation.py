@@ -12,12 +12,11 @@ from outrider.config.keys import MAKING_A_KEY
 from outrider.errors import UserError
 from outrider.protocol.settings import DecodeMode, PrefillMode, Transport, Unified
 
-TIMEOUT_VARIABLE = "SGLANG_DISAGGREGATION_WAITING_TIMEOUT"
 BOOTSTRAP_VARIABLE = "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT"
 
 
 def resolve_disaggregation(args: Arguments) -> Unified | PrefillMode | DecodeMode:
-    mode, urls = args.get(flags.DISAGGREGATION_MODE, "null"), (*args.get(flags.PREFILL_URL, {}),)
+    mode, urls = args[flags.DISAGGREGATION_MODE], (*args.get(flags.PREFILL_URL, {}),)
     if urls and mode != "decode":
         raise UserError("--prefill-url needs --disaggregation-mode decode")
     if mode == "null":
@@ -34,7 +33,7 @@ def resolve_disaggregation(args: Arguments) -> Unified | PrefillMode | DecodeMod
         urls,
         all(is_loopback(urlsplit(url).hostname or "") for url in urls),
         args.get(flags.TRANSFER_PORT, 0),
-        with_variable(args, flags.TRANSFER_TIMEOUT, TIMEOUT_VARIABLE, 300.0),
+        with_variable(args, flags.TRANSFER_TIMEOUT),
     )
 
 
@@ -44,7 +43,7 @@ def check_key(mode: Unified | PrefillMode | DecodeMode, key: str) -> None:
 
 
 def disaggregation_notices(args: Arguments) -> Iterator[str]:
-    mode, backend = resolve_disaggregation(args), args.get(flags.TRANSFER_BACKEND, "zmq")
+    mode, backend = resolve_disaggregation(args), args[flags.TRANSFER_BACKEND]
     decode_only = flags.TRANSFER_PORT, flags.TRANSFER_TIMEOUT
     if isinstance(mode, Unified):
         for flag in (flags.TRANSFER_BACKEND, flags.IB_DEVICES, *decode_only):
@@ -64,7 +63,7 @@ def disaggregation_notices(args: Arguments) -> Iterator[str]:
 
 
 def _transport(args: Arguments) -> Transport:
-    if args.get(flags.TRANSFER_BACKEND, "zmq") != "mooncake":
+    if args[flags.TRANSFER_BACKEND] != "mooncake":
         return Transport("zmq", "")
     if not find_spec("mooncake"):
         raise UserError("the mooncake transport is an extra: pip install 'outrider[mooncake]'")

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from outrider.config.flags import DETERMINISTIC, SECTIONS, Flag, switch
+from outrider.config.flag import Flag, optional, switch
+from outrider.config.flags import DETERMINISTIC, SECTIONS
 from outrider.config.values import integer, one_of, text
 
 
@@ -18,7 +19,7 @@ def _only(name: str, reason: str) -> Callable[[str], str]:
 
 _EXACT = "a draft must be the model's own token, so that no answer changes"
 
-SCHEDULE_POLICY = Flag(
+SCHEDULE_POLICY = optional(
     "--schedule-policy --scheduling-policy",
     one_of("fcfs", "lpm", "priority"),
     "",
@@ -36,21 +37,21 @@ EQUIVALENT: tuple[Flag[Any], ...] = (
     switch("--skip-server-warmup", "The server sends itself no warm-up request."),
     switch("--disable-prefill-cuda-graph", "Prefill steps are never recorded."),
     switch("--enable-chunked-prefill --enable-mixed-chunk", "Prefill chunks mix with decodes."),
-    Flag(
+    optional(
         "--attention-backend --prefill-attention-backend --decode-attention-backend",
         text,
         "",
         "The built-in kernels of `--kernel-backend` stand in for `fa3`, `flashinfer`, `aiter` "
         "and the rest.",
     ),
-    Flag(
+    optional(
         "--speculative-draft-attention-backend --speculative-attention-mode",
         text,
         "",
         "Verifying and drafting use the kernels of `--kernel-backend`.",
     ),
     *(
-        Flag(
+        optional(
             f"--speculative-accept-threshold-{kind}",
             _only("1", _EXACT),
             "",
@@ -61,19 +62,27 @@ EQUIVALENT: tuple[Flag[Any], ...] = (
     SCHEDULE_POLICY,
     switch("--enable-priority-scheduling", "A request's `priority` always counts."),
     switch("--enable-auto-tool-choice", "Calls are parsed whenever a request has tools."),
-    Flag("--grammar-backend", text, "", "Structured output always uses llguidance."),
-    Flag(
+    optional("--grammar-backend", text, "", "Structured output always uses llguidance."),
+    optional(
         "--pp-size --pipeline-parallel-size --pp -pp",
         _only("1", "there are no pipeline stages; --tp-size can span hosts"),
         "",
         "Only 1, the default, is accepted.",
     ),
-    Flag("--load-balance-method", text, "", "Requests go to a group by cached prefix and load."),
+    optional(
+        "--load-balance-method", text, "", "Requests go to a group by cached prefix and load."
+    ),
     switch("--enable-dp-lm-head", "Each attention group always has its own output head."),
-    Flag("--moe-dense-tp-size", integer(1), "", "Dense MLPs are split within an attention group."),
-    Flag("--deepep-mode", text, "", "A dispatcher is told of each step whether it is recorded."),
+    optional(
+        "--moe-dense-tp-size", integer(1), "", "Dense MLPs are split within an attention group."
+    ),
+    optional(
+        "--deepep-mode", text, "", "A dispatcher is told of each step whether it is recorded."
+    ),
     switch("--enable-metrics", "`/metrics` is always on; `--metrics-prefix sglang:` renames them."),
-    Flag("--trace-modules --collect-detailed-traces", text, "", "A trace always has every stage."),
+    optional(
+        "--trace-modules --collect-detailed-traces", text, "", "A trace always has every stage."
+    ),
 )
 
 # Variables of other servers that are one more name for a flag's own.

@@ -43,10 +43,10 @@ def launchers(args: Arguments) -> Launchers:
     if _under_torchrun():
         count, index, here = map(_number, ("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE"))
         for flag, value in ((flags.NNODES, count // here), (flags.NODE_RANK, index // here)):
-            if args.get(flag, value) != value:
+            if flag in args and args[flag] != value:
                 raise UserError(f"{flag.name} contradicts torchrun's {value}; leave it out")
         return Launchers(count // here, count, index)
-    nodes, index = args.get(flags.NNODES, 1), args.get(flags.NODE_RANK, 0)
+    nodes, index = args[flags.NNODES], args[flags.NODE_RANK]
     if index >= nodes:
         raise UserError(f"--node-rank {index} needs --nnodes {index + 1} or more, not {nodes}")
     return Launchers(nodes, nodes, index)
@@ -72,7 +72,7 @@ def scheduler_link(args: Arguments) -> tuple[str, int, str]:
     host, port = _address(args, launchers(args)) if named else LOCAL_SCHEDULER
     if not (key := cluster_key(args)) and not is_loopback(host):
         raise _needs_a_key(host)
-    return host, args.get(flags.MASTER_PORT, port), key or own_key()
+    return host, _master_port(args, port), key or own_key()
 
 
 def is_loopback(host: str) -> bool:
@@ -96,7 +96,7 @@ def _needs_a_key(host: str) -> UserError:
 
 def host_notices(args: Arguments) -> Iterator[str]:
     found = launchers(args)
-    paired = args.get(flags.DISAGGREGATION_MODE, "null") != "null"
+    paired = args[flags.DISAGGREGATION_MODE] != "null"
     for flag in _ADDRESS_FLAGS if paired else LINK_FLAGS:
         if flag in args and found.count == 1:
             yield f"{flag.name} changes nothing: there is one host."
@@ -113,10 +113,16 @@ def _address(args: Arguments, found: Launchers) -> tuple[str, int]:
     if _under_torchrun():  # Its own store has MASTER_PORT.
         host = os.environ.get("MASTER_ADDR", "") if found.nodes > 1 else "127.0.0.1"
         port = _number("MASTER_PORT") % 65535 + 1
-        return args.get(flags.MASTER_ADDR, host), args.get(flags.MASTER_PORT, port)
+        return args.get(flags.MASTER_ADDR, host), _master_port(args, port)
     if flags.MASTER_ADDR not in args:
         raise UserError(f"--nnodes {found.nodes} needs --dist-init-addr, node 0's HOST:PORT")
-    return args.get(flags.MASTER_ADDR, ""), args.get(flags.MASTER_PORT, 29501)
+    return args.get(flags.MASTER_ADDR, ""), args[flags.MASTER_PORT]
+
+
+def _master_port(args: Arguments, implied: int) -> int:
+    if flags.MASTER_PORT not in args:
+        return implied
+    return args[flags.MASTER_PORT]
 
 
 def _under_torchrun() -> bool:

@@ -27,24 +27,24 @@ def is_vllm_expert_layout(args: Arguments) -> bool:
 
     Only vLLM has `--enable-expert-parallel`, and only SGLang the flags for attention groups.
     """
-    sglang = args.get(flags.DP_ATTENTION, False) or flags.ATTN_DP_SIZE in args
-    return args.get(flags.EXPERT_PARALLEL, False) and args.get(flags.DP_SIZE, 1) > 1 and not sglang
+    sglang = args[flags.DP_ATTENTION] or flags.ATTN_DP_SIZE in args
+    return args[flags.EXPERT_PARALLEL] and args[flags.DP_SIZE] > 1 and not sglang
 
 
 def requested_topology(args: Arguments, dense: bool = False) -> Topology:
     """Not yet checked against a model. The number of ranks is the same for a `dense` one."""
-    tp, groups = args.get(flags.TP_SIZE, 1), args.get(flags.ATTN_DP_SIZE, 1)
-    replicas = args.get(flags.DP_SIZE, 1)
+    tp, groups = args[flags.TP_SIZE], args[flags.ATTN_DP_SIZE]
+    replicas = args[flags.DP_SIZE]
     if is_vllm_expert_layout(args) and not dense:
         tp, groups, replicas = tp * replicas, replicas, 1
-    if args.get(flags.DP_ATTENTION, False) and flags.DP_SIZE in args:
-        if args.get(flags.ATTN_DP_SIZE, replicas) != replicas:
+    if args[flags.DP_ATTENTION] and flags.DP_SIZE in args:
+        if flags.ATTN_DP_SIZE in args and groups != replicas:
             raise UserError(
                 f"--attn-dp-size {groups} contradicts --dp-size {replicas} --enable-dp-attention; "
                 "without that switch, --dp-size counts replicas"
             )
         groups, replicas = replicas, 1
-    everywhere = args.get(flags.EXPERT_PARALLEL, False)
+    everywhere = args[flags.EXPERT_PARALLEL]
     if (ep := args.get(flags.EP_SIZE, tp if everywhere else 1)) != tp and everywhere:
         raise UserError(f"--ep-size {ep} contradicts --enable-expert-parallel, which means {tp}")
     if tp * replicas > flags.MOST_RANKS:

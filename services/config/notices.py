@@ -89,7 +89,7 @@ def _memory_notices(args: Arguments, s: Settings) -> Iterator[str]:
 
 def _rank_notices(args: Arguments, settings: Settings) -> Iterator[str]:
     topology = settings.topology
-    if args.get(flags.DP_ATTENTION, False) and topology.attn_dp_size == 1:
+    if args[flags.DP_ATTENTION] and topology.attn_dp_size == 1:
         yield "--enable-dp-attention changes nothing without --dp-size."
     if is_vllm_expert_layout(args) and topology.attn_dp_size > 1:
         yield (

@@ -50,7 +50,7 @@ def markdown() -> str:
     for title, section in flags.SECTIONS.items():
         lines += [f"## {title}", "", "| Flag | Default | Meaning | Read by |", "| --- " * 4 + "|"]
         lines += [
-            f"| {_quoted(f.names)} | {f.default} | {_described(f)} | {reader_of(f)} |"
+            f"| {_quoted(f.names)} | {f.default_help} | {_described(f)} | {reader_of(f)} |"
             for f in section
         ]
         lines.append("")
@@ -77,8 +77,8 @@ def help_text(command: str = "serve") -> str:
         ]
         lines += ["", f"{title}:"] if own else []
         for flag in own:
-            stated = flag.default and flag.takes != "nothing"
-            default = f" Default: {flag.default}." if stated else ""
+            stated = flag.default_help and flag.takes != "nothing"
+            default = f" Default: {flag.default_help}." if stated else ""
             description = (_described(flag) + default).replace("`", "")
             value = "" if flag.takes == "nothing" else " VALUE"
             lines.append(f"  {', '.join(flag.names.split())}{value}")

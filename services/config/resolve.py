@@ -9,29 +9,35 @@ from msgspec.structs import replace
 
 from outrider import __version__
 from outrider.checkpoint import contents, fingerprint, hub
-from outrider.config import flags
+from outrider.config import flags, sampling
 from outrider.config.arguments import Arguments
 from outrider.config.disaggregation import resolve_disaggregation
 from outrider.config.experts import moe_backends, resolve_placement, with_eplb_config
 from outrider.config.hosts import launchers
 from outrider.config.layouts import check_layout, requested_topology
 from outrider.config.machine import Machine, inspect
-from outrider.config.model import resolve_model
+from outrider.config.model import ResolvedModel, resolve_model
 from outrider.config.roles import service_fields
 from outrider.config.sizing import derive_sizes, recorded_sizes
 from outrider.config.speculation import draft_layers, resolve_drafter, with_speculative_config
 from outrider.errors import UserError
 from outrider.protocol.drafters import HeadSpec
 from outrider.protocol.models import LayerSpec, has_experts
-from outrider.protocol.settings import FileDigests, KernelBackend, Settings, Unified
+from outrider.protocol.settings import (
+    FileDigests,
+    KernelBackend,
+    SamplingDefaults,
+    Settings,
+    Unified,
+)
 from outrider.protocol.topology import Topology
 
 
 def inspect_machine(args: Arguments) -> Machine:
     topology = requested_topology(args)
     own = launchers(args).ranks(topology.ranks)
-    first = args.get(flags.BASE_GPU_ID, 0) + topology.local_rank(own.start)
-    return inspect(args.get(flags.DEVICE, "auto"), first, max(1, len(own)))
+    first = args[flags.BASE_GPU_ID] + topology.local_rank(own.start)
+    return inspect(args[flags.DEVICE], first, max(1, len(own)))
 
 
 def with_objects(args: Arguments) -> Arguments:
@@ -65,8 +71,9 @@ def describe(args: Arguments, machine: Machine) -> Settings:
     sizes = derive_sizes(args, model, topology, machine, dtype, kv_dtype, quantization, speculation)
 
     slow = "torch" in (backend, *(each.runner for each in used))
-    exact = not slow and (backend == "native" or args.get(flags.DETERMINISTIC, False))
-    recorded = not slow and not args.get(flags.DISABLE_GRAPHS, False)
+    exact = not slow and (backend == "native" or args[flags.DETERMINISTIC])
+    recorded = not slow and not args[flags.DISABLE_GRAPHS]
+    name, *aliases = args.get(flags.SERVED_MODEL_NAMES, (resolved.path,))
     return Settings(
         version=__version__,
         model_path=resolved.path,
@@ -81,12 +88,14 @@ def describe(args: Arguments, machine: Machine) -> Settings:
         tokenizer_path=resolved.tokenizer_path,
         tokenizer_folder=str(resolved.tokenizer_folder),
         tokenizer_digest=resolved.tokenizer_digest,
-        served_model_name=resolved.served_model_name,
+        served_model_name=name,
+        served_model_aliases=tuple(aliases),
         chat_template=resolved.chat_template,
+        default_chat_template_kwargs=args[flags.TEMPLATE_DEFAULTS],
         tool_call_parser=resolved.tool_call_parser,
         reasoning_parser=resolved.reasoning_parser,
         eos_token_ids=resolved.eos_token_ids,
-        sampling_defaults=resolved.sampling_defaults,
+        sampling_defaults=sampling_defaults(args, resolved),
         load_format=resolved.load_format,
         dtype=dtype,
         quantization=quantization,
@@ -96,7 +105,7 @@ def describe(args: Arguments, machine: Machine) -> Settings:
         drafter=drafter,
         speculation=speculation,
         device=machine.device,
-        base_gpu_id=args.get(flags.BASE_GPU_ID, 0),
+        base_gpu_id=args[flags.BASE_GPU_ID],
         kernel_backend=backend,
         enable_deterministic_inference=exact,
         cpu_threads=args.get(flags.CPU_THREADS, machine.cores),
@@ -104,7 +113,7 @@ def describe(args: Arguments, machine: Machine) -> Settings:
             recorded_sizes(args, machine.device, sizes.max_running_requests) if recorded else ()
         ),
         topology=topology,
-        disable_custom_all_reduce=args.get(flags.DISABLE_SHARED_MEMORY, False),
+        disable_custom_all_reduce=args[flags.DISABLE_SHARED_MEMORY],
         target_moe=moe[0],
         draft_moe=moe[1],
         placement=placement,
@@ -117,10 +126,15 @@ def describe(args: Arguments, machine: Machine) -> Settings:
         max_running_requests=sizes.max_running_requests,
         chunked_prefill_size=sizes.chunked_prefill_size,
         groups_sharing_limits=sizes.groups_sharing_limits,
-        disable_radix_cache=args.get(flags.DISABLE_RADIX_CACHE, False),
-        disable_overlap_schedule=args.get(flags.DISABLE_OVERLAP, False),
+        disable_radix_cache=args[flags.DISABLE_RADIX_CACHE],
+        disable_overlap_schedule=args[flags.DISABLE_OVERLAP],
         **service_fields(args),
     )
+
+
+def sampling_defaults(args: Arguments, model: ResolvedModel) -> SamplingDefaults:
+    overrides = args[flags.GENERATION_OVERRIDES] | args[flags.PREFERRED_SAMPLING]
+    return sampling.overridden(model.sampling_defaults, overrides, model.spec.vocab_size)
 
 
 def with_files(settings: Settings) -> Settings:
@@ -180,11 +194,11 @@ def kernel_backend(args: Arguments, machine: Machine) -> KernelBackend:
         },
         "torch": {
             "is not batch-invariant, so --enable-deterministic-inference is refused": (
-                not args.get(flags.DETERMINISTIC, False)
+                not args[flags.DETERMINISTIC]
             )
         },
     }
-    chosen = args.get(flags.KERNEL_BACKEND, "auto")
+    chosen = args[flags.KERNEL_BACKEND]
     if chosen == "auto":
         present = machine.native_kernels if on_cpu else machine.triton != "missing"
         chosen = ("native" if on_cpu else "triton") if present else "torch"
@@ -198,5 +212,5 @@ def _topology(args: Arguments, layers: Sequence[LayerSpec], all_to_all: bool) ->
     topology = requested_topology(args, dense=not has_experts(layers))
     if all_to_all and flags.EP_SIZE not in args:
         topology = replace(topology, ep_size=topology.tp_size)
-    check_layout(args, topology, layers, args.get(flags.REDUNDANT_EXPERTS, 0), all_to_all)
+    check_layout(args, topology, layers, args[flags.REDUNDANT_EXPERTS], all_to_all)
     return topology

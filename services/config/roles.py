@@ -22,22 +22,20 @@ from outrider.errors import UserError
 from outrider.protocol.control import Offer, Role
 from outrider.protocol.settings import LogLevel, Settings
 
-TIMEOUT_VARIABLE = "SGLANG_HEALTH_CHECK_TIMEOUT"
-WATCHDOG_VARIABLE = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
 _EVERY_ROLE: tuple[Flag[Any], ...] = (
     *LINK_FLAGS, flags.DIST_TIMEOUT, flags.HOST, flags.HEALTH_PORT, flags.HEALTH_TIMEOUT,
     flags.CONFIG, flags.LOG_LEVEL, flags.WATCHDOG_TIMEOUT, flags.MAX_RESTARTS,
-    flags.SHUTDOWN_TIMEOUT,
+    flags.SHUTDOWN_TIMEOUT, flags.DOWNLOAD_DIR, flags.HF_TOKEN,
 )  # fmt: skip
 _OWN: Mapping[Role, tuple[Flag[Any], ...]] = {
     Role.TOKENIZER: (
         flags.PORT, flags.INCREMENTAL_STREAMING, flags.MAX_QUEUED_REQUESTS, flags.API_KEY,
         flags.TOKENIZERS, flags.LOG_REQUESTS, flags.METRICS_PREFIX, flags.ENABLE_TRACE,
         flags.OTLP_ENDPOINT, flags.OTLP_SERVICE_NAME, flags.TRACE_SAMPLE_RATIO, flags.TRACE_PROMPTS,
-        flags.ADMIN_API_KEY, flags.ALLOWED_HOSTS,
+        flags.ADMIN_API_KEY, flags.ALLOWED_HOSTS, flags.ROOT_PATH, flags.CLIENT_CERTIFICATES,
         flags.UDS, flags.ALLOWED_ORIGINS, flags.LOW_PRIORITY_FIRST, flags.CERTIFICATE,
         flags.PRIVATE_KEY, flags.KEY_PASSWORD, flags.CLIENT_AUTHORITIES, flags.RECOVERY_TIMEOUT,
-        foreign.SCHEDULE_POLICY,
+        foreign.SCHEDULE_POLICY, flags.KEEP_ALIVE_INTERVAL,
     ),
     Role.SCHEDULER: (
         flags.DECODE_LOG_INTERVAL, flags.CHECK_INVARIANTS, flags.DUMP_FOLDER, flags.DUMP_PROMPTS,
@@ -55,7 +53,7 @@ def reader_of(flag: Flag[Any]) -> str:
 
 
 def log_level(args: Arguments) -> LogLevel:
-    return cast(LogLevel, args.get(flags.LOG_LEVEL, "info"))
+    return cast(LogLevel, args[flags.LOG_LEVEL])
 
 
 def service_fields(args: Arguments) -> dict[str, Any]:
@@ -63,37 +61,39 @@ def service_fields(args: Arguments) -> dict[str, Any]:
     profiles = os.environ.get("SGLANG_TORCH_PROFILER_DIR", "").strip() or tempfile.gettempdir()
     dumps = args.get(flags.DUMP_FOLDER, str(own_cache() / "crash-dumps"))
     return {
-        "host": args.get(flags.HOST, "127.0.0.1"),
-        "port": args.get(flags.PORT, 30000),
-        "uds": str(user_path(uds).absolute()) if (uds := args.get(flags.UDS, "")) else "",
-        "allowed_origins": args.get(flags.ALLOWED_ORIGINS, ("*",)),
-        "allowed_hosts": args.get(flags.ALLOWED_HOSTS, ()),
-        "schedule_low_priority_values_first": args.get(
-            flags.LOW_PRIORITY_FIRST, args.get(foreign.SCHEDULE_POLICY, "") == "priority"
+        "host": args[flags.HOST],
+        "port": args[flags.PORT],
+        "uds": str(user_path(uds).absolute()) if (uds := args[flags.UDS]) else "",
+        "root_path": args[flags.ROOT_PATH] or "",
+        "allowed_origins": args[flags.ALLOWED_ORIGINS],
+        "allowed_hosts": args[flags.ALLOWED_HOSTS],
+        "schedule_low_priority_values_first": (
+            args[flags.LOW_PRIORITY_FIRST]
+            if flags.LOW_PRIORITY_FIRST in args
+            else args[foreign.SCHEDULE_POLICY] == "priority"
         ),
-        "stream_interval": args.get(flags.STREAM_INTERVAL, 1),
-        "incremental_streaming_output": args.get(flags.INCREMENTAL_STREAMING, False),
-        "max_queued_requests": args.get(flags.MAX_QUEUED_REQUESTS, 4096),
-        "tokenizer_worker_num": args.get(flags.TOKENIZERS, 1),
-        "detokenizer_worker_num": args.get(flags.DETOKENIZERS, 1),
-        "detokenizer_port": args.get(flags.DETOKENIZER_PORT, 0),
-        "health_check_timeout": float(
-            with_variable(args, flags.HEALTH_TIMEOUT, TIMEOUT_VARIABLE, 20)
-        ),
-        "watchdog_timeout": with_variable(args, flags.WATCHDOG_TIMEOUT, WATCHDOG_VARIABLE, 300.0),
-        "recovery_timeout": args.get(flags.RECOVERY_TIMEOUT, 1800.0),
-        "shutdown_timeout": float(args.get(flags.SHUTDOWN_TIMEOUT, 25)),
-        "max_restarts": args.get(flags.MAX_RESTARTS, 5),
+        "stream_interval": args[flags.STREAM_INTERVAL],
+        "sse_keep_alive_interval": args[flags.KEEP_ALIVE_INTERVAL],
+        "incremental_streaming_output": args[flags.INCREMENTAL_STREAMING],
+        "max_queued_requests": args[flags.MAX_QUEUED_REQUESTS],
+        "tokenizer_worker_num": args[flags.TOKENIZERS],
+        "detokenizer_worker_num": args[flags.DETOKENIZERS],
+        "detokenizer_port": args[flags.DETOKENIZER_PORT],
+        "health_check_timeout": float(with_variable(args, flags.HEALTH_TIMEOUT)),
+        "watchdog_timeout": with_variable(args, flags.WATCHDOG_TIMEOUT),
+        "recovery_timeout": args[flags.RECOVERY_TIMEOUT],
+        "shutdown_timeout": float(args[flags.SHUTDOWN_TIMEOUT]),
+        "max_restarts": args[flags.MAX_RESTARTS],
         "crash_dump_folder": str(user_path(dumps).absolute()),
-        "crash_dump_prompts": args.get(flags.DUMP_PROMPTS, False),
-        "dist_timeout": args.get(flags.DIST_TIMEOUT, 600.0),
-        "check_invariants": args.get(flags.CHECK_INVARIANTS, False),
+        "crash_dump_prompts": args[flags.DUMP_PROMPTS],
+        "dist_timeout": args[flags.DIST_TIMEOUT],
+        "check_invariants": args[flags.CHECK_INVARIANTS],
         "log_level": log_level(args),
-        "log_requests": args.get(flags.LOG_REQUESTS, False),
-        "decode_log_interval": args.get(flags.DECODE_LOG_INTERVAL, 40),
-        "metrics_prefix": args.get(flags.METRICS_PREFIX, "outrider_"),
+        "log_requests": args[flags.LOG_REQUESTS],
+        "decode_log_interval": args[flags.DECODE_LOG_INTERVAL],
+        "metrics_prefix": args[flags.METRICS_PREFIX],
         "tracing": resolve_tracing(args),
-        "trace_prompts": args.get(flags.TRACE_PROMPTS, False),
+        "trace_prompts": args[flags.TRACE_PROMPTS],
         "profile_dir": str(user_path(args.get(flags.PROFILE_DIR, profiles)).absolute()),
     }
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from outrider.config import flags
 from outrider.config.arguments import Arguments
-from outrider.config.flags import Flag
+from outrider.config.flag import OptionalFlag
 from outrider.config.footprint import GPU_SHARE, estimate, fitting_pages, working_bytes
 from outrider.config.hosts import launchers
 from outrider.config.layouts import is_vllm_expert_layout
@@ -49,7 +49,7 @@ def derive_sizes(
             f"--context-length {context} is more than the model's {model.max_positions} positions"
         )
     rough = estimate(model, topology, dtype, kv_dtype, quantization, context, speculation)
-    page_size = args.get(flags.PAGE_SIZE, 16)
+    page_size = args[flags.PAGE_SIZE]
     groups = topology.attn_dp_size
     sharing = 1 if is_vllm_expert_layout(args) else groups  # vLLM's limits are each group's.
     # Experts see every group's tokens in one step, so the defaults are always divided.
@@ -68,8 +68,8 @@ def derive_sizes(
         running=most_running,
         context=context,
         page_size=page_size,
-        tokenizers=args.get(flags.TOKENIZERS, 1),
-        detokenizers=args.get(flags.DETOKENIZERS, 1),
+        tokenizers=args[flags.TOKENIZERS],
+        detokenizers=args[flags.DETOKENIZERS],
     )
     usable = max(0, 1 - working / memory)
     if on_cpu:  # The host is shared and queues grow, so KV gets half of what the weights leave.
@@ -101,7 +101,7 @@ def derive_sizes(
     return Sizes(context, page_size, fraction, tokens, running, chunk, sharing)
 
 
-def _divided(args: Arguments, flag: Flag[int], groups: int, usual: int) -> int:
+def _divided(args: Arguments, flag: OptionalFlag[int], groups: int, usual: int) -> int:
     """Returns one group's share of the flag's value, or `usual` if it was not given."""
     return -(-args.get(flag, 0) // groups) if flag in args else usual
 

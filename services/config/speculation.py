@@ -45,12 +45,12 @@ def resolve_drafter(
     if algorithm == "NONE":
         _refuse(args, flags.SECTIONS["Speculation"][1:], "needs --speculative-algorithm")
         return NoDrafter(), Speculation.off()
-    if (branches := args.get(flags.SPECULATIVE_TOPK, 1)) > 1:
+    if (branches := args[flags.SPECULATIVE_TOPK]) > 1:
         raise UserError(
             f"--speculative-eagle-topk {branches}: drafts are chains and not trees, so only 1 is "
             "supported; --speculative-num-draft-tokens is then the steps plus 1"
         )
-    adaptive = not args.get(flags.DISABLE_ADAPTIVE, False)
+    adaptive = not args[flags.DISABLE_ADAPTIVE]
     if algorithm == "NGRAM":
         return _ngram(args), Speculation((0,) * _steps(args, USUAL_NGRAM_STEPS), 0, adaptive)
 
@@ -61,7 +61,7 @@ def resolve_drafter(
         _refuse(args, (flags.MULTI_LAYER,), "needs an MTP layer for each position, as MiMo has")
     chain = Speculation((1,) * _steps(args, USUAL_STEPS), 1, adaptive)
     if path:
-        head = read_head(path, args.get(flags.DRAFT_REVISION, "main"), model, int8)
+        head = read_head(path, args[flags.DRAFT_REVISION], model, int8)
         if algorithm == "EAGLE3" and _kind(head) != algorithm:
             raise UserError(f"--speculative-algorithm EAGLE3: {path} is not an EAGLE-3 head")
         return head, chain
@@ -87,7 +87,7 @@ def speculation_notices(args: Arguments, drafter: DrafterSpec) -> Iterator[str]:
     asked = args.get(flags.SPECULATIVE_ALGORITHM, _kind(drafter))
     if isinstance(drafter, HeadSpec) and asked != _kind(drafter):
         yield f"--speculative-algorithm {asked} becomes {_kind(drafter)}, which the draft is."
-    if args.get(flags.SPECULATIVE_CONFIG, {}).get(_DRAFT_RANKS):
+    if args[flags.SPECULATIVE_CONFIG].get(_DRAFT_RANKS):
         yield f"--speculative-config: {_DRAFT_RANKS} changes nothing: it is split as the model is."
     if flags.MULTI_LAYER in args:
         yield f"{flags.MULTI_LAYER.name} changes nothing: these MTP layers are always used so."
@@ -101,11 +101,11 @@ def _kind(drafter: DrafterSpec) -> str:
 
 def _implied(args: Arguments) -> str:
     """vLLM takes a config without a method or a model to mean the MTP layers."""
-    return "NEXTN" if args.get(flags.SPECULATIVE_CONFIG, {}) else "NONE"
+    return "NEXTN" if args[flags.SPECULATIVE_CONFIG] else "NONE"
 
 
 def with_speculative_config(args: Arguments) -> Arguments:
-    for key, value in args.get(flags.SPECULATIVE_CONFIG, {}).items():
+    for key, value in args[flags.SPECULATIVE_CONFIG].items():
         name = key.lower().replace("-", "_")
         if name == "method" and str(value).lower().endswith("mtp"):  # As in `deepseek_mtp`.
             value = "nextn"
@@ -141,7 +141,7 @@ def _steps(args: Arguments, usual: int) -> int:
 def _ngram(args: Arguments) -> NgramSpec:
     unused = flags.DRAFT_PATH, flags.DRAFT_REVISION, flags.DRAFT_QUANTIZATION, flags.MULTI_LAYER
     _refuse(args, unused, "contradicts NGRAM, which has no weights")
-    shortest = args.get(flags.NGRAM_SHORTEST, 1)
+    shortest = args[flags.NGRAM_SHORTEST]
     longest = args.get(flags.NGRAM_LONGEST, max(shortest, LONGEST_MATCH))
     if shortest > longest:
         raise UserError(f"{flags.NGRAM_SHORTEST.name} {shortest} is above the largest, {longest}")
@@ -150,5 +150,5 @@ def _ngram(args: Arguments) -> NgramSpec:
 
 def _refuse(args: Arguments, some: tuple[Flag[Any], ...], reason: str) -> None:
     for flag in some:
-        if args.get(flag, False):
+        if args.given.get(flag.name):
             raise UserError(f"{flag.name} {reason}")

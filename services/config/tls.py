@@ -9,7 +9,7 @@ from msgspec import Struct
 from outrider.checkpoint.files import user_path
 from outrider.config import flags
 from outrider.config.arguments import Arguments
-from outrider.config.flags import Flag
+from outrider.config.flag import OptionalFlag
 from outrider.errors import UserError
 
 TLS_FLAGS = flags.CERTIFICATE, flags.PRIVATE_KEY, flags.KEY_PASSWORD, flags.CLIENT_AUTHORITIES
@@ -63,6 +63,13 @@ class Tls(Struct, frozen=True, tag="https"):
 
 
 def resolve_tls(args: Arguments) -> Plain | Tls:
+    verifies = flags.CLIENT_AUTHORITIES in args
+    if args.get(flags.CLIENT_CERTIFICATES, verifies) != verifies:
+        raise UserError(
+            "--ssl-cert-reqs 0 contradicts --ssl-ca-certs, which requires clients' certificates"
+            if verifies
+            else "--ssl-cert-reqs 2 needs --ssl-ca-certs"
+        )
     if flags.CERTIFICATE not in args:
         if given := [flag.name for flag in TLS_FLAGS if flag in args]:
             raise UserError(f"{given[0]} needs --ssl-certfile")
@@ -77,16 +84,16 @@ def resolve_tls(args: Arguments) -> Plain | Tls:
 def tls_notices(args: Arguments, tls: Plain | Tls) -> Iterator[str]:
     if isinstance(tls, Tls) and tls.password and not tls.key_is_encrypted:
         yield "--ssl-keyfile-password changes nothing: the key is not encrypted."
-    if flags.CLIENT_AUTHORITIES in args and args.get(flags.DISAGGREGATION_MODE, "") == "prefill":
+    if flags.CLIENT_AUTHORITIES in args and args[flags.DISAGGREGATION_MODE] == "prefill":
         yield "--ssl-ca-certs shuts out decode instances, which show no certificate."
 
 
-def _path(args: Arguments, flag: Flag[str]) -> str:
+def _path(args: Arguments, flag: OptionalFlag[str]) -> str:
     return str(user_path(args.get(flag, "")).absolute()) if flag in args else ""
 
 
 @contextmanager
-def _explaining(flag: Flag[str], path: str, fault: str) -> Iterator[None]:
+def _explaining(flag: OptionalFlag[str], path: str, fault: str) -> Iterator[None]:
     try:
         yield
     except ssl.SSLError as error:

@@ -6,7 +6,7 @@ from typing import Literal
 from urllib.parse import SplitResult, urlsplit
 
 from outrider.config import flags
-from outrider.config.arguments import Arguments
+from outrider.config.arguments import Arguments, with_variable
 from outrider.errors import UserError
 from outrider.protocol.settings import NoExport, OtlpExport
 
@@ -41,8 +41,8 @@ def resolve_tracing(args: Arguments) -> NoExport | OtlpExport:
     return OtlpExport(
         f"{'https' if _is_secure(url) else 'http'}://{url.netloc}{path * on_http}",
         protocol,
-        args.get(flags.OTLP_SERVICE_NAME, _variable("OTEL_SERVICE_NAME") or "outrider"),
-        args.get(flags.TRACE_SAMPLE_RATIO, 1.0),
+        with_variable(args, flags.OTLP_SERVICE_NAME),
+        args[flags.TRACE_SAMPLE_RATIO],
     )
 
 
@@ -65,11 +65,11 @@ def _is_secure(url: SplitResult) -> bool:
 
 
 def _enabled(args: Arguments) -> bool:
-    return args.get(flags.ENABLE_TRACE, False)
+    return args[flags.ENABLE_TRACE]
 
 
 def _turned_off(args: Arguments) -> str:
-    if not args.get(flags.ENABLE_TRACE, True):
+    if flags.ENABLE_TRACE in args and not _enabled(args):
         return "--enable-trace is false"
     switches = {"OTEL_SDK_DISABLED": "true", "OTEL_TRACES_EXPORTER": "none"}
     return next((f"{n} is {off}" for n, off in switches.items() if _variable(n).lower() == off), "")

@@ -5,9 +5,11 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_DECIMAL = re.compile(r"\d{1,9}(\.\d*)?|\.\d+")
 
 
 def text(value: str) -> str:
@@ -21,6 +23,48 @@ def secret(value: str) -> str:
     if not re.fullmatch(r"[!-~]+", value.strip()):
         raise ValueError("expected ASCII letters, digits or punctuation, without spaces")
     return value.strip()
+
+
+def token(value: str) -> str | None:
+    """None stands for the saved login, which vLLM's flag asks for when it has no value."""
+    if value.strip().lower() == "false":
+        raise ValueError("set HF_HUB_DISABLE_IMPLICIT_TOKEN=1 to send no token")
+    return None if value.strip().lower() == "true" else secret(value)
+
+
+def listed(read: Callable[[str], str]) -> Callable[[str], tuple[str, ...]]:
+    """Returns a reader of one value, or of a JSON list of them. A space never separates two."""
+
+    def read_all(value: str) -> tuple[str, ...]:
+        try:
+            items = json.loads(value) if value.lstrip().startswith("[") else [value]
+        except ValueError:
+            items = [value]
+        if not items or not all(isinstance(item, str) for item in items):
+            raise ValueError("expected a value, or a list of strings")
+        return tuple(dict.fromkeys(map(read, items)))
+
+    return read_all
+
+
+def or_auto(read: Callable[[str], T]) -> Callable[[str], T | None]:
+    """Wraps a reader, so that `auto` and -1 read as a flag that was left out does."""
+    return lambda value: None if value.strip().lower() in ("auto", "-1") else read(value)
+
+
+def path_prefix(value: str) -> str:
+    """Reads a URL's path, into a form that starts with a slash and ends without one."""
+    parts = [part for part in value.strip().split("/") if part]
+    if not all(re.fullmatch(r"[\w.~@=+-]+", part, re.A) and part.strip(".") for part in parts):
+        raise ValueError("expected a path such as /llm")
+    return "".join(f"/{part}" for part in parts)
+
+
+def template_variables(value: str) -> dict[str, Any]:
+    variables = {key: given for key, given in json_object(value).items() if given is not None}
+    if taken := sorted(variables.keys() & {"messages", "tools", "add_generation_prompt"}):
+        raise ValueError(f"each request sets {', '.join(taken)}")
+    return variables
 
 
 def phrase(value: str) -> str:
@@ -92,10 +136,10 @@ def integer(low: int, high: int = 2**31 - 1) -> Callable[[str], int]:
     units = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
     def read(value: str) -> int:
-        found = re.fullmatch(r"([-+]?\d{1,30})(?:\.0+)?([kKmM]?)", value.strip())
-        if not found or not low <= (number := int(found[1]) * units[found[2]]) <= high:
+        found = re.fullmatch(r"([-+]?\d{1,30}(?:\.\d{1,30})?)([kKmM]?)", value.strip())
+        if not found or (n := Fraction(found[1]) * units[found[2]]) % 1 or not low <= n <= high:
             raise ValueError(f"expected a whole number from {low} to {high}")
-        return number
+        return int(n)
 
     return read
 
@@ -116,8 +160,14 @@ def share(value: str) -> float:
     return float(value)
 
 
+def non_negative(value: str) -> float:
+    if not _DECIMAL.fullmatch(value.strip()):
+        raise ValueError("expected 0 or a larger number")
+    return float(value)
+
+
 def positive(value: str) -> float:
-    if not re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", value.strip()) or not float(value):
+    if not _DECIMAL.fullmatch(value.strip()) or not float(value):
         raise ValueError("expected a number above 0")
     return float(value)
 
@@ -140,7 +190,7 @@ def sizes(value: str) -> tuple[int, ...]:
 def json_object(value: str) -> dict[str, Any]:
     try:
         fields = json.loads(value)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"expected a JSON object: {error}") from None
     if not isinstance(fields, dict):
         raise ValueError("expected a JSON object")

@@ -66,8 +66,8 @@ def _run_workers(
 
 
 def _run_front(launcher: Launcher, role: Role, args: Arguments, meeting: "_Meeting") -> NoReturn:
-    count = args.get(flags.TOKENIZERS if role is Role.TOKENIZER else flags.DETOKENIZERS, 1)
-    if count > 1 and args.get(flags.DETOKENIZER_PORT, 0):
+    count = args[flags.TOKENIZERS if role is Role.TOKENIZER else flags.DETOKENIZERS]
+    if count > 1 and args[flags.DETOKENIZER_PORT]:
         raise UserError("--detokenizer-port fits one process: leave out --detokenizer-worker-num")
     if role is Role.TOKENIZER:
         launcher.take_http_port()
@@ -81,7 +81,9 @@ class _Meeting:
 
     def __init__(self, args: Arguments) -> None:
         self.host, self._port, self._key = scheduler_link(args)
-        self._patience_s = args.get(flags.DIST_TIMEOUT, math.inf)
+        self._patience_s = math.inf
+        if flags.DIST_TIMEOUT in args:
+            self._patience_s = args[flags.DIST_TIMEOUT]
         self._sockets = zmq.Context()
 
     def await_offer(self) -> tuple[Endpoint, Offer]:

@@ -1,5 +1,6 @@
 """A launcher's flags, with keys and passwords kept out of the list of processes."""
 
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from collections.abc import Sequence
 from outrider.config import flags
 from outrider.config.arguments import Arguments, parse, variable_for, without_words_of
 
-SECRETS = flags.API_KEY, flags.ADMIN_API_KEY, flags.CLUSTER_KEY, flags.KEY_PASSWORD
+SECRETS = tuple(flag for flag in flags.SECRETS if flag is not flags.PREFILL_URL)
 
 
 def read_command_line(words: Sequence[str]) -> Arguments:
@@ -15,7 +16,8 @@ def read_command_line(words: Sequence[str]) -> Arguments:
     args, others, hidden = parse(words, variables=os.environ), list(words), {}
     for flag in SECRETS:
         if (fewer := without_words_of(flag, others)) != others:
-            others, hidden[variable_for(flag.name)] = fewer, args.get(flag, "")
+            others, value = fewer, args[flag] or ""
+            hidden[variable_for(flag.name)] = value if isinstance(value, str) else json.dumps(value)
     if hidden and sys.orig_argv[-len(words) :] == list(words):
         command = [sys.executable, *sys.orig_argv[1 : -len(words)], *others]
         os.execve(sys.executable, command, os.environ | hidden)

@@ -23,8 +23,8 @@ class Launch(Struct, frozen=True):
     scheduler_name: str  # For a service that starts alone: looked up at each attempt. Else empty.
     flags: dict[str, str]  # As in an `Offer`.
     listeners: tuple[int, ...]  # Descriptors of HTTP sockets, which tokenizers inherit.
-    api_key: str  # Empty for none. Unlike `Settings`, it is never shown.
-    admin_api_key: str  # Likewise.
+    api_keys: tuple[str, ...]  # Unlike `Settings`, they are never shown.
+    admin_api_key: str  # Likewise. Empty for none.
     cluster_key: str  # Likewise. Here it is the one that other instances must have.
     tls: Plain | Tls  # Of the HTTP sockets.
     logs_to_terminal: bool  # Through the launcher, so a service cannot tell by itself.

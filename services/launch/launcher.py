@@ -17,6 +17,7 @@ from outrider.checkpoint.tokenizer_files import TokenizerFiles
 from outrider.config import flags
 from outrider.config.arguments import Arguments, unknown_variables
 from outrider.config.disaggregation import check_key, resolve_disaggregation
+from outrider.config.downloads import configure_downloads
 from outrider.config.hosts import is_loopback
 from outrider.config.keys import cluster_key
 from outrider.config.roles import service_fields
@@ -50,11 +51,12 @@ class Launcher:
         logs.configure(fields["log_level"], "launcher")
         for notice in unknown_variables(os.environ):
             log.warning(notice)
+        configure_downloads(self.args)
         mode = resolve_disaggregation(self.args)
         check_key(mode, self._key(mode))
         signal.signal(signal.SIGTERM, _stop)  # As a container's first process, it has no default.
-        if flags.HEALTH_PORT in self.args:
-            address = fields["host"], self.args.get(flags.HEALTH_PORT, 0)
+        if health_port := self.args[flags.HEALTH_PORT]:
+            address = fields["host"], health_port
             health.answer(
                 *address, lambda: self._supervisor.ailment(fields["health_check_timeout"])
             )
@@ -82,13 +84,13 @@ class Launcher:
         to_terminal = sys.stderr.isatty()
         self._relays.start(terminals=True)
         files = dict.fromkeys(TEXT_ROLES, _tokenizer_files(settings, ranks))
-        settings, api_key = self._open_http(settings), self.args.get(flags.API_KEY, "")
+        settings, api_keys = self._open_http(settings), self.args[flags.API_KEY] or ()
         check_key(settings.disaggregation, key := self._key(settings.disaggregation))
         listeners = tuple(listener.fileno() for listener in self._http)
         folder = RunFolder()
         local = [Endpoint(f"ipc://{folder.path}/scheduler", "")] * (len(ranks) > 1)
         scheduler = *local, *remote
-        guards = api_key, self.args.get(flags.ADMIN_API_KEY, ""), key, self._tls
+        guards = api_keys, self.args.get(flags.ADMIN_API_KEY, ""), key, self._tls
         launch = Launch(
             settings, scheduler, scheduler_name, shared_flags, listeners, *guards, to_terminal
         )

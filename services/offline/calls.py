@@ -119,7 +119,8 @@ def _events_in(line: bytes) -> Iterator[Json]:
         event = json.loads(line.removeprefix(b"data:"))
         if error := event.get("error"):
             status = 500 if error["type"] == "server_error" else 400
-            raise RequestError(error["code"] if isinstance(error["code"], int) else status, event)
+            code = str(error["code"])
+            raise RequestError(int(code) if code.isdigit() else status, event)
         yield event
 
 

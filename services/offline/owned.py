@@ -29,7 +29,13 @@ from outrider.offline.private import FAILED, STOP_TIMEOUT_S
 LOOK_S = 0.25
 _LISTENING = (
     *(flags.HOST, flags.PORT, flags.UDS, flags.HEALTH_PORT),
-    *(flags.ALLOWED_ORIGINS, flags.ALLOWED_HOSTS, *TLS_FLAGS),
+    *(
+        flags.ALLOWED_ORIGINS,
+        flags.ALLOWED_HOSTS,
+        flags.ROOT_PATH,
+        flags.CLIENT_CERTIFICATES,
+        *TLS_FLAGS,
+    ),
 )
 
 

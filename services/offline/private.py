@@ -27,11 +27,11 @@ class PrivateServer:
 
     def __init__(self, words: Sequence[str]) -> None:
         try:
-            key = parse(words, variables=os.environ).get(flags.API_KEY, "")
+            keys = parse(words, variables=os.environ)[flags.API_KEY]
         except UserError as error:
             raise EngineError(str(error)) from None
         self.headers = {"Content-Type": "application/json"}
-        self.headers |= {"Authorization": f"Bearer {key}"} if key else {}
+        self.headers |= {"Authorization": f"Bearer {keys[0]}"} if keys else {}
         folder, owner = socket_folder(), os.getpid()
         self.path = os.path.join(folder, "http")
         process = subprocess.Popen(

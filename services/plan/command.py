@@ -12,6 +12,8 @@ from msgspec.structs import asdict
 from outrider import logs
 from outrider.config import flags, values
 from outrider.config.arguments import Arguments, parse
+from outrider.config.downloads import configure_downloads
+from outrider.config.flag import optional, switch
 from outrider.config.footprint import cache_groups, gib
 from outrider.config.machine import Machine, inspect
 from outrider.config.notices import notices
@@ -29,8 +31,8 @@ room left for KV. It takes the flags of outrider serve, and exits with 1 if it d
   --device-memory SIZE  Free memory, such as 96GiB, of each GPU that is not here (or of a host, with
                         --device cpu). Default: what this machine's device has free.
   --json                Print one object."""
-JSON = flags.switch("--json", "")
-DEVICE_MEMORY = flags.Flag("--device-memory", values.memory, "", "")
+JSON = switch("--json", "")
+DEVICE_MEMORY = optional("--device-memory", values.memory, "what is free", "")
 
 Report = dict[str, Any]
 
@@ -45,8 +47,9 @@ def plan(words: Sequence[str]) -> None:
     as_json = JSON.name in words  # A wrong flag is reported in the object too.
     try:
         args = parse(words, (JSON, DEVICE_MEMORY), os.environ)
-        as_json = args.get(JSON, False)
+        as_json = args[JSON]
         logs.configure(log_level(args), "plan")
+        configure_downloads(args)
         settings = describe(args, _machine(args))
         for notice in notices(args, settings):
             log.warning(notice)
@@ -62,10 +65,10 @@ def plan(words: Sequence[str]) -> None:
 
 
 def _machine(args: Arguments) -> Machine:
-    if DEVICE_MEMORY not in args:
+    if (memory := args[DEVICE_MEMORY]) is None:
         return inspect_machine(args)
-    host = replace(inspect("cpu", 0), memory_bytes=args.get(DEVICE_MEMORY, 0))
-    if args.get(flags.DEVICE, "auto") == "cpu":
+    host = replace(inspect("cpu", 0), memory_bytes=memory)
+    if args[flags.DEVICE] == "cpu":
         return host
     return replace(host, device="cuda", triton="compiler")
 

@@ -108,16 +108,16 @@ def choose_kernels(words: Sequence[str]) -> tuple[KernelChoice, int]:
     args = parse(words)
     if others := args.given.keys() - {flag.name for flag in FLAGS}:
         raise UserError(f"selftest does not take {min(others)}; see outrider selftest --help")
-    machine, dtype = inspect_machine(args), args.get(flags.DTYPE, "auto")
+    machine, dtype = inspect_machine(args), args[flags.DTYPE]
     if flags.BASE_GPU_ID in args and machine.device == "cpu":
         raise UserError("--base-gpu-id needs a GPU")
-    ranks = args.get(flags.TP_SIZE, 1)
+    ranks = args[flags.TP_SIZE]
     choice = KernelChoice(
         kernel_backend(args, machine),
-        device_for(machine.device, args.get(flags.BASE_GPU_ID, 0)),
+        device_for(machine.device, args[flags.BASE_GPU_ID]),
         torch.bfloat16 if dtype == "auto" else getattr(torch, dtype),
         args.get(flags.CPU_THREADS, machine.share(ranks).cores),
-        args.get(flags.DETERMINISTIC, False),
+        args[flags.DETERMINISTIC],
         PAGE_SIZE,
     )
     return choice, ranks

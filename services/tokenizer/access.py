@@ -19,17 +19,17 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)
 class ApiKeys:
-    """An empty key is not asked for. As in SGLang, neither key stands in for the other."""
+    """An unset key is not asked for. As in SGLang, neither kind stands in for the other."""
 
-    client: str
+    clients: tuple[str, ...]
     admin: str
 
     def check(self, request: web.Request, kind: Kind) -> None:
         if kind is Kind.ADMINISTERS and self.admin:
             if not _carries(request, self.admin):
                 raise _unauthorized("the admin key (--admin-api-key)")
-        elif kind is not Kind.PROBE and self.client:
-            keys = (self.client, self.admin) if kind is Kind.CANCELS else (self.client,)
+        elif kind is not Kind.PROBE and self.clients:
+            keys = (*self.clients, self.admin) if kind is Kind.CANCELS else self.clients
             if not any(key and _carries(request, key) for key in keys):
                 raise _unauthorized("the API key")
 

@@ -36,7 +36,7 @@ def application(context: ServiceContext, observer: Observer) -> web.Application:
         middlewares.append(_once_loaded(settings.health_check_timeout))
     app = web.Application(middlewares=middlewares)
     app[BODY_BUDGETS] = BodyBudgets.for_context(settings.context_length)
-    app[access.API_KEYS] = access.ApiKeys(client=launch.api_key, admin=launch.admin_api_key)
+    app[access.API_KEYS] = access.ApiKeys(clients=launch.api_keys, admin=launch.admin_api_key)
     app.on_response_prepare.append(origins.add_headers)
     wrappers = {Kind.GENERATES: observer.observed, Kind.ADMINISTERS: access.as_admin_action}
     for route in table:

@@ -31,6 +31,7 @@ from outrider.tokenizer.jobs import JobMaker
 from outrider.tokenizer.observing.history import History
 from outrider.tokenizer.observing.observer import Observer
 from outrider.tokenizer.prompts import Prompts
+from outrider.tokenizer.root_path import strip_root_path
 from outrider.tokenizer.sharing import Shares
 
 PARTING_S = 0.3
@@ -57,6 +58,8 @@ async def _serve(context: ServiceContext) -> None:
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
     await runner.setup()
     assert runner.server
+    if settings.root_path:
+        strip_root_path(runner.server, settings.root_path)
     tls, waiting = context.launch.tls.context(), WaitingConnections()
     doors = [Door(listener, runner.server, tls, waiting) for listener in context.launch.listeners]
     stop = asyncio.create_task(_drain(context, observer, runner.server))

@@ -12,6 +12,8 @@ from outrider.checkpoint.heads import FORMAT_KEY
 from outrider.checkpoint.shards import has_weights
 from outrider.config import flags, values
 from outrider.config.arguments import Arguments, parse
+from outrider.config.downloads import configure_downloads
+from outrider.config.flag import fixed, optional
 from outrider.config.notices import notices
 from outrider.config.resolve import describe, inspect_machine, with_files
 from outrider.config.roles import log_level
@@ -31,17 +33,18 @@ break, and with more --minutes it trains further.
   --sample-memory SIZE  Answering ends early once its states take this much memory and disk (8GiB).
 
 The flags of outrider serve that choose the model, device, kernels and memory apply too."""
-OUTPUT = flags.Flag("--output", values.text, "", "")
-MINUTES = flags.Flag("--minutes", values.positive, "", "")
-DATA = flags.Flag("--data", values.text, "", "")
-NEW_TOKENS = flags.Flag("--max-new-tokens", values.integer(2), "", "")
-SAMPLE_MEMORY = flags.Flag("--sample-memory", values.memory, "", "")
+OUTPUT = optional("--output", values.text, "required", "")
+MINUTES = fixed("--minutes", values.positive, "60", "")
+DATA = optional("--data", values.text, "the built-in prompts", "")
+NEW_TOKENS = optional("--max-new-tokens", values.integer(2), "256, or half the context", "")
+SAMPLE_MEMORY = fixed("--sample-memory", values.memory, "8GiB", "")
 
 LONGEST_PROMPT = 2048  # Attention in training takes memory by the square of a sample's length.
 # Each step's states are read on the host, and a cached prefix would have none.
 _FIXED = flags.DISABLE_GRAPHS, flags.DISABLE_OVERLAP, flags.DISABLE_RADIX_CACHE
 _SERVING = (
-    *flags.SECTIONS["HTTP"], *flags.SECTIONS["Speculation"], flags.SERVED_MODEL_NAME,
+    *flags.SECTIONS["HTTP"], *flags.SECTIONS["Speculation"], flags.SERVED_MODEL_NAMES,
+    flags.GENERATION_OVERRIDES, flags.PREFERRED_SAMPLING, flags.TEMPLATE_DEFAULTS,
     flags.SAMPLING_DEFAULTS, flags.RANDOM_SEED, flags.LOG_REQUESTS, flags.DECODE_LOG_INTERVAL,
     flags.CHECK_INVARIANTS, *flags.SECTIONS["Ranks and hosts"], *flags.SECTIONS["Experts"],
 )  # fmt: skip
@@ -57,8 +60,9 @@ def train_draft(words: Sequence[str]) -> None:
     logs.configure(log_level(given), "train-draft")
     if serving := [flag.name for flag in _SERVING if flag in given]:
         raise UserError(f"{serving[0]} is for outrider serve, and has no part in training")
+    configure_downloads(given)
     output = _output(given)
-    data = given.get(DATA, "")
+    data = given[DATA]
     conversations = prompts.read_prompts(user_path(data)) if data else prompts.built_in()
     args = Arguments({**given.given, **{flag.name: True for flag in _FIXED}})
     settings = with_files(describe(args, inspect_machine(args)))
@@ -71,7 +75,7 @@ def train_draft(words: Sequence[str]) -> None:
 
     from outrider.training.run import Budget, train  # Only now, since torch is slow to import.
 
-    budget = Budget(60 * given.get(MINUTES, 60), given.get(SAMPLE_MEMORY, 8 << 30), new_tokens)
+    budget = Budget(60 * given[MINUTES], given[SAMPLE_MEMORY], new_tokens)
     report = train(settings, tokens, output, budget)
     rates = ", ".join(f"{rate:.0%}" for rate in report.by_position)
     serve = ["--model-path", settings.model_path, "--speculative-draft-model-path", str(output)]

@@ -86,7 +86,7 @@ def test_which_key_opens_what_with_each_pair_of_flags(client, admin, generates, 
     def opens(key, kind):
         request = make_mocked_request("POST", "/", {"X-Api-Key": key.strip("-")})
         try:
-            ApiKeys(client=client, admin=admin).check(request, kind)
+            ApiKeys(clients=(client,) * bool(client), admin=admin).check(request, kind)
         except ApiError:
             return False
         return True

@@ -23,7 +23,10 @@ from tests.support.engine import CPU, settings_for
 
 # For each flag, a value that is not its default.
 VALUES = {
-    flags.SERVED_MODEL_NAME: "name",
+    flags.SERVED_MODEL_NAMES: "name",
+    flags.TEMPLATE_DEFAULTS: '{"enable_thinking": false}',
+    flags.GENERATION_OVERRIDES: '{"top_k": 3}',
+    flags.PREFERRED_SAMPLING: '{"top_k": 3}',
     flags.LOAD_FORMAT: "dummy",
     flags.DTYPE: "float16",
     flags.KV_CACHE_DTYPE: "float16",
@@ -47,6 +50,7 @@ READ_ELSEWHERE |= {flags.DEVICE, flags.CONFIG, *flags.SECTIONS["Speculation"]}
 READ_ELSEWHERE |= {*flags.SECTIONS["Ranks and hosts"], *flags.SECTIONS["Experts"]}  # tests/parallel
 READ_ELSEWHERE |= {*flags.SECTIONS["Prefill and decode instances"]}  # tests/disaggregation
 READ_ELSEWHERE |= {flags.API_KEY, flags.ADMIN_API_KEY, flags.HEALTH_PORT}  # The launcher's own.
+READ_ELSEWHERE |= {flags.DOWNLOAD_DIR, flags.HF_TOKEN, flags.CLIENT_CERTIFICATES}
 READ_ELSEWHERE |= {*TLS_FLAGS}  # Likewise: tests/clients
 
 
@@ -178,7 +182,7 @@ def test_generation_config_gives_defaults_and_stop_tokens(tiny, tmp_path):
     fields = {"temperature": 0.6, "top_k": 20, "top_p": None, "eos_token_id": [7, 2]}
     (folder / "generation_config.json").write_text(json.dumps(fields), "utf-8-sig")
     settings = settings_for(folder)
-    assert msgspec.structs.astuple(settings.sampling_defaults) == (0.6, 20, 1.0, 0.0, 1.0)
+    assert msgspec.structs.astuple(settings.sampling_defaults) == (0.6, 20, 1, 0, 1, 0, 0, None)
     assert settings.eos_token_ids == (2, 7)
     assert settings_for(folder, "--sampling-defaults", "openai").sampling_defaults.top_k == 301
 

@@ -190,7 +190,7 @@ async def _caller(
     context: ServiceContext, mode: DecodeMode, loading: asyncio.Future[Capacity]
 ) -> Caller:
     capacity, launch = await loading, context.launch
-    guard = {"Authorization": f"Bearer {launch.api_key}"} if launch.api_key else {}
+    guard = {"Authorization": f"Bearer {launch.api_keys[0]}"} if launch.api_keys else {}
     http = aiohttp.ClientSession(
         # A kept connection or address would outlive the instance that it led to.
         connector=aiohttp.TCPConnector(force_close=True, use_dns_cache=False, limit=0),
