@@ -1,4 +1,4 @@
-"""What a checkpoint says about generating: its chat template, stop tokens and sampling."""
+"""What a checkpoint says about generating: its stop tokens and sampling."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from outrider.checkpoint.files import read_json, read_optional_json, read_text
+from outrider.checkpoint.chat_templates import checkpoint_template as checkpoint_template
+from outrider.checkpoint.chat_templates import read_template as read_template
+from outrider.checkpoint.tokenizer_files import TokenizerFiles
 from outrider.errors import UserError
-from outrider.protocol.base import Count
 from outrider.protocol.settings import SamplingDefaults
 
 
@@ -32,43 +33,18 @@ def sampling_defaults(generation: dict[str, Any], vocab_size: int) -> SamplingDe
 
 
 def eos_token_ids(vocab_size: int, *configs: dict[str, Any]) -> tuple[int, ...]:
-    found: set[int] = set()
+    """Returns the end tokens that any of the configs names. An id such as -1 means none."""
+    found: set[int | None] = set()
     for config in configs:
         try:
-            ids = msgspec.convert(config.get("eos_token_id", []), Count | list[Count], strict=False)
+            given = config.get("eos_token_id", [])
+            ids = msgspec.convert(given, int | list[int | None], strict=False)
         except msgspec.ValidationError as error:
             raise UserError(f"the checkpoint's eos_token_id is wrong: {error}") from None
         found.update(ids if isinstance(ids, list) else [ids])
-    return tuple(sorted(token for token in found if token < vocab_size))
+    return tuple(sorted(token for token in found if token is not None and 0 <= token < vocab_size))
 
 
 def special_tokens(folder: Path) -> dict[str, str]:
-    """`bos_token`, `eos_token` and the like, which chat templates refer to."""
-    fields = read_optional_json(folder / "special_tokens_map.json")
-    fields |= read_optional_json(folder / "tokenizer_config.json")
-    contents = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in fields.items()
-        if name.endswith("_token")
-    }
-    return {name: text for name, text in contents.items() if isinstance(text, str)}
-
-
-def checkpoint_template(folder: Path) -> str:
-    """The chat template's source, or "" if the checkpoint has none."""
-    for name in ("chat_template.jinja", "chat_template.json", "tokenizer_config.json"):
-        if (folder / name).exists() and (template := read_template(folder / name)):
-            return template
-    return ""
-
-
-def read_template(path: Path) -> str:
-    if path.suffix.lower() != ".json":
-        return read_text(path)
-    template = read_json(path).get("chat_template", "")
-    if isinstance(template, list):
-        named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
-        template = named.get("default")
-    if not isinstance(template, str):
-        raise UserError(f"{path}: chat_template must be text, or a list with one named 'default'")
-    return template
+    """Returns `bos_token`, `eos_token` and the like, which chat templates refer to."""
+    return TokenizerFiles.read(folder).load().special_tokens

@@ -4,35 +4,49 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from outrider.checkpoint.files import read_optional_json, read_text
-from outrider.checkpoint.fingerprint import TOKENIZER, tokenizer_digest
-from outrider.checkpoint.generation import special_tokens
+from outrider.checkpoint import fingerprint
+from outrider.checkpoint.tokenizer_classes import LoadedTokenizer, load_common_tokenizer
+from outrider.checkpoint.tokenizer_conversion import load_with_transformers
+from outrider.checkpoint.tokenizer_sources import (
+    NO_VOCABULARY,
+    describe_change,
+    has_vocabulary,
+    read_sources,
+)
 from outrider.checkpoint.verification import CheckpointChanged
+from outrider.errors import UserError
 from outrider.protocol.settings import Settings
 
 
 class TokenizerFiles(Struct, frozen=True):
-    path: str  # Of `tokenizer.json`, as are the next two.
-    source: bytes  # In UTF-8.
+    folder: str  # For messages only.
+    sources: dict[str, bytes]
     digest: str | None
-    add_bos_token: bool
-    special_tokens: dict[str, str]
 
     @staticmethod
     def read(folder: Path) -> "TokenizerFiles":
-        config = read_optional_json(folder / "tokenizer_config.json")
+        if not has_vocabulary(folder):
+            raise UserError(f"{folder} {NO_VOCABULARY}")
         return TokenizerFiles(
-            path=str(folder / TOKENIZER),
-            source=read_text(folder / TOKENIZER).encode(),
-            digest=tokenizer_digest(folder),
-            add_bos_token=config.get("add_bos_token") is True,
-            special_tokens=special_tokens(folder),
+            folder=str(folder),
+            sources=read_sources(folder),
+            digest=fingerprint.tokenizer_digest(folder),
         )
+
+    def load(self) -> LoadedTokenizer:
+        """Builds the tokenizer that transformers makes of these files."""
+        details = self.sources, Path(self.folder)
+        return load_common_tokenizer(*details) or load_with_transformers(*details)
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        return self.load().special_tokens
 
     def verify(self, settings: Settings) -> None:
         """Raises `CheckpointChanged` unless the settings were resolved from this tokenizer."""
         if self.digest != settings.tokenizer_digest:
-            raise CheckpointChanged(f"{self.path} has changed since the start")
+            digests = settings.tokenizer_digest, self.digest
+            raise CheckpointChanged(describe_change(Path(self.folder), *digests))
 
     def __repr__(self) -> str:
-        return f"TokenizerFiles({self.path!r})"
+        return f"TokenizerFiles({self.folder!r})"

@@ -2,13 +2,11 @@
 
 import json
 import re
-import zlib
 from pathlib import Path
 
-from tokenizers import Tokenizer, processors
-
+from outrider.checkpoint.tokenizer_classes import special_token_ids
 from outrider.checkpoint.tokenizer_files import TokenizerFiles
-from outrider.errors import UserError
+from outrider.checkpoint.tokenizer_sources import sources_digest
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -24,22 +22,22 @@ class Vocabulary:
     def __init__(self, source: TokenizerFiles | Path) -> None:
         """Takes the files' contents, or the folder to read them from."""
         self.files = files = TokenizerFiles.read(source) if isinstance(source, Path) else source
-        try:
-            self.tokenizer = Tokenizer.from_str(files.source.decode())
-        except Exception as error:  # The library raises nothing more specific.
-            raise UserError(f"{files.path} is not a tokenizer: {error}") from None
-        self.agreed = {"tokenizer.json": f"{zlib.crc32(files.source):08x}"}  # For a handshake.
+        loaded = files.load()
+        self.tokenizer, self.special_tokens = loaded.tokenizer, loaded.special_tokens
+        self.agreed = {"tokenizer": sources_digest(files.sources)}  # For a handshake.
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
-        if files.add_bos_token:
-            _start_with(self.tokenizer, files.special_tokens.get("bos_token", ""))
         added = self.tokenizer.get_added_tokens_decoder()
-        self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        self.special_ids = special_token_ids(self.tokenizer)
         self._bytes = {index: added[index].content.encode() for index in self.special_ids}
         self._decoder = self.tokenizer.decoder
         decoders = _decoder_types(self._decoder.__getstate__()) if self._decoder else set()
         self._alphabet = _byte_alphabet() if "ByteLevel" in decoders else {}
         self._byte_fallback = "ByteFallback" in decoders
+        # Whether a space before a text's first word only marks that word's start.
+        self.drops_first_space = self._decoder is None or (
+            self._decoder.decode(["a", "▁b"]) == "a " + self._decoder.decode(["▁b"])
+        )
 
     def token_bytes(self, token_id: int) -> bytes:
         if (known := self._bytes.get(token_id)) is None:
@@ -62,15 +60,6 @@ class Vocabulary:
         # Decoders treat the first token specially, so decode this one as a second.
         text: str = self._decoder.decode(["a", piece])
         return text.removeprefix("a").encode()
-
-
-def _start_with(tokenizer: Tokenizer, token: str) -> None:
-    """DeepSeek's tokenizer.json leaves this to `add_bos_token`."""
-    index = tokenizer.token_to_id(token)
-    if index is not None and tokenizer.encode("").ids[:1] != [index]:
-        special = {"id": "start", "ids": [index], "tokens": [token]}
-        steps = tokenizer.post_processor, processors.TemplateProcessing("start $A", None, [special])
-        tokenizer.post_processor = processors.Sequence([step for step in steps if step is not None])
 
 
 def _decoder_types(state: bytes) -> set[str]:

@@ -47,6 +47,7 @@ def split_batch(value: object) -> list[Any]:
 class Prompts:
     def __init__(self, vocabulary: Vocabulary, vocab_size: int, max_tokens: int) -> None:
         self._tokenizer = vocabulary.tokenizer
+        self.drops_first_space = vocabulary.drops_first_space
         self._vocab_size = vocab_size
         self._max_tokens = max_tokens
         possible = max_tokens * max(map(len, self._tokenizer.get_vocab()))
@@ -110,7 +111,12 @@ class Prompts:
                 raise too_long(field, self._max_tokens, f"the prompt has over {most} tokens")
             return [encode_ids(self._tokenizer, text, add_special_tokens) for text in texts]
 
-        return await self.run(characters <= INLINE_CHARS, encode)
+        try:
+            return await self.run(characters <= INLINE_CHARS, encode)
+        except Exception as error:
+            if type(error) is not Exception:  # The library's own errors have no class.
+                raise
+            raise invalid(field, f"the tokenizer cannot encode it: {error}") from None
 
     def _surely_over(self, texts: list[str], most: int) -> bool:
         if sum(len(text.encode()) for text in texts) <= most * _FEW_BYTES:

@@ -1,7 +1,8 @@
 import pytest
 from transformers import AutoTokenizer
 
-from outrider.checkpoint.generation import checkpoint_template, special_tokens
+from outrider.checkpoint.chat_templates import checkpoint_template
+from outrider.checkpoint.generation import special_tokens
 from outrider.errors import UserError
 from outrider.markup.errors import Rejected
 from outrider.markup.templates import ChatTemplate
@@ -17,6 +18,9 @@ HELPERS = """\
     {% if not m.content %}{% break %}{% endif %}
     {% generation %}{{ m | tojson }}{% endgeneration %}
   {% endfor %}
+{% set a = 1 %}{% generation %}{% set a = 2 %}{% endgeneration %}{{ a }}{{ documents }}
+{{ messages | tojson(false, 2) }}{{ messages | tojson(true, none, (",", ":"), true) }}
+{{ dict.fromkeys("ab", 1) }}{{ namespace(a=dict(b=1)).a }}{{ strftime_now(format="%%") }}
 {{ messages | tojson(indent=2) }}{{ strftime_now("%%") }}{{ eos_token }}
 """
 

@@ -1,7 +1,8 @@
 import asyncio
 
 import pytest
-from tokenizers import processors
+from tokenizers import Tokenizer, models, processors
+from transformers import AutoTokenizer
 
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.tokenizer.errors import ApiError
@@ -43,14 +44,23 @@ def test_text_that_cannot_fit_is_refused_without_being_tokenized(smol_folder):
 
 
 @pytest.mark.parametrize("in_tokenizer", [False, True])
-def test_add_bos_token_starts_a_plain_prompt_with_one(smol_folder, tmp_path, in_tokenizer):
+def test_tokenizer_json_decides_on_a_start_token_as_in_transformers(smol_folder, tmp_path, in_tokenizer):
     tokenizer = Vocabulary(smol_folder).tokenizer
     plain = tokenizer.encode("Hi there").ids
     if in_tokenizer:
         start = [("<|im_start|>", 1)]
         tokenizer.post_processor = processors.TemplateProcessing("<|im_start|> $A", None, start)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    config = '{"add_bos_token": true, "bos_token": {"content": "<|im_start|>"}}'
+    config = '{"add_bos_token": true, "bos_token": "<|im_start|>"}'
     (tmp_path / "tokenizer_config.json").write_text(config)
-    assert asyncio.run(prompts(tmp_path, 9).from_value("Hi there", "p")).tolist() == [1, *plain]
+    expected = [1] * in_tokenizer + plain
+    assert AutoTokenizer.from_pretrained(tmp_path).encode("Hi there") == expected
+    assert asyncio.run(prompts(tmp_path, 9).from_value("Hi there", "p")).tolist() == expected
     assert Vocabulary(tmp_path).tokenizer.encode("Hi there", add_special_tokens=False).ids == plain
+
+
+def test_text_that_the_tokenizer_cannot_encode_is_the_requests_error(tmp_path):
+    Tokenizer(models.BPE({"a": 0}, [], unk_token="<unk>")).save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(ApiError, match="cannot encode it: Unk token") as raised:
+        asyncio.run(prompts(tmp_path, 9).from_value("ab", "p"))
+    assert raised.value.status == 400
