@@ -1,5 +1,6 @@
 """From a folder or a hub id to a local folder."""
 
+import fnmatch
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import structlog
 
 from outrider.checkpoint.files import user_path
 from outrider.checkpoint.shards import INDEX, has_weights
+from outrider.checkpoint.tokenizer_sources import has_vocabulary, source_names
 from outrider.errors import UserError
 
 TOKENIZER_FILES = (
@@ -18,6 +20,7 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/*.jinja",
 )
 SMALL_FILES = (
     "config.json",
@@ -26,6 +29,8 @@ SMALL_FILES = (
     INDEX,
     *TOKENIZER_FILES,
 )
+# They come with the small files, but a copy without them may still be whole.
+INCIDENTAL_FILES = "added_tokens.json", "adapter_config.json", "modules.json", "params.json"
 WEIGHT_FILES = ("model*.safetensors", INDEX)
 TORCH_FILE = "pytorch_model.bin"  # Many draft heads are published only so.
 ANSWER_TIMEOUT_S = 5
@@ -39,7 +44,7 @@ def is_folder(source: str) -> bool:
 
 def fetch_description(source: str, revision: str) -> Path:
     """The small files, which show whether the weights are worth downloading."""
-    return _fetch(source, revision, SMALL_FILES, _is_whole)
+    return _fetch_with_tokenizer(source, revision, SMALL_FILES)
 
 
 def fetch_weights(source: str, description: Path) -> Path:
@@ -70,26 +75,40 @@ def has_head_weights(folder: Path) -> bool:
 
 
 def fetch_tokenizer(source: str, revision: str = "main") -> Path:
-    return _fetch(source, revision, TOKENIZER_FILES, _is_whole)
+    """Returns a folder with the tokenizer's files, and `config.json`, which chooses its class."""
+    return _fetch_with_tokenizer(source, revision, (*TOKENIZER_FILES, "config.json"))
+
+
+def _fetch_with_tokenizer(source: str, revision: str, patterns: Sequence[str]) -> Path:
+    """Fetches the patterns, and then whatever else they show that the tokenizer is made from."""
+    folder = _fetch(source, revision, patterns, _is_whole, INCIDENTAL_FILES)
+    if is_folder(source):
+        return folder
+    rest = [name for name in source_names(folder) if name not in patterns]
+    return _fetch(source, folder.name, (patterns[0], *rest), has_vocabulary) if rest else folder
 
 
 def _is_whole(folder: Path) -> bool:
     """Most small files are optional, but they are downloaded before the weights."""
-    needed = "config.json", "tokenizer.json", "tokenizer_config.json"
-    return all((folder / name).exists() for name in needed) and has_weights(folder)
+    described = all((folder / name).exists() for name in ("config.json", "tokenizer_config.json"))
+    return described and has_vocabulary(folder) and has_weights(folder)
 
 
-def _listed(repository: Path, commit: str, names: Sequence[str]) -> list[str]:
-    """Returns those of the names that the commit has, if the hub's client has kept its list."""
+def _listed(snapshot: Path) -> list[str]:
+    """Returns the names of a commit's files, if the hub's client has kept its list."""
     try:
-        files = json.loads((repository / "trees" / f"{commit}.json").read_bytes())["files"]
-        return [name for name in names if name in files]
+        listing = snapshot.parent.parent / "trees" / f"{snapshot.name}.json"
+        return list(json.loads(listing.read_bytes())["files"])
     except (OSError, ValueError, LookupError, TypeError):
         return []
 
 
 def _fetch(
-    source: str, revision: str, patterns: Sequence[str], complete: Callable[[Path], bool]
+    source: str,
+    revision: str,
+    patterns: Sequence[str],
+    complete: Callable[[Path], bool],
+    incidental: Sequence[str] = (),
 ) -> Path:
     if is_folder(source):
         return user_path(source).resolve()
@@ -105,9 +124,9 @@ def _fetch(
     reference = repository / "refs" / revision
     commit = reference.read_text().strip() if os.path.isfile(reference) else revision
     cached = repository / "snapshots" / commit
-    missing = [
-        name for name in _listed(repository, commit, patterns) if not (cached / name).exists()
-    ]
+    listed = _listed(cached)
+    wanted = (name for pattern in patterns for name in fnmatch.filter(listed, pattern))
+    missing = [name for name in wanted if not (cached / name).exists()]
     if os.path.isdir(cached) and complete(cached) and not missing:
         return cached
 
@@ -120,7 +139,8 @@ def _fetch(
         # A mirror may describe a newer commit than it holds, so one file's commit decides.
         if patterns[0] in (file.rfilename for file in about.siblings or []):
             revision = Path(hf_hub_download(source, patterns[0], revision=revision)).parent.name
-        return Path(snapshot_download(source, revision=revision, allow_patterns=list(patterns)))
+        allowed = [*patterns, *incidental]
+        return Path(snapshot_download(source, revision=revision, allow_patterns=allowed))
     except Exception as error:  # The hub client raises its own, OS and HTTP library errors.
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         if missing:  # Such as the stop tokens or the chat template: answers would differ.

@@ -135,7 +135,7 @@ _BY_NAME = {
 }
 # For each model type: the class where the folder names none, and whether it may name another.
 # A type that is not here is left to transformers.
-_BY_MODEL_TYPE = {
+_BY_MODEL_TYPE: dict[str | None, tuple[_TokenizerClass, bool]] = {
     **dict.fromkeys(
         (None, "llama", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"), (_AS_STORED, True)
     ),

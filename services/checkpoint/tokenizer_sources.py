@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ OLDER_VOCABULARIES = "vocab.json", "tokenizer.model", "tiktoken.model", "tekken.
 MERGES = "merges.txt"
 NO_VOCABULARY = "has no tokenizer.json, vocab.json or tokenizer.model"
 _CLASS_KEYS = "model_type", "model_name", "tokenizer_class"  # They choose the tokenizer's class.
+_TIKTOKEN_LINE = re.compile(r"[A-Za-z0-9+/=]+\s+\d+")
 _DIGITS = 16
 
 
@@ -64,13 +67,15 @@ def describe_change(folder: Path, first: str | None, now: str | None) -> str:
     missing = (name for name in (TOKENIZER, *before) if name in before)
     if name := next((name for name in missing if not (folder / name).exists()), None):
         return f"{folder / name} is missing"
-    return f"{folder / next(changed, TOKENIZER)} has changed since the start"
+    return f"{folder / next(filter(None, changed), TOKENIZER)} has changed since the start"
 
 
 def _read_source(path: Path) -> bytes | None:
     """Returns None for a file of settings that says nothing about the tokenizer."""
     if path.suffix == ".model":
-        return _read_binary(path)
+        return _read_model_file(path)
+    if path.name == MERGES:
+        return "\n".join(_filled_lines(path)).encode()
     if path.name not in (CONFIG, MODEL_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS):
         return read_text(path).strip("\n" if path.name == "vocab.txt" else None).encode()
     fields = _read_with_nulls(path)
@@ -84,6 +89,10 @@ def _read_source(path: Path) -> bytes | None:
     return json.dumps(fields).encode() if fields else None
 
 
+def _filled_lines(path: Path) -> list[str]:
+    return [content for line in read_text(path).split("\n") if (content := line.strip(" \t"))]
+
+
 def _read_with_nulls(path: Path) -> dict[str, Any]:
     """Reads a JSON object. A null token turns off its class's default, so nulls are kept."""
     stated = read_optional_json(path)  # It says what is wrong with a file.
@@ -91,7 +100,12 @@ def _read_with_nulls(path: Path) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if key in stated or key.endswith("_token")}
 
 
-def _read_binary(path: Path) -> bytes:
+def _read_model_file(path: Path) -> bytes:
+    """Reads SentencePiece's binary format, or tiktoken's lines of base64 and rank."""
+    with suppress(UserError):
+        lines = _filled_lines(path)
+        if lines and _TIKTOKEN_LINE.fullmatch(lines[0]):
+            return "\n".join(lines).encode()
     try:
         data = path.read_bytes()
     except OSError as error:

@@ -14,7 +14,7 @@ import pytest
 
 HELD, NEWER = "a" * 40, "b" * 40
 FILES = {
-    name: name.encode()
+    name: json.dumps({"file": name}).encode()
     for name in (
         *("config.json", "generation_config.json", "model.safetensors"),
         *("tokenizer.json", "tokenizer_config.json"),
@@ -27,18 +27,19 @@ class LaggingMirror(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = self.path.partition("?")[0]
-        name, headers = path.rpartition("/")[2], {"X-Repo-Commit": HELD}
-        if "/resolve/" in path and name in FILES:
-            body = FILES[name]
+        files, headers = self.server.files, {"X-Repo-Commit": HELD}
+        name = path.split("/", 5)[-1] if "/resolve/" in path else path.rpartition("/")[2]
+        if "/resolve/" in path and name in files:
+            body = files[name]
             headers["ETag"] = f'"{hashlib.sha1(body).hexdigest()}"'
         elif "/revision/" in path:
-            siblings = [{"rfilename": each} for each in ("chat_template.jinja", *FILES)]
+            siblings = [{"rfilename": each} for each in ("chat_template.jinja", *files)]
             about = {"id": "a/b", "sha": NEWER if name == "main" else name, "siblings": siblings}
             body = json.dumps(about).encode()
         elif path.endswith(f"/tree/{HELD}"):
             listed = [
                 {"type": "file", "path": n, "size": len(d), "oid": hashlib.sha1(d).hexdigest()}
-                for n, d in FILES.items()
+                for n, d in files.items()
             ]
             body = json.dumps(listed).encode()
         else:
@@ -53,8 +54,9 @@ class LaggingMirror(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def mirror():
+def mirror(files=FILES):
     with ThreadingHTTPServer(("127.0.0.1", 0), LaggingMirror) as server:
+        server.files = files
         Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
@@ -84,3 +86,20 @@ def test_a_copy_without_its_stop_tokens_is_completed_or_else_refused(tmp_path):
     with pytest.raises(subprocess.CalledProcessError) as raised:
         fetch(address, tmp_path)
     assert "lacks generation_config.json, and downloading" in raised.value.stderr
+
+
+@pytest.mark.parametrize("has_tokenizer_json", [True, False])
+def test_older_tokenizer_files_are_fetched_only_where_they_count(tmp_path, has_tokenizer_json):
+    always = {"added_tokens.json", "additional_chat_templates/tool_use.jinja"}
+    older = {"vocab.json", "merges.txt", "tokenizer.model"}
+    files = FILES | dict.fromkeys(always | older, b"{}")
+    if not has_tokenizer_json:
+        del files["tokenizer.json"]
+    with mirror(files) as address:
+        folder = fetch(address, tmp_path)
+    assert names_in(folder) == files.keys() - (older if has_tokenizer_json else set())
+    assert fetch(address, tmp_path) == folder  # With the mirror gone.
+
+
+def names_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}

@@ -44,7 +44,9 @@ def test_text_that_cannot_fit_is_refused_without_being_tokenized(smol_folder):
 
 
 @pytest.mark.parametrize("in_tokenizer", [False, True])
-def test_tokenizer_json_decides_on_a_start_token_as_in_transformers(smol_folder, tmp_path, in_tokenizer):
+def test_tokenizer_json_decides_on_a_start_token_as_in_transformers(
+    smol_folder, tmp_path, in_tokenizer
+):
     tokenizer = Vocabulary(smol_folder).tokenizer
     plain = tokenizer.encode("Hi there").ids
     if in_tokenizer:
