@@ -5,11 +5,12 @@ from contextlib import closing, contextmanager
 
 from aiohttp import web
 
-from outrider.tokenizer.bodies import Json
+from outrider.tokenizer.bodies import Json, typed
 from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.generation import Generation
 from outrider.tokenizer.jobs import Job
 from outrider.tokenizer.observing.observer import VISIT
+from outrider.tokenizer.replies import KEEP_ALIVE_S, StreamFields
 from outrider.tokenizer.reply_size import within_limits
 
 
@@ -18,6 +19,7 @@ def generating(request: web.Request, body: Json, jobs: Sequence[Job]) -> Iterato
     """Checks the reply's size and submits the jobs. Their outputs last until the block ends."""
     front, visit = frontend(request), request[VISIT]
     with closing(visit.generation.spool):
+        request[KEEP_ALIVE_S] = typed(body, StreamFields).keep_alive_s
         jobs, share = within_limits(jobs), front.shares.read(request, body)
         with front.engine.generate(jobs, share, visit) as generation:
             yield generation

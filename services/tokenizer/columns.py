@@ -1,14 +1,11 @@
-"""A choice's text, numbers, logprobs and parts, packed into columns of its request's spool."""
+"""A choice's text, numbers and logprobs, packed into columns of its request's spool."""
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice
 
 import numpy as np
-from msgspec import msgpack
 
-from outrider.protocol.markup import Call, Content, Part, Reasoning
 from outrider.protocol.outputs import Logprob
 from outrider.protocol.scores import LOWEST_LOGPROB, Scores
 from outrider.tokenizer.lazy_json import LazyList, LazyText, Text, decoded_utf8
@@ -21,8 +18,6 @@ _PACKED_ALTERNATIVES = 1 << 16  # At a time.
 
 _CHOSEN = struct.Struct("<ifqi")  # A token, its logprob, its first alternative and their count.
 _ALTERNATIVE = struct.Struct("<if")
-_RUN = struct.Struct("<Bq")  # Its kind, and where it ends.
-_KINDS: tuple[type[Part], ...] = Content, Reasoning, Call
 
 
 def text_between(column: Column, start: int, stop: int) -> Text:
@@ -99,64 +94,6 @@ class LogprobColumn:
         size = _CHOSEN.size
         for data in _slices(self._chosen, start * size, stop * size, LOGPROBS_BATCH * size):
             yield list(_CHOSEN.iter_unpack(data))
-
-
-@dataclass(frozen=True, slots=True)
-class Passage:
-    """Neighbouring parts of one kind of text."""
-
-    kind: type[Content] | type[Reasoning]
-    text: Text
-
-
-class PartColumn:
-    """Holds runs: each is a call, or all the text of one kind up to the next run."""
-
-    def __init__(self, spool: Spool) -> None:
-        self._data, self._closed = Column(spool), Column(spool)
-        self._kind: type[Part] | None = None  # Of the last run, which is not among the closed.
-
-    @property
-    def end(self) -> tuple[int, int]:
-        """The number of the last run, and the bytes so far."""
-        return self._closed.size // _RUN.size, self._data.size
-
-    def append(self, part: Part) -> None:
-        if not (data := msgpack.encode(part) if isinstance(part, Call) else part.text.encode()):
-            return
-        if self._kind is not None and (self._kind is Call or self._kind is not type(part)):
-            self._closed.append(_RUN.pack(_KINDS.index(self._kind), self._data.size))
-        self._kind = type(part)
-        self._data.append(data)
-
-    def since(self, run: int, start: int) -> list[Passage | Call]:
-        """All that has come since `end` had that value."""
-        if self._kind is None:
-            return []
-        parts = []
-        for kind, end in map(self._run, range(run, self.end[0] + 1)):
-            if end > start:
-                parts.append(self._part(kind, start, end))
-            start = end
-        return parts
-
-    def at(self, run: int) -> Passage | Call:
-        start = self._run(run - 1)[1] if run else 0
-        kind, end = self._run(run)
-        return self._part(kind, start, end)
-
-    def _run(self, run: int) -> tuple[type[Part], int]:
-        if run == self.end[0]:
-            assert self._kind is not None
-            return self._kind, self._data.size
-        kind, end = _RUN.unpack(self._closed.read(run * _RUN.size, (run + 1) * _RUN.size))
-        return _KINDS[kind], end
-
-    def _part(self, kind: type[Part], start: int, end: int) -> Passage | Call:
-        if kind is Call:
-            return msgpack.decode(self._data.read(start, end), type=Call)
-        text = text_between(self._data, start, end)
-        return Passage(Reasoning if kind is Reasoning else Content, text)
 
 
 def number_list(numbers: Iterable[object]) -> LazyList:

@@ -20,7 +20,7 @@ NO_DESCRIPTORS = "the server has too many connections (ulimit -n); try again"
 
 
 def overloaded_reply() -> bytes:
-    body = json.dumps(ApiError(503, NO_DESCRIPTORS).body(""))
+    body = json.dumps(ApiError(503, NO_DESCRIPTORS).openai_body())
     return (
         "HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"

@@ -1,4 +1,4 @@
-"""Errors that clients see, in OpenAI's shape on every route but Anthropic's."""
+"""Errors that clients see, in OpenAI's shape except on Anthropic's routes and for its client."""
 
 import logging
 from typing import Any
@@ -17,9 +17,7 @@ _ANTHROPIC_KINDS = {
     403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
-    413: "request_too_large",
     429: "rate_limit_error",
-    500: "api_error",
     503: "overloaded_error",
 }
 
@@ -35,13 +33,15 @@ class ApiError(Exception):
         self.param = param
         self.code = code
 
-    def body(self, path: str) -> dict[str, Any]:
-        if path.startswith(ANTHROPIC_PATH):
-            kind = _ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
-            return {"type": "error", "error": {"type": kind, "message": str(self)}}
+    def openai_body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
-        code = self.code or self.status
+        code = self.code or str(self.status)
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": code}}
+
+    def anthropic_body(self) -> dict[str, Any]:
+        other = "invalid_request_error" if self.status < 500 else "api_error"
+        kind = _ANTHROPIC_KINDS.get(self.status, other)
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
 
 def invalid(field: str, problem: str) -> ApiError:
@@ -78,4 +78,7 @@ def _reply(request: web.Request, error: ApiError, headers: dict[str, str]) -> we
         headers["Retry-After"] = "1"
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    return web.json_response(error.body(request.path), status=error.status, headers=headers)
+    shared_route = request.path.startswith("/v1/models") and "anthropic-version" in request.headers
+    anthropic = shared_route or request.path.startswith(ANTHROPIC_PATH)
+    body = error.anthropic_body() if anthropic else error.openai_body()
+    return web.json_response(body, status=error.status, headers=headers)

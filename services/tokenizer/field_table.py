@@ -60,6 +60,7 @@ def _reasoning_format(name: Any) -> Json:
 _CHATS = "in chats, Responses and Messages"
 _GENERATING = "at the top of a request that generates"
 _LIMITS = "max_completion_tokens max_tokens max_new_tokens max_output_tokens"
+LIMIT_NAMES = frozenset([*_LIMITS.split(), "n_predict"])
 _SAMPLERS = ["dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
 _ROUTER = (
     "is for an outside router, and none is needed: send requests to an instance started with "
@@ -69,7 +70,7 @@ STATELESS = "this server stores no responses; send the whole conversation in inp
 
 _OTHER_NAMES: dict[str, Rule] = {
     **_synonyms(_LIMITS),
-    "n_predict": Translated(tuple(map(_named, _LIMITS.split())), neutral=(-1,)),
+    "n_predict": Translated(tuple(map(_named, _LIMITS.split()))),
     **_synonyms("min_tokens min_new_tokens", 0),
     **_synonyms(
         "thinking_token_budget max_thinking_tokens thinking_budget_tokens reasoning_budget_tokens",
@@ -145,7 +146,7 @@ _OF_SOME_ROUTES: dict[str, Rule] = {
     **_only(_GENERATING, "stream", False),
     **_only(_GENERATING, "priority", 0),
     **_only(_GENERATING, "user safety_identifier cache_salt extra_key", ""),
-    **_only(_GENERATING, "timeout routed_dp_rank data_parallel_rank"),
+    **_only(_GENERATING, "timeout sse_ping_interval routed_dp_rank data_parallel_rank"),
     # Every route that generates has these.
     **_only(
         "in a request that generates",
@@ -268,7 +269,7 @@ _WITHOUT_EFFECT: dict[str, Rule] = {
         PassedOver("it is for another server's records"),
     ),
     **_each(
-        "stream_interval stream_reasoning stream_options sse_ping_interval return_progress",
+        "stream_interval stream_reasoning stream_options return_progress",
         PassedOver("it only changes how a stream is cut into events"),
     ),
     "model": PassedOver("this server has one model"),

@@ -10,12 +10,15 @@ from msgspec import Struct, defstruct, structs
 from outrider.tokenizer.bodies import Json, typed
 from outrider.tokenizer.errors import ApiError, invalid
 from outrider.tokenizer.field_rules import PassedOver, Refused, Rule
-from outrider.tokenizer.field_table import FIELDS
+from outrider.tokenizer.field_table import FIELDS, LIMIT_NAMES
+from outrider.tokenizer.replies import StreamFields
 from outrider.tokenizer.shapes import ShapeFields
 from outrider.tokenizer.sharing import SharingFields
 
-EVERY_DIALECT = ShapeFields, SharingFields
+EVERY_DIALECT = ShapeFields, SharingFields, StreamFields
 _GROUPS = "chat_template_kwargs", "output_config", "reasoning", "tool_choice"  # Of settings.
+_NO_LIMIT = -1
+_BEYOND_ANY_CONTEXT = 1 << 31
 
 log = structlog.get_logger()
 
@@ -25,14 +28,16 @@ class RouteFields:
         self, *kinds: type[Struct], without: Collection[str] = (), generates: bool = True
     ) -> None:
         """The route reads the fields of these `kinds`, except for those in `without`."""
-        every = (field for kind in kinds for field in structs.fields(kind))
+        every = [field for kind in kinds for field in structs.fields(kind)]
+        self._required_limits = LIMIT_NAMES & {field.name for field in every if field.required}
         self.types = {field.name: field.type for field in every if field.name not in without}
         self._generates = generates
 
     def read(self, given: Json, path: str = "") -> Json:
         """Its own fields and unknown ones stay. `path` is that of `given` within the body."""
         typed(given, _Anything, path)
-        given = {name: value for name, value in given.items() if value is not None}
+        unlimited = _unlimited_names(given)
+        given = {n: value for n, value in given.items() if value is not None and n not in unlimited}
         body = {name: v for name, v in given.items() if name in self.types or name not in FIELDS}
         for name, value in given.items():
             if name not in body:
@@ -41,6 +46,8 @@ class RouteFields:
                     body = merged(body, self._translated(field, value, FIELDS[name], body), field)
                 if isinstance(rule := FIELDS[name], PassedOver):
                     note_passed_over(name, rule.reason)
+        if unlimited:  # A route that requires a limit shortens it to fit the context.
+            body = dict.fromkeys(self._required_limits, _BEYOND_ANY_CONTEXT) | body
         return _in_usual_forms(body)
 
     def _translated(self, field: str, value: Any, rule: Rule, body: Json) -> Json:
@@ -65,6 +72,15 @@ class RouteFields:
 
 class _Anything(Struct):
     """Checking against it limits the number of fields."""
+
+
+def asks_for_no_limit(given: Json) -> bool:
+    """Whether a body, as it was sent, asks for the rest of the context with a limit of -1."""
+    return bool(_unlimited_names(given))
+
+
+def _unlimited_names(given: Json) -> set[str]:
+    return {name for name in LIMIT_NAMES if given.get(name) == _NO_LIMIT}
 
 
 def merged(body: Json, more: Json, field: str) -> Json:

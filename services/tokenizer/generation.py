@@ -9,25 +9,41 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Literal
 
 from msgspec.structs import replace
 
 from outrider.protocol.base import int32
-from outrider.protocol.markup import Call, Content, Markup, Reasoning
-from outrider.protocol.outputs import Delta, Failed, Running, Stage, State, Usage
+from outrider.protocol.markup import (
+    Call,
+    CallArguments,
+    CallEnd,
+    CallStart,
+    Content,
+    Markup,
+    Part,
+    Reasoning,
+)
+from outrider.protocol.outputs import (
+    Aborted,
+    Delta,
+    Failed,
+    ReachedLength,
+    Running,
+    Stage,
+    State,
+    Usage,
+)
 from outrider.protocol.requests import Delivered, Submit
 from outrider.protocol.shipments import Local
-from outrider.tokenizer.columns import (
-    LogprobColumn,
-    NumberColumn,
-    PartColumn,
-    Passage,
-    text_between,
-)
+from outrider.tokenizer.columns import LogprobColumn, NumberColumn, text_between
 from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.jobs import Job
 from outrider.tokenizer.lazy_json import Text
+from outrider.tokenizer.part_column import PartColumn, Passage, ToolCall
 from outrider.tokenizer.spool import Column, Spool
+
+IncompleteReason = Literal["length", "abort", "incomplete_tool_call"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +53,8 @@ class Piece:
     text: Text
     start: int  # Its tokens, by their places in the choice's columns.
     stop: int
-    parts: list[Passage | Call]  # The text again, parsed.
-    calls_before: int
+    parts: list[Passage | ToolCall]  # The text again, parsed.
+    calls_before: int  # Those that began before it.
     first: bool  # It begins the output.
 
 
@@ -66,6 +82,8 @@ class Choice:
         self.logprobs = LogprobColumn(spool)
         self.generation = generation
         self.calls = 0
+        self._complete_calls = 0
+        self._dropping_call = False
         self.aborted = False
         self._earlier: list[Usage] = []  # As of its last attempt.
         self._id = submit.key
@@ -81,6 +99,18 @@ class Choice:
     def running(self) -> bool:
         return isinstance(self.state, Running)
 
+    @property
+    def incomplete_reason(self) -> IncompleteReason | None:
+        """Why the output that has ended is not whole, if it is not."""
+        match self.state:
+            case Running():
+                return None
+            case ReachedLength():
+                return "length"
+            case Aborted():
+                return "abort"
+        return "incomplete_tool_call" if self._complete_calls < self.calls else None
+
     def add(self, delta: Delta, now: float) -> None:
         if delta.token_ids:
             self.last_token = now
@@ -88,12 +118,8 @@ class Choice:
                 self.first_token, self.generation.begun = now, True
         self._text.append(delta.text.encode())
         self._text_chars += len(delta.text)
-        form = self.job.form
         for part in delta.parts:
-            extra_call = isinstance(part, Call) and self.calls and form.one_call
-            if not (extra_call or (isinstance(part, Reasoning) and form.hides_reasoning)):
-                self._parts.append(part)
-                self.calls += isinstance(part, Call)
+            self._keep(part)
         self._token_ids.extend(delta.token_ids)
         self.logprobs.extend(delta.logprobs)
         for scores in delta.prompt_logprobs:
@@ -105,6 +131,26 @@ class Choice:
             self.usage = _continued(earlier, delta.usage)
         if delta.token_ids or not self.running:  # The prompt's logprobs wait for the first token.
             self.generation.touch(self)
+
+    def _keep(self, part: Part) -> None:
+        """Stores the part, unless the request asked for its kind to be left out."""
+        match part:
+            case Call(name, arguments):
+                for each in CallStart(name), CallArguments(arguments), CallEnd(complete=True):
+                    self._keep(each)
+                return
+            case Reasoning() if self.job.form.hides_reasoning:
+                return
+            case CallStart() if self.calls and self.job.form.one_call:
+                self._dropping_call = True
+                return
+            case CallArguments() | CallEnd() if self._dropping_call:
+                return
+            case CallStart():
+                self.calls += 1
+            case CallEnd(complete):
+                self._complete_calls += complete
+        self._parts.append(part)
 
     def end(self, state: State) -> None:
         self.state = state
@@ -139,7 +185,7 @@ class Choice:
         self._taken = _Place(self._text.size, self._token_ids.count, self._parts.end, self.calls)
         return self._since(start or _Place(), first=start is None)
 
-    def part(self, index: int) -> Passage | Call:
+    def part(self, index: int) -> Passage | ToolCall:
         """The same as `whole().parts[index]`, without reading the others."""
         return self._parts.at(index) if self._parsed else self.whole().parts[index]
 

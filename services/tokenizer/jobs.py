@@ -16,7 +16,6 @@ from outrider.protocol.requests import OutputRules, Sampling
 from outrider.protocol.scores import MAX_TOP_LOGPROBS
 from outrider.protocol.settings import Settings
 from outrider.protocol.steering import MAX_BIASES, NoBudget, ReasoningBudget, Steering
-from outrider.tokenizer.bodies import Json
 from outrider.tokenizer.errors import invalid
 from outrider.tokenizer.prompts import Prompts, too_long
 
@@ -36,7 +35,7 @@ class SamplingFields(Struct, kw_only=True):
 
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None  # 0 is greedy.
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     presence_penalty: Penalty = 0.0
@@ -106,11 +105,6 @@ class Job:
     def entries_a_token(self) -> int:
         """What a reply holds for each token: itself and its alternatives."""
         return 1 + self.sampling.top_logprobs + len(self.steering.scored_ids)
-
-
-def asks_for_no_limit(given: Json) -> bool:
-    """Whether a body has llama.cpp's way to ask for the rest of the context."""
-    return bool(given.get("n_predict") == -1)
 
 
 def check_choices(count: int, field: str) -> None:
@@ -205,11 +199,12 @@ class JobMaker:
     def _sampling(self, fields: SamplingFields, seed: int, choice: int, top: int) -> Sampling:
         defaults = self._defaults
         top_k = _given(fields.top_k, defaults.top_k)
+        top_p = _given(fields.top_p, defaults.top_p)
         return Sampling(
             seed=(seed + choice * 0x9E3779B97F4A7C15) % 2**63,
-            temperature=_given(fields.temperature, defaults.temperature),
+            temperature=_given(fields.temperature, defaults.temperature) if top_p else 0.0,
             top_k=top_k if 0 < top_k < self._vocab_size else self._vocab_size,
-            top_p=_given(fields.top_p, defaults.top_p),
+            top_p=top_p or 1.0,
             min_p=_given(fields.min_p, defaults.min_p),
             repetition_penalty=_given(fields.repetition_penalty, defaults.repetition_penalty),
             presence_penalty=fields.presence_penalty,

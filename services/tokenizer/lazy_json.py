@@ -46,6 +46,20 @@ class LazyText:
 Text = str | LazyText
 
 
+class LazyRaw:
+    """A value whose JSON is written already."""
+
+    def __init__(self, encoded: Text) -> None:
+        self._encoded = encoded
+
+    def chunks(self) -> Iterator[bytes]:
+        return (text.encode() for text in slices_of(self._encoded))
+
+
+def slices_of(text: Text) -> Iterable[str]:
+    return [text] if isinstance(text, str) else text.slices()
+
+
 def sliced(text: str) -> Text:
     """A text that is in memory already, and needs no whole copy as JSON."""
     if len(text) <= _SLICE_CHARS:
@@ -61,7 +75,7 @@ def concatenated(texts: Iterable[Text]) -> Text:
 
     def slices() -> Iterator[str]:
         for text in some:
-            yield from [text] if isinstance(text, str) else text.slices()
+            yield from slices_of(text)
 
     return LazyText(slices)
 
@@ -72,10 +86,10 @@ def decoded_utf8(slices: Iterable[bytes]) -> Iterator[str]:
 
 
 def encode_in_chunks(content: object) -> Iterator[bytes]:
-    lazy: list[LazyList | LazyText] = []
+    lazy: list[LazyList | LazyText | LazyRaw] = []
 
     def postpone(value: object) -> Raw:
-        if not isinstance(value, LazyList | LazyText):
+        if not isinstance(value, LazyList | LazyText | LazyRaw):
             raise TypeError(f"{type(value).__name__} is not JSON")
         lazy.append(value)
         return Raw(_PLACE)

@@ -1,7 +1,11 @@
 """JSON or server-sent events out. A large reply is made only as fast as its client reads."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain
 
 import msgspec
@@ -12,6 +16,17 @@ from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.lazy_json import encode_in_chunks
 
 WRITE_BYTES = 1 << 16  # Other requests get a turn after so many.
+KEEP_ALIVE_S = web.RequestKey("keep_alive_s", float)
+_SHORTEST_KEEP_ALIVE_S = 0.05
+
+
+class StreamFields(msgspec.Struct, kw_only=True):
+    sse_ping_interval: float = 10  # llama.cpp's name. 0 or less sends no keep-alives.
+
+    @property
+    def keep_alive_s(self) -> float:
+        given = self.sse_ping_interval
+        return max(given, _SHORTEST_KEEP_ALIVE_S) if given > 0 else math.inf
 
 
 def json_reply(content: object) -> web.Response:
@@ -30,30 +45,74 @@ async def lazy_json_reply(request: web.Request, content: object) -> web.StreamRe
     return response
 
 
+def _openai_failure(error: ApiError) -> list[Json]:
+    return [{"type": "error"} | error.openai_body()]
+
+
+@dataclass(frozen=True, slots=True)
+class Events:
+    """A stream's events, with its dialect's ways to say that it has failed or is still alive."""
+
+    source: AsyncIterator[Json]
+    failure: Callable[[ApiError], Iterable[Json]] = _openai_failure
+    keep_alive: bytes = b": keep-alive\n\n"
+
+
 async def event_stream(
-    request: web.Request, events: AsyncIterator[Json], named: bool = False
+    request: web.Request, events: Events, named: bool = False
 ) -> web.StreamResponse:
     """A `named` stream gives each event its `type` as a name, and has no [DONE].
 
-    The headers wait for the first event, so that until then an error can have its own status.
+    The headers wait for the first event or keep-alive. Until then an error has its own status.
     """
-    first = await anext(events)
-    response = web.StreamResponse(
-        headers={
-            "Content-Type": "text/event-stream; charset=utf-8",
-            "Cache-Control": "no-cache",
-            "X-Accel-Buffering": "no",
-        }
-    )
-    await response.prepare(request)
+    stream = _Stream(request)
+    keeper = asyncio.create_task(stream.keep_alive(events.keep_alive, request[KEEP_ALIVE_S]))
     try:
-        await _write(request, response, _event(first, named))
-        async for event in events:
-            await _write(request, response, _event(event, named))
+        async for event in events.source:
+            await stream.send(_event(event, named))
     except ApiError as error:
-        await _write(request, response, _event({"type": "error"} | error.body(request.path), named))
-    await response.write_eof(b"" if named else b"data: [DONE]\n\n")
-    return response
+        if not stream.begun:
+            raise
+        for event in events.failure(error):
+            await stream.send(_event(event, named))
+    finally:
+        keeper.cancel()
+    await stream.response.write_eof(b"" if named else b"data: [DONE]\n\n")
+    return stream.response
+
+
+class _Stream:
+    """A response to which events and keep-alives are written in turn, each of them whole."""
+
+    def __init__(self, request: web.Request) -> None:
+        self.begun = False
+        self.response = web.StreamResponse(
+            headers={
+                "Content-Type": "text/event-stream; charset=utf-8",
+                "Cache-Control": "no-cache",
+                "X-Accel-Buffering": "no",
+            }
+        )
+        self._request = request
+        self._turn = asyncio.Lock()
+        self._last_sent = time.monotonic()
+
+    async def send(self, writes: Iterator[bytes]) -> None:
+        async with self._turn:
+            if not self.begun:
+                self.begun = True
+                await self.response.prepare(self._request)
+            await _write(self._request, self.response, writes)
+            self._last_sent = time.monotonic()
+
+    async def keep_alive(self, data: bytes, interval_s: float) -> None:
+        """Sends `data` whenever nothing has been sent for that long, until it is cancelled."""
+        with suppress(ConnectionError):  # The request's own task learns of it too.
+            while True:
+                if (left_s := self._last_sent + interval_s - time.monotonic()) > 0:
+                    await asyncio.sleep(left_s)
+                else:
+                    await self.send(iter([data]))
 
 
 async def _write(

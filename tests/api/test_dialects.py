@@ -35,6 +35,15 @@ def calls_of(completion):
     return [(call.function.name, json.loads(call.function.arguments)) for call in calls]
 
 
+def streamed_calls(chunks):
+    calls = []
+    for call in (call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()):
+        assert bool(call.id) == bool(call.function.name) == (call.index == len(calls))
+        calls += [[call.function.name, ""]] * bool(call.id)
+        calls[call.index][1] += call.function.arguments
+    return [(name, json.loads(arguments)) for name, arguments in calls]
+
+
 def test_chat_separates_reasoning_content_and_calls(agent):
     fields = {"tools": TOOLS, **saying(SAID)}
     whole = agent.client.chat.completions.create(model="m", messages=HI, **fields)
@@ -46,10 +55,7 @@ def test_chat_separates_reasoning_content_and_calls(agent):
     assert calls_of(whole) == [("count", {"n": 12}), ("count", {"n": 34})]
     assert "".join(getattr(d, "reasoning_content", "") for d in deltas) == "Let me see."
     assert "".join(d.content or "" for d in deltas) == message.content
-    calls = [call for delta in deltas for call in delta.tool_calls or ()]
-    assert [(c.index, c.function.arguments) for c in calls] == [
-        (i, c.function.arguments) for i, c in enumerate(message.tool_calls)
-    ]
+    assert streamed_calls(chunks) == calls_of(whole)
     assert whole.choices[0].finish_reason == chunks[-1].choices[0].finish_reason == "tool_calls"
     usage = whole.usage
     assert 0 < usage.completion_tokens_details.reasoning_tokens < usage.completion_tokens / 2
@@ -67,18 +73,14 @@ def test_one_call_without_parallel_calls_and_none_when_told_so(agent):
 
 
 @pytest.mark.parametrize("interval", [1, 3, 8])
-def test_s09_a_forced_call_streams_whole(tiny, server, interval):
+def test_a_forced_call_streams_the_same_at_any_interval(tiny, server, interval):
     choice = {"type": "function", "function": {"name": "count"}}
     fields = {"model": "m", "messages": HI, "tools": TOOLS, "tool_choice": choice, "seed": 3}
     ((name, arguments),) = calls_of(server.client.chat.completions.create(**fields))
     jsonschema.validate(arguments, SCHEMA)
     with Server(tiny, "--stream-interval", interval, "--context-length", 2048) as other:
         chunks = list(other.client.chat.completions.create(stream=True, **fields))
-    (call,) = (call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ())
-    assert call.id and (call.function.name, json.loads(call.function.arguments)) == (
-        name,
-        arguments,
-    )
+    assert streamed_calls(chunks) == [(name, arguments)]
 
 
 def test_s10_a_character_is_never_split(server):
@@ -246,7 +248,7 @@ def test_codexs_kinds_of_tools(agent):
         assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", "a\nb")
         assert [tool.type for tool in response.tools] == ["custom", "namespace"]
     deltas = [e.delta for e in events if e.type == "response.custom_tool_call_input.delta"]
-    assert deltas == ["a\nb"]
+    assert "".join(deltas) == "a\nb"
 
     def counted(*items):
         changed = {"input": [*HI, *items], "max_output_tokens": 1}
@@ -259,8 +261,6 @@ def test_codexs_kinds_of_tools(agent):
         plain | {"name": "patch", "arguments": '{"input": "a\\nb"}'},
         result | {"type": "function_call_output"},
     )
-    with pytest.raises(openai.BadRequestError, match="'web_search' is not supported"):
-        agent.client.responses.create(**fields | {"tools": [{"type": "web_search"}]})
 
 
 def test_claude_codes_billing_line_is_not_in_the_prompt(agent):

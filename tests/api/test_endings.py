@@ -34,14 +34,12 @@ def check_says_aborted(path, last):
             assert last["type"] == "error" and "aborted" in last["error"]["message"]
         case "/v1/responses":
             last = last.get("response", last)
-            assert (last["status"], last["incomplete_details"]) == (
-                "incomplete",
-                {"reason": "abort"},
-            )
+            assert (last["status"], last["incomplete_reason"]) == ("incomplete", "abort")
         case "/generate":
             assert last["meta_info"]["finish_reason"]["type"] == "abort"
         case _:
-            assert last["choices"][0]["finish_reason"] == "abort"
+            (choice,) = last["choices"]
+            assert (choice["finish_reason"], choice["incomplete_reason"]) == ("length", "abort")
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -53,7 +53,7 @@ def events(response):
     for line in response:
         if line == b"data: [DONE]\n":
             return
-        if line.strip():
+        if line.strip() and not line.startswith(b":"):
             yield json.loads(line.decode().removeprefix("data: "))
     raise AssertionError("the stream was cut")
 

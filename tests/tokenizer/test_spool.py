@@ -9,14 +9,15 @@ from random import Random
 import numpy as np
 import pytest
 
-from outrider.markup.parsing import joined
 from outrider.protocol.base import int32
-from outrider.protocol.markup import Call, Content, Reasoning
+from outrider.protocol.markup import CallArguments, CallEnd, CallStart, Content, Reasoning
 from outrider.protocol.outputs import Logprob
 from outrider.protocol.scores import Scores
-from outrider.tokenizer.columns import LogprobColumn, PartColumn, logprob_list, text_between
+from outrider.tokenizer.columns import LogprobColumn, logprob_list, text_between
 from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.lazy_json import LazyList, concatenated, encode_in_chunks, sliced
+from outrider.tokenizer.part_column import PartColumn, Passage, ToolCall
+from outrider.tokenizer.routes.custom_input import CustomInputReader, custom_input
 from outrider.tokenizer.spool import BLOCK_BYTES, MEMORY_BYTES, Column, Spool
 
 
@@ -91,16 +92,50 @@ def test_a_prompts_packed_scores_come_back_as_logprobs(spool):
     assert list(column) == [first, Logprob(5, -2, ()), Logprob(6, -3, ((9, -3),))] * 2
 
 
-def test_parts_come_back_joined_from_any_point(spool):
-    def plain(part):
-        return part if isinstance(part, Call) else part.kind(decoded(part.text))
+def test_parts_read_in_any_stretches_join_to_the_whole(spool):
+    random, column, expected, streamed = Random(0), PartColumn(spool), [], []
+    place = column.end
 
-    random, column, parts, ends = Random(0), PartColumn(spool), [], []
-    for _ in range(60):
-        text = "é🙂" * random.choice([1, 3000])
-        parts.append(random.choice([Content(text), Reasoning(text), Call("f", text)]))
-        ends.append(column.end)
-        column.append(parts[-1])
-    for index, end in enumerate(ends):
-        assert tuple(map(plain, column.since(*end))) == joined(parts[index:])
-    assert all(plain(column.at(i)) == part for i, part in enumerate(joined(parts)))
+    def add(parts, runs):
+        for part in parts:
+            if isinstance(part, ToolCall):
+                runs += [[part.name, "", False]] * part.begins
+                runs[-1][1:] = runs[-1][1] + decoded(part.arguments), part.complete
+            else:
+                runs += [[part.kind, "", False]] * (not runs or runs[-1][0] is not part.kind)
+                runs[-1][1] += decoded(part.text)
+        return runs
+
+    for number in range(100):
+        texts = ["é🙂" * random.choice([1, 3000]) for _ in range(random.randint(1, 3))]
+        if kind := random.choice([Content, Reasoning, None]):
+            parts = list(map(kind, texts))
+            add([Passage(kind, "".join(texts))], expected)
+        else:
+            complete = random.random() < 0.7
+            parts = [CallStart(f"é{number % 2}"), *map(CallArguments, texts), CallEnd(complete)]
+            expected.append([parts[0].name, "".join(texts), complete])
+        for part in parts:
+            column.append(part)
+            if random.random() < 0.5:
+                add(column.since(*place), streamed)
+                place = column.end
+    assert add(column.since(*place), streamed) == add(column.since(0, 0), []) == expected
+    assert add(map(column.at, range(len(expected))), []) == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        (json.dumps({"input": 'a"\\\n/é🙂\\u0041', "more": "x"}), 'a"\\\n/é🙂\\u0041'),
+        ('{ "input" :\n"é\\ud83d!\\ud83d"}', "é\ufffd!\ufffd"),
+        ('{"first": 1, "input": "late"}', "late"),
+        ('{"input": 5}', '{"input": 5}'),
+    ],
+)
+def test_a_custom_tools_text_is_the_same_however_its_arguments_are_cut(arguments, text):
+    assert decoded(custom_input(arguments, complete=True)) == text
+    for size in range(1, 14):
+        reader, starts = CustomInputReader(), range(0, len(arguments), size)
+        pieces = (reader.read(arguments[i : i + size], i == starts[-1]) for i in starts)
+        assert "".join(map("".join, pieces)) == text

@@ -11,7 +11,7 @@ async function* eventsOf(response) {
     rest = events.pop();
     for (const event of events) {
       if (event === "data: [DONE]") return;
-      yield JSON.parse(event.slice("data: ".length));
+      if (event.startsWith("data: ")) yield JSON.parse(event.slice("data: ".length));
     }
   }
   throw new Error("The stream was cut.");

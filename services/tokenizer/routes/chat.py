@@ -1,5 +1,6 @@
 """POST /v1/chat/completions"""
 
+from collections.abc import Collection
 from typing import Annotated
 
 from aiohttp import web
@@ -9,10 +10,10 @@ from outrider.checkpoint.files import without_nulls
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.markup.chats import Function, Named
 from outrider.protocol.base import Count
-from outrider.protocol.markup import Call, Content, Reasoning
+from outrider.protocol.markup import Content, Reasoning
 from outrider.protocol.outputs import Logprob
 from outrider.tokenizer.bodies import Json, read_declared, shaped_like, typed, typed_as_named
-from outrider.tokenizer.columns import Passage, logprob_list
+from outrider.tokenizer.columns import logprob_list
 from outrider.tokenizer.errors import invalid
 from outrider.tokenizer.fields import EVERY_DIALECT, RouteFields
 from outrider.tokenizer.forms import Conversation
@@ -20,6 +21,7 @@ from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.generation import Choice, Piece
 from outrider.tokenizer.jobs import Length, Prompt, TopCount
 from outrider.tokenizer.lazy_json import concatenated
+from outrider.tokenizer.part_column import Passage, ToolCall
 from outrider.tokenizer.routes import conversing, openai
 from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, Text, ToolName
 from outrider.tokenizer.shapes import read_shape
@@ -75,12 +77,24 @@ class _Tool(Struct):
 _TOOLS = {"function": _Tool}
 
 
+class _AllowedTools(Struct):
+    tools: Annotated[list[Annotated[Json, shaped_like(_TOOLS)]], Meta(max_length=MAX_TOOLS)]
+    mode: Annotated[str, Meta(examples=["auto", "required"])] = "auto"
+
+
+class _AllowedChoice(Struct):
+    allowed_tools: Annotated[Json, shaped_like(_AllowedTools)]
+
+
+_CHOICES: dict[str, type[_Tool | _AllowedChoice]] = {**_TOOLS, "allowed_tools": _AllowedChoice}
+
+
 class ConversationFields(conversing.TemplateFields, kw_only=True):
     messages: Annotated[
         list[Annotated[Json, shaped_like(_Message)]], Meta(min_length=1, max_length=MAX_MESSAGES)
     ]
     tools: Annotated[list[Annotated[Json, shaped_like(_TOOLS)]], Meta(max_length=MAX_TOOLS)] = []  # noqa: RUF012
-    tool_choice: str | Annotated[Json, shaped_like(_TOOLS)] = "auto"
+    tool_choice: str | Annotated[Json, shaped_like(_CHOICES)] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str = ""
     add_generation_prompt: bool = True
@@ -122,11 +136,11 @@ async def conversation(body: Json) -> Conversation:
         _plain(m, path, calls) async for path, m in conversing.numbered(fields.messages, "messages")
     ]
     functions = [_function(t, path) async for path, t in conversing.numbered(fields.tools, "tools")]
-    choice = fields.tool_choice
+    functions, choice = _chosen(functions, fields.tool_choice)
     chat = conversing.chat_of(
         messages,
         functions,
-        choice if isinstance(choice, str) else Named(_function(choice, "tool_choice").name),
+        choice,
         fields,
         parallel=fields.parallel_tool_calls,
         effort=fields.reasoning_effort,
@@ -134,6 +148,30 @@ async def conversation(body: Json) -> Conversation:
         continues=fields.continue_final_message and messages[-1]["role"] == "assistant",
     )
     return Conversation(chat, "messages", fields.add_special_tokens, fields.include_reasoning)
+
+
+def _chosen(functions: list[Function], given: str | Json) -> tuple[list[Function], str | Named]:
+    """The functions that the model is shown, and whether or which it must call."""
+    if isinstance(given, str):
+        return functions, given
+    choice = typed_as_named(given, _CHOICES, "tool_choice", "function")
+    if isinstance(choice, _Tool):
+        return functions, Named(_function(given, "tool_choice").name)
+    allowed = typed(choice.allowed_tools, _AllowedTools, path := "tool_choice.allowed_tools")
+    names = [_function(tool, f"{path}.tools[{i}]").name for i, tool in enumerate(allowed.tools)]
+    return only_allowed(functions, names, allowed.mode)
+
+
+def only_allowed(
+    functions: list[Function], names: Collection[str], mode: str
+) -> tuple[list[Function], str]:
+    """The functions and the choice that a `tool_choice` of type `allowed_tools` leaves."""
+    if mode.lower() not in ("auto", "required"):
+        raise invalid("tool_choice", "the mode of allowed_tools must be auto or required")
+    allowed = set(names)
+    if unknown := allowed - {function.name for function in functions}:
+        raise invalid("tool_choice", f"allows {min(unknown)[:100]!r}, which is not among the tools")
+    return [function for function in functions if function.name in allowed], mode.lower()
 
 
 def _function(given: Json, path: str) -> Function:
@@ -213,15 +251,20 @@ def _said(choice: Choice, piece: Piece) -> Json:
     said: Json = {"content": concatenated(p.text for p in passages if p.kind is Content)}
     if reasoning := concatenated(p.text for p in passages if p.kind is Reasoning):
         said["reasoning_content"] = said["reasoning"] = reasoning
-    if calls := [part for part in parts if type(part) is Call]:
+    if calls := [part for part in parts if isinstance(part, ToolCall)]:
         said["content"] = said["content"] or None
-        said["tool_calls"] = [
-            {
-                "index": number,
-                "id": f"call_{choice.call_id(number)}",
-                "type": "function",
-                "function": {"name": call.name, "arguments": call.arguments},
-            }
-            for number, call in enumerate(calls, piece.calls_before)
-        ]
+        numbered = enumerate(calls, piece.calls_before - (not calls[0].begins))
+        said["tool_calls"] = [_tool_call(choice, number, call) for number, call in numbered]
     return said
+
+
+def _tool_call(choice: Choice, number: int, call: ToolCall) -> Json:
+    """Only a call's first chunk has its id and name, since clients join what chunks repeat."""
+    if not call.begins:
+        return {"index": number, "function": {"arguments": call.arguments}}
+    return {
+        "index": number,
+        "id": f"call_{choice.call_id(number)}",
+        "type": "function",
+        "function": {"name": call.name, "arguments": call.arguments},
+    }

@@ -15,10 +15,10 @@ from outrider.protocol.outputs import Logprob
 from outrider.tokenizer.bodies import Json, read_declared, typed
 from outrider.tokenizer.columns import NumberColumn, logprob_list, number_list
 from outrider.tokenizer.errors import invalid
-from outrider.tokenizer.fields import EVERY_DIALECT, RouteFields
+from outrider.tokenizer.fields import EVERY_DIALECT, RouteFields, asks_for_no_limit
 from outrider.tokenizer.frontend import Frontend, frontend
 from outrider.tokenizer.generation import Choice, Piece
-from outrider.tokenizer.jobs import Job, Length, Prompt, TopCount, asks_for_no_limit, check_choices
+from outrider.tokenizer.jobs import Job, Length, Prompt, TopCount, check_choices
 from outrider.tokenizer.lazy_json import LazyText, Text, concatenated, decoded_utf8, sliced
 from outrider.tokenizer.observing.observer import VISIT
 from outrider.tokenizer.prompts import IDS_OR_PROMPTS, INLINE_CHARS, split_batch

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from outrider.tokenizer.bodies import Json
 
-FinishReason = Literal["stop", "length", "tool_calls", "abort"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Problem(Struct):
@@ -72,14 +72,14 @@ class Completion(_Completion):
 
 class OutputItem(Struct):
     id: str
-    type: Literal["message", "reasoning", "function_call"]
+    type: Literal["message", "reasoning", "function_call", "custom_tool_call"]
 
 
 class Response(Struct):
     id: str
     status: Literal["completed", "incomplete"]
     output: list[OutputItem]
-    incomplete_details: dict[str, str] | None
+    incomplete_details: dict[str, str | None] | None
     usage: Json
 
 

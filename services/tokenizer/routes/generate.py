@@ -17,7 +17,7 @@ from outrider.tokenizer.answering import generating
 from outrider.tokenizer.bodies import Json, read_object, shaped_like, typed
 from outrider.tokenizer.columns import LogprobColumn, logprob_list, number_list
 from outrider.tokenizer.errors import invalid
-from outrider.tokenizer.fields import EVERY_DIALECT, RouteFields, merged
+from outrider.tokenizer.fields import EVERY_DIALECT, RouteFields, asks_for_no_limit, merged
 from outrider.tokenizer.frontend import Frontend, frontend
 from outrider.tokenizer.generation import Choice, Generation, Piece
 from outrider.tokenizer.jobs import (
@@ -29,12 +29,11 @@ from outrider.tokenizer.jobs import (
     RequestId,
     SamplingFields,
     TopCount,
-    asks_for_no_limit,
     check_choices,
 )
 from outrider.tokenizer.lazy_json import LazyList, encode_in_chunks
 from outrider.tokenizer.prompts import IDS_OR_LISTS, split_batch
-from outrider.tokenizer.replies import event_stream, lazy_json_reply
+from outrider.tokenizer.replies import Events, event_stream, lazy_json_reply
 from outrider.tokenizer.routes.openai import ABORTED, matched_stop, prompt_ids
 from outrider.tokenizer.shapes import ShapeFields, read_shape
 
@@ -93,7 +92,9 @@ async def create(request: web.Request) -> web.StreamResponse:
     with generating(request, body, jobs) as generation:
         if fields.stream:
             incremental = front.settings.incremental_streaming_output
-            return await event_stream(request, _events(writer, generation, incremental, as_list))
+            return await event_stream(
+                request, Events(_events(writer, generation, incremental, as_list))
+            )
         replies = (writer.reply(choice, choice.whole()) for choice in await generation.finished())
         return await lazy_json_reply(request, LazyList(replies, 1) if as_list else next(replies))
 

@@ -1,6 +1,7 @@
 """The routes that describe the server: its model, its settings and its load."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 import msgspec
 from aiohttp import web
@@ -17,7 +18,9 @@ from outrider.tokenizer.routes.health import replica_ailments
 
 
 async def models(request: web.Request) -> web.Response:
-    return json_reply({"object": "list", "data": [_card(frontend(request))]})
+    cards = [_card(frontend(request))]
+    page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+    return json_reply({"object": "list", "data": cards, **page})
 
 
 async def model(request: web.Request) -> web.Response:
@@ -28,6 +31,7 @@ async def model(request: web.Request) -> web.Response:
 
 
 def _card(front: Frontend) -> Json:
+    """A model as both OpenAI's and Anthropic's clients read it."""
     return {
         "id": front.settings.served_model_name,
         "object": "model",
@@ -35,6 +39,12 @@ def _card(front: Frontend) -> Json:
         "owned_by": "outrider",
         "root": front.settings.model_path,
         "max_model_len": front.max_tokens,
+        "type": "model",
+        "display_name": front.settings.served_model_name,
+        "created_at": datetime.fromtimestamp(front.started_at, UTC),
+        "lifecycle": "active",
+        "max_input_tokens": front.max_tokens,
+        "max_tokens": front.max_tokens,
     }
 
 

@@ -2,24 +2,26 @@
 
 from collections.abc import AsyncIterator, Iterator
 
-from msgspec import Raw
-
-from outrider.protocol.markup import Call, Content
-from outrider.protocol.outputs import Aborted, ReachedLength, StoppedByString
+from outrider.protocol.markup import Content
+from outrider.protocol.outputs import Aborted, StoppedByString
 from outrider.tokenizer.bodies import Json
-from outrider.tokenizer.columns import Passage
 from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.generation import Choice
-from outrider.tokenizer.routes.openai import ABORTED
+from outrider.tokenizer.lazy_json import LazyRaw
+from outrider.tokenizer.part_column import Passage, ToolCall
+from outrider.tokenizer.replies import Events
+from outrider.tokenizer.routes.openai import ABORTED, incompleteness
 
 CANCELLED = 499  # No client library sends such a request again.
+_PING = b'event: ping\ndata: {"type": "ping"}\n\n'
 
 
 class MessageWriter:
     def __init__(self, model: str, choice: Choice) -> None:
         self._model = model
         self._choice = choice
-        self._begun: list[type] = []  # The kind of each block that has been streamed.
+        self._index = 0  # Of the block that is being streamed.
+        self._open_kind: type | None = None
 
     def message(self) -> Json:
         self._check_not_aborted()
@@ -27,7 +29,10 @@ class MessageWriter:
         content = [self._block(part, index) for index, part in enumerate(parts)]
         return self._head() | {"content": content} | self._ending()
 
-    async def events(self) -> AsyncIterator[Json]:
+    def events(self) -> Events:
+        return Events(self._events(), lambda error: [error.anthropic_body()], _PING)
+
+    async def _events(self) -> AsyncIterator[Json]:
         async for choice in self._choice.generation.changes():
             piece = choice.take_new()
             if piece.first and not piece.stop:
@@ -49,37 +54,43 @@ class MessageWriter:
         if isinstance(self._choice.state, Aborted):
             raise ApiError(CANCELLED, ABORTED)
 
-    def _add(self, part: Passage | Call) -> Iterator[Json]:
-        begun, kind = self._begun, Call if isinstance(part, Call) else part.kind
-        if kind is Call or not begun or begun[-1] is not kind:
-            yield from self._close()
-            empty = Call(part.name, "{}") if isinstance(part, Call) else Passage(part.kind, "")
-            block = self._block(empty, len(begun))
-            yield {"type": "content_block_start", "index": len(begun), "content_block": block}
-            begun.append(kind)
+    def _add(self, part: Passage | ToolCall) -> Iterator[Json]:
         delta: Json
-        match part:
-            case Passage(text=text) if kind is Content:
-                delta = {"type": "text_delta", "text": text}
-            case Passage(text=text):
-                delta = {"type": "thinking_delta", "thinking": text}
-            case Call(arguments=arguments):
-                delta = {"type": "input_json_delta", "partial_json": arguments}
-        yield {"type": "content_block_delta", "index": len(begun) - 1, "delta": delta}
+        empty: Passage | ToolCall
+        if isinstance(part, ToolCall):
+            kind: type = ToolCall
+            begins, empty = part.begins, ToolCall(part.name, "", begins=True, complete=False)
+            delta = {"type": "input_json_delta", "partial_json": part.arguments}
+        else:
+            kind, empty = part.kind, Passage(part.kind, "")
+            begins, name = kind is not self._open_kind, "text" if kind is Content else "thinking"
+            delta = {"type": f"{name}_delta", name: part.text}
+        if begins:
+            yield from self._close()
+            self._open_kind, block = kind, self._block(empty, self._index)
+            yield {"type": "content_block_start", "index": self._index, "content_block": block}
+        yield {"type": "content_block_delta", "index": self._index, "delta": delta}
+        if isinstance(part, ToolCall) and part.complete:
+            yield from self._close()
 
     def _close(self) -> Iterator[Json]:
-        if self._begun:
-            yield {"type": "content_block_stop", "index": len(self._begun) - 1}
+        if self._open_kind is not None:
+            yield {"type": "content_block_stop", "index": self._index}
+            self._open_kind, self._index = None, self._index + 1
 
-    def _block(self, part: Passage | Call, index: int) -> Json:
+    def _block(self, part: Passage | ToolCall, index: int) -> Json:
         match part:
             case Passage(kind, text) if kind is Content:
                 return {"type": "text", "text": text}
             case Passage(text=text):
                 return {"type": "thinking", "thinking": text, "signature": ""}
-            case Call(name, arguments):
-                call_id = f"toolu_{self._choice.call_id(index)}"
-                return {"type": "tool_use", "id": call_id, "name": name, "input": Raw(arguments)}
+            case ToolCall():
+                return {
+                    "type": "tool_use",
+                    "id": f"toolu_{self._choice.call_id(index)}",
+                    "name": part.name,
+                    "input": LazyRaw(part.arguments) if part.complete else {},
+                }
 
     def _head(self) -> Json:
         job, usage = self._choice.job, self._choice.usage
@@ -97,11 +108,9 @@ class MessageWriter:
         }
 
     def _ending(self) -> Json:
-        match self._choice.state:
-            case ReachedLength():
-                return {"stop_reason": "max_tokens", "stop_sequence": None}
-            case StoppedByString(text):
-                return {"stop_reason": "stop_sequence", "stop_sequence": text}
-            case _:
-                reason = "tool_use" if self._choice.calls else "end_turn"
-                return {"stop_reason": reason, "stop_sequence": None}
+        choice = self._choice
+        if choice.incomplete_reason:
+            return {"stop_reason": "max_tokens", "stop_sequence": None} | incompleteness(choice)
+        if isinstance(choice.state, StoppedByString):
+            return {"stop_reason": "stop_sequence", "stop_sequence": choice.state.text}
+        return {"stop_reason": "tool_use" if choice.calls else "end_turn", "stop_sequence": None}

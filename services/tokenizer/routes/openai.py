@@ -10,15 +10,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from outrider.checkpoint.vocabulary import Vocabulary
-from outrider.protocol.outputs import (
-    Aborted,
-    Logprob,
-    ReachedLength,
-    Running,
-    State,
-    StoppedByString,
-    StoppedByToken,
-)
+from outrider.protocol.outputs import Logprob, State, StoppedByString, StoppedByToken
 from outrider.protocol.steering import MAX_SCORED_IDS
 from outrider.tokenizer.answering import generating
 from outrider.tokenizer.bodies import Json, shaped_like, typed
@@ -29,16 +21,9 @@ from outrider.tokenizer.generation import Choice, Generation, Piece
 from outrider.tokenizer.jobs import Job, Logprobs, RequestId, SamplingFields, TopCount
 from outrider.tokenizer.lazy_json import LazyList
 from outrider.tokenizer.prompts import Prompts
-from outrider.tokenizer.replies import event_stream, lazy_json_reply
+from outrider.tokenizer.replies import Events, event_stream, lazy_json_reply
 
 ABORTED = "the request was aborted, by /abort_request or /pause_generation"
-_FINISH_REASONS = {
-    Running: None,
-    StoppedByToken: "stop",
-    StoppedByString: "stop",
-    ReachedLength: "length",
-    Aborted: "abort",
-}
 
 
 class StreamOptions(Struct, frozen=True):
@@ -99,7 +84,7 @@ async def reply(
     writer = _Writer(front.vocabulary, fields, dialect)
     with generating(request, body, jobs) as generation:
         if fields.stream:
-            return await event_stream(request, writer.chunks(generation, head, options))
+            return await event_stream(request, Events(writer.chunks(generation, head, options)))
         choices = await generation.finished()
         entries = LazyList((writer.entry(choice, choice.whole()) for choice in choices), batch=1)
         whole = {**head, "choices": entries, "usage": _usage(choices, fields.n)}
@@ -133,15 +118,16 @@ class _Writer:
             yield {**head, "choices": [], "usage": _usage(choices, n)}
 
     def entry(self, choice: Choice, piece: Piece) -> Json:
-        fields, reason = self._fields, _FINISH_REASONS[type(choice.state)]
+        fields, reason = self._fields, _finish_reason(choice)
         entry = {
             "index": choice.index,
             **self._dialect.content(choice, piece, fields.stream),
-            "finish_reason": "tool_calls" if choice.calls and reason == "stop" else reason,
+            "finish_reason": reason,
             "matched_stop": (stop := matched_stop(choice.state)),
         }
         if reason:
             entry["stop_reason"] = stop  # vLLM's name.
+            entry |= incompleteness(choice)
         if fields.return_draft_marks:
             entry["draft_marks"] = number_list(choice.draft_marks(piece))
         if fields.return_token_ids:
@@ -168,6 +154,20 @@ class _Writer:
             }
             for token_id, logprob in shown
         }
+
+
+def _finish_reason(choice: Choice) -> str | None:
+    if choice.running:
+        return None
+    if choice.incomplete_reason:
+        return "length"
+    return "tool_calls" if choice.calls else "stop"
+
+
+def incompleteness(choice: Choice) -> Json:
+    """The true cause, where a dialect can only say that the output reached its length."""
+    reason = choice.incomplete_reason
+    return {} if reason in (None, "length") else {"incomplete_reason": reason}
 
 
 def prompt_ids(choice: Choice) -> Iterator[int]:

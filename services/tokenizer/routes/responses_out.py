@@ -4,17 +4,17 @@ import itertools
 import time
 from collections.abc import AsyncIterator, Iterator
 
-from outrider.protocol.markup import Call, Content, Reasoning
-from outrider.protocol.outputs import Aborted, ReachedLength
+from outrider.protocol.markup import Content, Reasoning
 from outrider.tokenizer.bodies import Json
-from outrider.tokenizer.columns import Passage
 from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.generation import Choice
-from outrider.tokenizer.lazy_json import Text
+from outrider.tokenizer.part_column import Passage, ToolCall
+from outrider.tokenizer.replies import Events
+from outrider.tokenizer.routes.custom_input import CustomInputReader, custom_input
+from outrider.tokenizer.routes.openai import incompleteness
 from outrider.tokenizer.routes.responses_tools import Tools
 
 _STREAMED = {Content: "output_text", Reasoning: "reasoning_text"}
-_CUT_SHORT: dict[type, str] = {ReachedLength: "max_output_tokens", Aborted: "abort"}
 _CALLS_TEXTS = {"function_call": "arguments", "custom_tool_call": "input"}
 
 
@@ -34,104 +34,126 @@ class ResponseWriter:
         }
         self._tools = tools
         self._choice = choice
+        self._sequence_numbers = itertools.count()
+        self._created = False
         self._index = 0  # Of the item that is being streamed.
-        self._open: Passage | Call | None = None  # Its first part.
+        self._open_kind: type | None = None
+        self._item_id = ""
+        self._custom_input = CustomInputReader()
 
     def whole(self) -> Json:
         choice, parts = self._choice, self._choice.whole().parts
         prompt, usage = len(choice.job.prompt.tokens), choice.usage
-        cut = _CUT_SHORT.get(type(choice.state))
-        status = "incomplete" if cut else "completed"
-        statuses = ["completed"] * (len(parts) - 1) + [status]
+        cut = choice.incomplete_reason
+        reason = None if cut == "abort" else "max_output_tokens"
         return self._head | {
-            "status": status,
-            "incomplete_details": {"reason": cut} if cut else None,
+            "status": "incomplete" if cut else "completed",
+            "incomplete_details": {"reason": reason} if cut else None,
+            **incompleteness(choice),
             "output": [
-                self._item(part, index, statuses[index]) for index, part in enumerate(parts)
+                self._item(part, index, self._status(part, last=index == len(parts) - 1))
+                for index, part in enumerate(parts)
             ],
             "usage": {
                 "input_tokens": prompt,
-                "input_tokens_details": {"cached_tokens": usage.cached_tokens},
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
                 "output_tokens": usage.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
                 "total_tokens": prompt + usage.completion_tokens,
             },
         }
 
-    async def events(self) -> AsyncIterator[Json]:
-        numbers, begun = itertools.count(), False
+    def events(self) -> Events:
+        return Events(self._events(), self._failure)
 
-        def event(name: str, fields: Json) -> Json:
-            return {"type": f"response.{name}", "sequence_number": next(numbers), **fields}
-
-        try:
-            async for name, fields in self._events():
-                begun = True
-                yield event(name, fields)
-        except ApiError as error:
-            if begun:  # Some clients heed only this event, and others only the error after it.
-                problem = {"code": "server_error", "message": str(error)}
-                failed = self._head | {"status": "failed", "error": problem, "output": []}
-                yield event("failed", {"response": failed})
-            raise
-
-    async def _events(self) -> AsyncIterator[tuple[str, Json]]:
+    async def _events(self) -> AsyncIterator[Json]:
         async for choice in self._choice.generation.changes():
-            piece = choice.take_new()
-            for name in ("created", "in_progress") if piece.first else ():
-                yield name, {"response": self._head | {"status": "in_progress", "output": []}}
-            for part in piece.parts:
-                for event in self._add(part):
-                    yield event
-        whole = self.whole()
-        for event in self._close(whole["status"]):
+            parts = choice.take_new().parts
+            for event in itertools.chain(self._create(), *map(self._add, parts)):
+                yield event
+        for event in self._close(last=True):
             yield event
-        yield whole["status"], {"response": whole}
+        whole = self.whole()
+        yield self._event(whole["status"], response=whole)
 
-    def _add(self, part: Passage | Call) -> Iterator[tuple[str, Json]]:
-        before = self._open
-        if (
-            isinstance(part, Call)
-            or not isinstance(before, Passage)
-            or before.kind is not part.kind
-        ):
-            yield from self._close("completed")
-            empty = Call(part.name, "") if isinstance(part, Call) else Passage(part.kind, "")
-            item = self._item(empty, self._index, "in_progress")
-            contents = item.get("content", [])
-            bare = item | {"content": []} if contents else item
-            yield "output_item.added", {"output_index": self._index, "item": bare}
-            for content in contents:
-                yield "content_part.added", self._place(part) | {"part": content}
-            self._open = part
-        name, delta, _ = self._streamed(part)
-        yield f"{name}.delta", self._place(part) | {"delta": delta, "logprobs": []}
+    def _failure(self, error: ApiError) -> Iterator[Json]:
+        """Some clients heed only `response.failed`, and others only the error after it."""
+        yield from self._create()
+        code = "rate_limit_exceeded" if error.status == 429 else "server_error"
+        problem = {"code": code, "message": str(error)}
+        failed = self._head | {"status": "failed", "error": problem, "output": []}
+        yield self._event("failed", response=failed)
+        body = error.openai_body()
+        number = next(self._sequence_numbers)
+        yield body["error"] | body | {"type": "error", "sequence_number": number}
 
-    def _close(self, status: str) -> Iterator[tuple[str, Json]]:
-        if part := self._open:
-            if isinstance(part, Passage):  # The rest of its text has come since.
-                part = self._choice.part(self._index)
-            item, place = self._item(part, self._index, status), self._place(part)
-            name, _, said = self._streamed(part)
-            yield f"{name}.done", place | said
-            for content in item.get("content", []):
-                yield "content_part.done", place | {"part": content}
-            yield "output_item.done", {"output_index": self._index, "item": item}
-            self._open, self._index = None, self._index + 1
+    def _event(self, name: str, /, **fields: object) -> Json:
+        number = next(self._sequence_numbers)
+        return {"type": f"response.{name}", "sequence_number": number, **fields}
 
-    def _streamed(self, part: Passage | Call) -> tuple[str, Text, Json]:
-        """Its events' name, its text, and the fields of its last event."""
-        if not isinstance(part, Call):
-            return _STREAMED[part.kind], part.text, {"text": part.text, "logprobs": []}
-        item = self._tools.item(part)
-        key = _CALLS_TEXTS[item["type"]]
-        return f"{item['type']}_{key}", item[key], {"name": item["name"], key: item[key]}
+    def _item_event(self, name: str, /, **fields: object) -> Json:
+        return self._event(name, item_id=self._item_id, output_index=self._index, **fields)
 
-    def _place(self, part: Passage | Call) -> Json:
-        item_id = self._item(part, self._index, "")["id"]
-        return {"item_id": item_id, "output_index": self._index, "content_index": 0}
+    def _create(self) -> Iterator[Json]:
+        if not self._created:
+            self._created, response = True, self._head | {"status": "in_progress", "output": []}
+            yield self._event("created", response=response)
+            yield self._event("in_progress", response=response)
 
-    def _item(self, part: Passage | Call, index: int, status: str) -> Json:
+    def _add(self, part: Passage | ToolCall) -> Iterator[Json]:
+        if isinstance(part, Passage):
+            if self._open_kind is not part.kind:
+                yield from self._open(Passage(part.kind, ""))
+            name = f"{_STREAMED[part.kind]}.delta"
+            yield self._item_event(name, content_index=0, delta=part.text, logprobs=[])
+            return
+        if part.begins:
+            yield from self._open(ToolCall(part.name, "", begins=True, complete=False))
+        if self._tools.identify(part.name)["type"] == "custom_tool_call":
+            for text in self._custom_input.read(part.arguments, part.complete):
+                yield self._item_event("custom_tool_call_input.delta", delta=text)
+        elif part.arguments:
+            yield self._item_event("function_call_arguments.delta", delta=part.arguments)
+        if part.complete:
+            yield from self._close(last=False)
+
+    def _open(self, empty: Passage | ToolCall) -> Iterator[Json]:
+        yield from self._close(last=False)
+        item = self._item(empty, self._index, "in_progress")
+        self._open_kind = empty.kind if isinstance(empty, Passage) else ToolCall
+        self._item_id, self._custom_input = item["id"], CustomInputReader()
+        contents = item.get("content", [])
+        bare = item | {"content": []} if contents else item
+        yield self._event("output_item.added", output_index=self._index, item=bare)
+        for content in contents:
+            yield self._item_event("content_part.added", content_index=0, part=content)
+
+    def _close(self, last: bool) -> Iterator[Json]:
+        if self._open_kind is None:
+            return
+        part = self._choice.part(self._index)
+        item = self._item(part, self._index, self._status(part, last))
+        if isinstance(part, Passage):
+            name = f"{_STREAMED[part.kind]}.done"
+            yield self._item_event(name, content_index=0, text=part.text, logprobs=[])
+            yield self._item_event("content_part.done", content_index=0, part=item["content"][0])
+        elif part.complete:  # Clients may run the tool on this event.
+            key = _CALLS_TEXTS[item["type"]]
+            said = {"name": item["name"], key: item[key]}
+            yield self._item_event(f"{item['type']}_{key}.done", **said)
+        yield self._event("output_item.done", output_index=self._index, item=item)
+        self._open_kind, self._index = None, self._index + 1
+
+    def _status(self, part: Passage | ToolCall, last: bool) -> str:
+        if isinstance(part, ToolCall):
+            return "completed" if part.complete else "incomplete"
+        cut = last and self._choice.incomplete_reason in ("length", "abort")
+        return "incomplete" if cut else "completed"
+
+    def _item(self, part: Passage | ToolCall, index: int, status: str) -> Json:
         name = self._choice.call_id(index)
         said: Json
         match part:
@@ -143,6 +165,9 @@ class ResponseWriter:
                 said = {"type": "reasoning_text", "text": text}
                 item = {"type": "reasoning", "summary": [], "content": [said]}
                 return item | {"id": f"rs_{name}", "status": status}
-            case Call():
-                item = self._tools.item(part)
-                return item | {"id": f"fc_{name}", "call_id": f"call_{name}", "status": status}
+            case ToolCall(arguments=text):
+                item = self._tools.identify(part.name)
+                if item["type"] == "custom_tool_call":
+                    text = custom_input(text, part.complete)
+                said = {"id": f"fc_{name}", "call_id": f"call_{name}", "status": status}
+                return item | said | {_CALLS_TEXTS[item["type"]]: text}
