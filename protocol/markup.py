@@ -12,8 +12,7 @@ ToolsName = Literal[
 
 class Tool(Record, frozen=True):
     name: str
-    # The JSON types that each parameter may have, for markups whose values are untyped text.
-    types: dict[str, tuple[str, ...]]
+    parameters: str  # The JSON schema that values are converted by, without its annotations.
 
 
 class Markup(Record, frozen=True):
@@ -35,11 +34,9 @@ class Content(Tagged, frozen=True):
     text: str
 
 
-class Call(Tagged, frozen=True):
-    """It comes whole, since until its markup closes it may yet turn out to be content."""
-
+class Call(Record, frozen=True):
     name: str
-    arguments: str  # A JSON object.
+    arguments: str
 
 
 class CallStart(Tagged, frozen=True):
@@ -61,4 +58,5 @@ class CallEnd(Tagged, frozen=True):
     complete: bool
 
 
-Part = Reasoning | Content | Call | CallStart | CallArguments | CallEnd
+CallPart = CallStart | CallArguments | CallEnd
+Part = Reasoning | Content | CallPart

@@ -132,5 +132,5 @@ class Output:
     def _finish(self, state: State) -> None:
         self._text += (held := self._stops.release())
         if self._parts:
-            self._parts.finish(held)
+            self._parts.finish(held, state)
         self.state = state

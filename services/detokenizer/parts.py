@@ -5,6 +5,7 @@ from collections import deque
 from outrider.markup.parsing import Parser, joined
 from outrider.markup.reasoning import ReasoningSplitter
 from outrider.protocol.markup import Markup, Part
+from outrider.protocol.outputs import State, StoppedByString, StoppedByToken
 
 
 class Parts:
@@ -32,9 +33,12 @@ class Parts:
             self._count(token)
             self._release("")
 
-    def finish(self, released: str) -> None:
+    def finish(self, released: str, state: State) -> None:
         self._release(released)
-        self._parts += self._parser.feed("", last=True)
+        at_closer = (
+            isinstance(state, StoppedByString) and state.text.strip() in self._parser.closers
+        )
+        self._parts += self._parser.finish(not (at_closer or isinstance(state, StoppedByToken)))
 
     def take(self) -> tuple[Part, ...]:
         parts, self._parts = self._parts, []

@@ -1,110 +1,190 @@
-"""Splitting an answer into content and calls.
+"""Splitting text into content and calls: what the readers of all formats share.
 
-Each character is scanned once to find where its block ends, and the block is then read once. A
-block that is broken, unfinished or calls an unknown tool is content, exactly as it was written.
+A call is committed, and its parts begin, once it names a known tool and its first argument's value
+is about to start. Until then it can still turn out to be content, exactly as it was written. A
+committed call that breaks ends as incomplete, and the text after the break is content.
 """
 
-import re
-from collections.abc import Iterator
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
+from outrider.markup.conversion import Typed, expected_arguments
+from outrider.markup.literals import ANYTHING, LiteralReader, from_literal
 from outrider.markup.scanning import Markers
-from outrider.markup.syntaxes import Syntax, Types
+from outrider.markup.sinks import Sink
+from outrider.markup.source import Malformed, Reading, Source
 from outrider.markup.values import to_json
-from outrider.protocol.markup import Call, Content, Part
+from outrider.protocol.markup import CallArguments, CallEnd, CallStart, Tool
 
-_VISIBLE = re.compile(r"\S")
-_IN_JSON_STRING = Markers('"', "\\\\", '\\"', "\n")  # No valid string spans lines.
+_WRAPPERS = "arguments", "parameters", "input"  # Models put all the arguments into one of these.
 
 
-class CallSplitter:
-    """White space before a call is dropped, and after it unless it parts two pieces of content."""
+class CallWriter:
+    """Makes the parts of one call. The closing brace waits until the call is known to be whole."""
 
-    def __init__(self, syntax: Syntax, types: Types) -> None:
-        self._syntax, self._types = syntax, types
-        self._bare = syntax.bare
-        opening_quote, closing_quote = syntax.quotes
-        self._openers = syntax.opener, *syntax.other_openers
-        self._in_text = Markers(*self._openers)
-        reopeners = () if self._bare else self._openers
-        brackets = (syntax.bracket,) if syntax.bracket else ()
-        self._in_block = Markers(*reopeners, *brackets, syntax.closer, opening_quote)
-        self._in_value = _IN_JSON_STRING if closing_quote == '"' else Markers(closing_quote)
-        self._markers = self._in_text
-        self._held = ""  # It may be the start of a marker.
-        self._blank: list[str] = []
-        self._block: list[str] = []
-        self._depth = 0
-        self._after_call = self._has_content = False
+    def __init__(self, name: str | None, expected: Typed, source: Source, sink: Sink) -> None:
+        self.name = name  # None for an unknown tool, whose call is read only to find its end.
+        self.expected = expected
+        self.committed = False
+        self._source, self._sink = source, sink
+        self._wrapper: tuple[str, list[str]] | None = None  # Its key, and its value so far.
 
-    def feed(self, piece: str, last: bool) -> Iterator[Part]:
-        text, at = self._held + piece, 0
+    def begin_argument(self, key: str) -> Typed:
+        expected = self.expected
+        wraps = key in _WRAPPERS and not expected.declares(key) and not expected.takes_unlisted()
+        if wraps and not self.committed and not self._wrapper and expected.declares_any():
+            self._wrapper = key, []
+        else:
+            self._release_wrapper()
+            self._write_key(key)
+        return expected.member(key)
+
+    def write(self, text: str) -> None:
+        """Adds JSON to the value of the argument that has begun."""
+        if self._wrapper:
+            self._wrapper[1].append(text)
+        elif text and self.committed:
+            self._sink.call(CallArguments(text))
+
+    def write_all(self, arguments: Mapping[str, object]) -> None:
+        for key, value in arguments.items():
+            self.write(to_json(from_literal(to_json(value), self.begin_argument(key), 1)))
+
+    def end(self) -> None:
+        self._unwrap()
+        if not self.committed:
+            self._commit()
+        if self.committed:
+            self.write("}")
+            self._sink.call(CallEnd(complete=True))
+
+    def _unwrap(self) -> None:
+        if self._wrapper:
+            inner = json.loads("".join(self._wrapper[1]))
+            with suppress(Malformed):
+                inner = from_literal(inner, ANYTHING, 0) if isinstance(inner, str) else inner
+            if isinstance(inner, dict) and all(map(self.expected.declares, inner)):
+                self._wrapper = None
+                self.write_all(inner)
+            self._release_wrapper()
+
+    def _release_wrapper(self) -> None:
+        if self._wrapper:
+            (key, pieces), self._wrapper = self._wrapper, None
+            self._write_key(key)
+            self.write("".join(pieces))
+
+    def _write_key(self, key: str) -> None:
+        if self.committed:
+            self.write(", ")
+        else:
+            self._commit()
+        self.write(f"{to_json(key)}: ")
+
+    def _commit(self) -> None:
+        if self.name is not None:
+            self.committed = True
+            self._sink.markup(self._source.take())
+            self._sink.call(CallStart(self.name))
+            self.write("{")
+
+
+class CallReader(ABC):
+    """Finds the blocks of calls in a text. Each format says how a block is read."""
+
+    openers: tuple[str, ...]  # A block starts with one of these.
+    closers: tuple[str, ...] = ()
+    bare_openers: tuple[str, ...] = ()  # Or with one of these, first in the text or after a call.
+    python = False
+
+    def __init__(self, tools: Sequence[Tool], sink: Sink) -> None:
+        self._source, self._sink = Source(), sink
+        self._literals = LiteralReader(self._source, self.python, self.closers)
+        self._tools = {tool.name: tool for tool in tools}
+        self._expected: dict[str | None, Typed] = {}
+        self._call: CallWriter | None = None
+        self._after_call = False  # Nothing but markup has come since a whole call.
+        self._reading = self._read()
+
+    def feed(self, piece: str) -> None:
+        if piece:
+            self._source.add(piece)
+            next(self._reading)
+
+    def finish(self, cut_off: bool) -> None:
+        self._source.end(cut_off)
+        next(self._reading, None)
+
+    @abstractmethod
+    def _block(self) -> Reading[None]:
+        """Reads from an opener, at least one character. Raises `Malformed`."""
+
+    def _begin(self, name: str) -> CallWriter:
+        names = name, name.strip(), name.strip().removeprefix("functions.")
+        known = next((each for each in names if each in self._tools), None)
+        if known not in self._expected:
+            tool = Tool("", "{}") if known is None else self._tools[known]
+            self._expected[known] = expected_arguments(tool)
+        self._call = CallWriter(known, self._expected[known], self._source, self._sink)
+        return self._call
+
+    def _end(self, call: CallWriter) -> None:
+        call.end()
+        self._call, self._after_call = None, call.committed
+        self._pass_on()
+
+    def _json_arguments(self, call: CallWriter) -> Reading[None]:
+        return self._literals.members(
+            lambda key: self._literals.value(call.begin_argument(key), call.write, 1)
+        )
+
+    def _accept_all(self, *markers: str) -> Reading[bool]:
+        """Reads any number of the markers, and the white space around them."""
+        found = False
+        yield from self._source.blank()
+        while (yield from self._source.accept(*markers)):
+            found = True
+            yield from self._source.blank()
+        return found
+
+    def _read(self) -> Reading[None]:
+        source, openers = self._source, Markers(*self.openers)
+        may_be_bare = bool(self.bare_openers)
         while True:
-            start, marker = self._find(text, at)
-            end = len(text) if last and not marker else start
-            if self._block:
-                self._block.append(text[at:end])
-            else:
-                yield from self._content(text[at:end])
-            at = end + len(marker)
-            if not marker:
-                break
-            yield from self._pass(marker)
-        self._held = text[at:]
-        if last:
-            yield from self._content(self._take_block())
-            if (blank := "".join(self._blank)) and not self._after_call:
-                yield Content(blank)
+            if may_be_bare:
+                self._text((yield from source.blank()))
+            bare = may_be_bare and (yield from source.ahead(*self.bare_openers))
+            if not bare and not (yield from source.until(openers, self._text)):
+                self._text(source.rest())
+                return
+            self._after_call = False
+            try:
+                yield from self._block()
+            except Malformed:
+                self._abandon()
+            if self._after_call and source.ran_out:
+                source.rest()  # The start of a closer.
+            self._pass_on()
+            may_be_bare = self._after_call and bool(self.bare_openers)
 
-    def _find(self, text: str, at: int) -> tuple[int, str]:
-        if self._bare and not self._block and (self._after_call or not self._has_content):
-            first = _VISIBLE.search(text, at)
-            if first and first[0] in ("{;" if self._after_call else "{"):
-                return first.start(), first[0]
-        return self._markers.find(text, at)
+    def _abandon(self) -> None:
+        call, self._call, self._after_call = self._call, None, False
+        if call and call.committed:
+            if self._source.ran_out:
+                self._source.rest()
+            self._sink.markup(self._source.take())
+            self._sink.call(CallEnd(complete=False))
 
-    def _pass(self, marker: str) -> Iterator[Part]:
-        if self._markers is self._in_value:
-            self._block.append(marker)
-            if not marker.startswith("\\"):
-                self._markers = self._in_block
-        elif marker == self._syntax.closer:
-            self._block.append(marker)
-            self._depth -= 1
-            if self._depth <= 0:
-                yield from self._close(self._take_block())
-        else:
-            if marker in self._openers and not self._follows_opener(marker):
-                yield from self._content(self._take_block())  # An earlier one was only mentioned.
-            self._block.append(marker)
-            self._depth += marker == self._syntax.bracket
-            self._markers = self._in_value if marker == self._syntax.quotes[0] else self._in_block
+    def _pass_on(self) -> None:
+        """Gives what has been read to the sink. White space at its end is never markup."""
+        text = self._source.take()
+        if self._after_call and (markup := text.rstrip()):
+            self._sink.markup(markup)
+            text = text[len(markup) :]
+        self._sink.text(text)
 
-    def _follows_opener(self, marker: str) -> bool:
-        syntax = self._syntax
-        return marker in syntax.other_openers and "".join(self._block).rstrip() == syntax.opener
-
-    def _take_block(self) -> str:
-        block = "".join(self._block)
-        self._block, self._depth, self._markers = [], 0, self._in_text
-        return block
-
-    def _close(self, block: str) -> Iterator[Part]:
-        try:
-            calls = self._syntax.read(block, self._types)
-        except ValueError:
-            calls = []
-        if calls and all(name in self._types for name, _ in calls):
-            self._blank, self._after_call = [], True
-            yield from (Call(name, to_json(arguments)) for name, arguments in calls)
-        else:
-            yield from self._content(block)
-
-    def _content(self, text: str) -> Iterator[Part]:
-        if visible := text.rstrip():
-            content = "".join(self._blank) + visible
-            yield Content(
-                content.lstrip() if self._after_call and not self._has_content else content
-            )
-            self._blank, self._after_call, self._has_content = [], False, True
-        if len(visible) < len(text):
-            self._blank.append(text[len(visible) :])
+    def _text(self, text: str) -> None:
+        self._source.take()
+        self._sink.text(text)

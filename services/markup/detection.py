@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from outrider.checkpoint.files import read_text
+from outrider.checkpoint.tokenizer_sources import read_sources
 from outrider.markup.syntaxes import END_THINK, DeepSeekV3, Granite, Llama
 from outrider.protocol.markup import ReasoningName, ToolsName
 
@@ -15,7 +15,13 @@ _SIGNS: dict[str, ToolsName] = {
     "<parameter=": "mimo",
     Granite.opener: "granite",
     "<tool_call>": "hermes",
+    # Llama's own templates ask for JSON. Those made for Python's syntax show it, or write it.
+    "[func_name1(": "pythonic",
+    "name + '('": "pythonic",
+    'name + "("': "pythonic",
+    "name ~ '('": "pythonic",
     Llama.opener: "llama",
+    "<|header_start|>ipython": "llama",
     "<|start_header_id|>ipython": "llama",
 }
 _MODEL_TYPES: dict[str, ToolsName] = {
@@ -28,8 +34,7 @@ _MODEL_TYPES: dict[str, ToolsName] = {
 
 def detect(template: str, model_type: str, folder: Path) -> tuple[ToolsName, ReasoningName]:
     """The template knows best, then the model's type, then the vocabulary in the folder."""
-    path = folder / "tokenizer.json"
-    vocabulary = read_text(path) if path.exists() else ""
+    vocabulary = b" ".join(read_sources(folder).values()).decode(errors="replace")
 
     def has_token(token: str) -> bool:  # Quicker than parsing the file.
         return f'"{token}"' in vocabulary or json.dumps(token) in vocabulary

@@ -1,17 +1,15 @@
 """How each family writes its calls. A block runs from `opener` to `closer`."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from outrider.markup.values import from_json, from_text, to_json, to_python, to_text
+from outrider.markup.values import to_json, to_python, to_text
 from outrider.protocol.markup import ToolsName
 
 THINK, END_THINK = "<think>", "</think>"
 
 Invocation = tuple[str, Mapping[str, Any]]  # A name, and the arguments.
-Types = Mapping[str, Mapping[str, tuple[str, ...]]]  # By tool, then by parameter.
 
 
 class Syntax(ABC):
@@ -19,15 +17,7 @@ class Syntax(ABC):
     closer = "</tool_call>"
     quotes = '"', '"'  # Between these, a marker is part of a value.
     tokens: tuple[str, ...] = opener, closer  # What a vocabulary may have as special tokens.
-    other_openers: tuple[str, ...] = ()  # Each may stand in place of `opener`, or follow it.
-    bracket: str | None = None  # The closer ends a JSON value that starts with this, so they nest.
-    bare = False  # A block is a JSON object, which needs no opener.
     result_role: str | None = None  # Of a message with one result. None: they go in a user's.
-    untyped = False  # Values are text, which only their parameters' types can make sense of.
-
-    @abstractmethod
-    def read(self, block: str, types: Types) -> list[Invocation]:
-        """Raises ValueError if the block is broken."""
 
     @abstractmethod
     def write(self, calls: Sequence[Invocation]) -> str: ...
@@ -35,14 +25,8 @@ class Syntax(ABC):
     def write_results(self, results: Sequence[str]) -> str:
         return "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results)
 
-    def _inside(self, block: str) -> str:
-        return block.removeprefix(self.opener).removesuffix(self.closer)
-
 
 class Hermes(Syntax):
-    def read(self, block: str, types: Types) -> list[Invocation]:
-        return [_json_call(from_json(self._inside(block)))]
-
     def write(self, calls: Sequence[Invocation]) -> str:
         objects = (to_json({"name": name, "arguments": arguments}) for name, arguments in calls)
         return "\n".join(f"{self.opener}\n{each}\n{self.closer}" for each in objects)
@@ -52,12 +36,8 @@ class Llama(Syntax):
     """A block ends with its object. The first needs no opener, and ";" may open the next."""
 
     opener = "<|python_tag|>"
-    bracket, closer = "{", "}"
+    closer = "}"
     tokens = (opener,)
-    bare = True
-
-    def read(self, block: str, types: Types) -> list[Invocation]:
-        return [_json_call(from_json(block.removeprefix(";").lstrip().removeprefix(self.opener)))]
 
     def write(self, calls: Sequence[Invocation]) -> str:
         return "; ".join(to_json({"name": name, "parameters": values}) for name, values in calls)
@@ -70,9 +50,9 @@ class Granite(Syntax):
     """
 
     opener, PLAIN_OPENER = "<|tool_call|>", "<tool_call>"
-    other_openers = (PLAIN_OPENER,)
-    bracket, closer = "[", "]"
-    tokens = opener, PLAIN_OPENER
+    closer = "]"
+    STRAY_CLOSERS = "</tool_call>", "</|tool_call|>"  # The model adds one, unasked.
+    tokens = opener, PLAIN_OPENER, *STRAY_CLOSERS
 
     def __init__(self, template: str) -> None:
         own_template = self.opener in template
@@ -83,12 +63,6 @@ class Granite(Syntax):
         plain = own_template and "assistant_tool_call" not in template
         self._written_opener = self.PLAIN_OPENER if plain else self.opener
 
-    def read(self, block: str, types: Types) -> list[Invocation]:
-        calls = from_json(block.removeprefix(self.opener).lstrip().removeprefix(self.PLAIN_OPENER))
-        if not isinstance(calls, list):
-            raise ValueError("not a list")
-        return [_json_call(call) for call in calls]
-
     def write(self, calls: Sequence[Invocation]) -> str:
         objects = [{"name": name, "arguments": arguments} for name, arguments in calls]
         return self._written_opener + to_json(objects)
@@ -96,17 +70,6 @@ class Granite(Syntax):
 
 class Mimo(Syntax):
     quotes = "<parameter=", "</parameter>"
-    untyped = True
-    _FUNCTION = re.compile(r"\s*<function=([^<>]*)>(.*)</function>\s*", re.S)
-    _PARAMETER = re.compile(r"\s*<parameter=([^<>]*)>(.*?)</parameter>", re.S)
-
-    def read(self, block: str, types: Types) -> list[Invocation]:
-        name, body = _whole(self._FUNCTION, self._inside(block))
-        own, arguments = types.get(name, {}), {}
-        for key, text in _series(self._PARAMETER, body):
-            padded = len(text) > 1 and text[0] == text[-1] == "\n"  # As Qwen3-Coder writes it.
-            arguments[key] = from_text(text[1:-1] if padded else text, own.get(key, ()))
-        return [(name, arguments)]
 
     def write(self, calls: Sequence[Invocation]) -> str:
         lines = []
@@ -122,14 +85,6 @@ class Glm(Syntax):
 
     quotes = "<arg_value>", "</arg_value>"
     tokens = (*Syntax.tokens, "<arg_key>", "</arg_key>", *quotes)
-    untyped = True
-    _FUNCTION = re.compile(r"\s*+([^\s<]++)(.*)", re.S)
-    _PARAMETER = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.S)
-
-    def read(self, block: str, types: Types) -> list[Invocation]:
-        name, body = _whole(self._FUNCTION, self._inside(block))
-        own, pairs = types.get(name, {}), _series(self._PARAMETER, body)
-        return [(name, {key: from_text(text, own.get(key, ())) for key, text in pairs})]
 
     def write(self, calls: Sequence[Invocation]) -> str:
         pieces = []
@@ -148,17 +103,9 @@ class DeepSeekV3(Syntax):
     closer = "<｜tool▁calls▁end｜>"
     BEGIN, SEPARATOR, END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
     tokens = opener, closer, BEGIN, SEPARATOR, END
-    _CALL = re.compile(
-        rf"\s*{BEGIN}(?:function{SEPARATOR}([^\s<{{`]++)\s*```json|([^\s<]++){SEPARATOR})"
-        rf'((?:[^"<`]++|"(?:[^"\\]++|\\.)*+")*+)(?:```\s*)?{END}'
-    )
 
     def __init__(self, fenced: bool) -> None:
         self._fenced = fenced
-
-    def read(self, block: str, types: Types) -> list[Invocation]:
-        calls = _series(self._CALL, self._inside(block))
-        return [(fenced or bare, _object(from_json(text))) for fenced, bare, text in calls]
 
     def write(self, calls: Sequence[Invocation]) -> str:
         form = "function{0}{1}\n```json\n{2}\n```" if self._fenced else "{1}{0}{2}"
@@ -176,20 +123,6 @@ class Dsml(Syntax):
     quotes = "<｜DSML｜parameter", "</｜DSML｜parameter>"
     tokens = ("｜DSML｜",)
     INVOKE, END_INVOKE = '<｜DSML｜invoke name="', "</｜DSML｜invoke>"
-    _PARAMETER = re.compile(
-        rf'\s*{quotes[0]} name="([^"]*)" string="(true|false)">(.*?){quotes[1]}', re.S
-    )
-    _CALL = re.compile(
-        rf'\s*{INVOKE}([^"]*)">((?:(?>{_PARAMETER.pattern}))*+)\s*{END_INVOKE}', re.S
-    )
-
-    def read(self, block: str, types: Types) -> list[Invocation]:
-        calls: list[Invocation] = []
-        for name, body, *_ in _series(self._CALL, self._inside(block)):
-            triples = _series(self._PARAMETER, body)
-            values = {k: v if string == "true" else from_json(v) for k, string, v in triples}
-            calls.append((name, values))
-        return calls
 
     def write(self, calls: Sequence[Invocation]) -> str:
         lines = [self.opener]
@@ -215,9 +148,6 @@ class Pythonic(Syntax):
 
     opener, closer, TAG = "<|python_start|>", "<|python_end|>", "<|python_tag|>"
     tokens = opener, closer, TAG
-
-    def read(self, block: str, types: Types) -> list[Invocation]:
-        raise ValueError("not a call")
 
     def write(self, calls: Sequence[Invocation]) -> str:
         def written(name: str, arguments: Mapping[str, Any]) -> str:
@@ -245,34 +175,3 @@ def syntax_of(name: ToolsName, template: str = "") -> Syntax:
             return Granite(template)
         case "pythonic":
             return Pythonic()
-
-
-def _json_call(value: object) -> Invocation:
-    call = dict(_object(value))
-    name = call.pop("name", None)
-    arguments = call.pop("arguments" if "arguments" in call else "parameters", {})
-    if not isinstance(name, str) or call.keys() - {"type", "id"}:
-        raise ValueError("not a call")
-    return name, _object(from_json(arguments) if isinstance(arguments, str) else arguments)
-
-
-def _object(value: object) -> Mapping[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError("not an object")
-    return value
-
-
-def _whole(pattern: re.Pattern[str], text: str) -> tuple[str, ...]:
-    if not (found := pattern.fullmatch(text)):
-        raise ValueError("not a call")
-    return found.groups("")
-
-
-def _series(pattern: re.Pattern[str], text: str) -> Iterator[tuple[str, ...]]:
-    """Matches that follow each other, with nothing but white space after the last."""
-    at = 0
-    while found := pattern.match(text, at):
-        yield found.groups("")
-        at = found.end()
-    if text[at:].strip():
-        raise ValueError("stray text in a call")

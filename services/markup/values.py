@@ -10,8 +10,6 @@ MAX_DEPTH = 64  # Whoever reads the arguments next may recurse.
 
 TYPES = "array", "boolean", "integer", "null", "number", "object", "string"
 
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-
 
 def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
@@ -41,17 +39,6 @@ def from_json(text: str) -> Any:
 
 def to_text(value: object) -> str:
     return value if isinstance(value, str) else to_json(value)
-
-
-def from_text(text: str, types: Collection[str]) -> Any:
-    """Text stays as it is where the schema allows a string, unless it spells another type there."""
-    try:
-        value = from_json(_PYTHON_WORDS.get(text.strip(), text) if types else text)
-    except ValueError:
-        return text
-    kind = type_of(value)
-    fits = kind in types or (kind == "integer" and "number" in types)
-    return text if "string" in types and (kind == "string" or not fits) else value
 
 
 def type_of(value: object) -> str:

@@ -15,7 +15,6 @@ from msgspec.structs import replace
 
 from outrider.protocol.base import int32
 from outrider.protocol.markup import (
-    Call,
     CallArguments,
     CallEnd,
     CallStart,
@@ -135,10 +134,6 @@ class Choice:
     def _keep(self, part: Part) -> None:
         """Stores the part, unless the request asked for its kind to be left out."""
         match part:
-            case Call(name, arguments):
-                for each in CallStart(name), CallArguments(arguments), CallEnd(complete=True):
-                    self._keep(each)
-                return
             case Reasoning() if self.job.form.hides_reasoning:
                 return
             case CallStart() if self.calls and self.job.form.one_call:

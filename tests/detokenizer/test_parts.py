@@ -7,14 +7,23 @@ import pytest
 
 from outrider.detokenizer.stops import WINDOW_BYTES
 from outrider.markup.errors import Rejected
-from outrider.markup.parsing import joined
 from outrider.markup.patterns import check_pattern
 from outrider.protocol.base import int32
-from outrider.protocol.markup import Call, Content, Reasoning
+from outrider.protocol.markup import Content, Reasoning
 from outrider.protocol.outputs import ReachedLength, StoppedByString
 from outrider.protocol.requests import Delivered, Stop
 from tests.detokenizer.test_text import Stream, encode
-from tests.markup.support import END, MARKERS, NAMES, SAMPLES, markup_of, write_vocabulary
+from tests.markup.support import (
+    END,
+    MARKERS,
+    NAMES,
+    SAMPLES,
+    Call,
+    Incomplete,
+    gathered,
+    markup_of,
+    write_vocabulary,
+)
 
 THOUGHT = "<think>\nOù?\n</think>"
 CALLS = Call("weather", '{"city": "Zürich", "days": 3}'), Call("now", "{}")
@@ -26,7 +35,7 @@ def vocabulary(tmp_path_factory):
 
 
 def parts_of(*streams):
-    return joined(part for stream in streams for delta in stream.deltas for part in delta.parts)
+    return gathered(part for stream in streams for delta in stream.deltas for part in delta.parts)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -62,7 +71,24 @@ def test_a_stop_string_cuts_the_parts(vocabulary):
     assert parts_of(stream) == (Content("Hi"), CALLS[0], Content('\n<tool_call>\n{"name": "'))
 
 
-@pytest.mark.parametrize("name", ["hermes", "deepseek_v32"])
+@pytest.mark.parametrize(
+    ("ending", "rules", "whole"),
+    [
+        (END, {"stop_token_ids": (256,)}, True),
+        ("</tool_call>", {"stop_strings": ("</tool_call>",)}, True),
+        ("<arg_key>d", {"stop_strings": ("<arg_key>d",)}, False),
+        ("", {}, False),
+    ],
+)
+def test_only_the_end_of_the_turn_closes_a_call(tmp_path, ending, rules, whole):
+    vocabulary = write_vocabulary(tmp_path)
+    ids = encode(vocabulary, SAMPLES["glm"].partition("<arg_key>days")[0] + ending)
+    stream = Stream(vocabulary, len(ids), markup=markup_of("glm"), **rules).feed(ids)
+    cut = Incomplete("weather", '{"city": "Zürich"')
+    assert parts_of(stream) == (Call("weather", cut.arguments + "}") if whole else cut,)
+
+
+@pytest.mark.parametrize("name", ["hermes", "mimo", "deepseek_v32", "pythonic"])
 def test_a_request_resumed_anywhere_neither_repeats_nor_loses_parts(vocabulary, name):
     ids = encode(vocabulary, f"{THOUGHT}\nA <b\n{SAMPLES[name]} end")
     rules = dict(markup=markup_of(name, "possible"), stop_strings=("<b\n!",))

@@ -1,17 +1,20 @@
 """Small vocabularies, chats and outputs for every markup."""
 
+import json
+from dataclasses import dataclass
 from types import SimpleNamespace
 
+import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.markup.chats import Chat, ChatFormat, Function
+from outrider.markup.conversion import tool_of
 from outrider.markup.parsing import Parser, joined
-from outrider.markup.schemas import parameter_types
 from outrider.markup.syntaxes import END_THINK, THINK, syntax_of
-from outrider.protocol.markup import Markup, Tool
+from outrider.protocol.markup import Call, CallArguments, CallEnd, CallStart, Markup
 
-NAMES = ("hermes", "llama", "mimo", "glm", "deepseek_v3", "deepseek_v32", "granite")
+NAMES = ("hermes", "llama", "mimo", "glm", "deepseek_v3", "deepseek_v32", "granite", "pythonic")
 MARKERS = sorted({THINK, END_THINK, *(token for name in NAMES for token in syntax_of(name).tokens)})
 END = "<|end|>"
 CHATML = (
@@ -52,6 +55,8 @@ SAMPLES = {
         '<|tool_call|><tool_call>[{"arguments": {"city": "Zürich", "days": 3}, "name": "weather"}, '
         '{"name": "now", "arguments": {}}]'
     ),
+    "pythonic": '[weather(city="Zürich", days=3), now()]',
+    "pythonic tagged": '<|python_start|>[weather(city="Zürich", days=3), now()]<|python_end|>',
     "mimo": (
         "<tool_call>\n<function=weather>\n<parameter=city>Zürich</parameter>\n"
         "<parameter=days>3</parameter>\n</function>\n</tool_call>\n"
@@ -99,13 +104,37 @@ def write_vocabulary(folder, special=(), plain=()):
 
 
 def markup_of(name, reasoning="none", functions=(WEATHER, NOW)):
-    tools = tuple(Tool(each.name, parameter_types(each.parameters)) for each in functions)
+    tools = tuple(tool_of(each.name, each.parameters) for each in functions)
     return Markup(reasoning, name.split()[0], tools)
 
 
-def parse(markup, *pieces):
+@dataclass(frozen=True)
+class Incomplete:
+    name: str
+    arguments: str
+
+
+def gathered(parts):
+    """Makes each call one item, and checks what the routes rely on."""
+    whole, rest = [], iter(joined(parts))
+    for part in rest:
+        assert not isinstance(part, CallArguments | CallEnd)
+        if isinstance(part, CallStart):
+            arguments, end = next(rest), next(rest)
+            assert isinstance(arguments, CallArguments) and isinstance(end, CallEnd)
+            if end.complete:
+                assert isinstance(json.loads(arguments.text, parse_constant=pytest.fail), dict)
+            else:
+                with pytest.raises(json.JSONDecodeError):
+                    json.loads(arguments.text)
+            part = (Call if end.complete else Incomplete)(part.name, arguments.text)
+        whole.append(part)
+    return tuple(whole)
+
+
+def parse(markup, *pieces, cut_off=False):
     parser = Parser(markup)
-    return joined([*(p for piece in pieces for p in parser.feed(piece)), *parser.feed("", True)])
+    return gathered([*(p for piece in pieces for p in parser.feed(piece)), *parser.finish(cut_off)])
 
 
 def chat_of(messages=({"role": "user", "content": "Hi"},), **changes):

@@ -6,11 +6,14 @@ from outrider.config.arguments import parse
 from outrider.config.resolve import describe
 from outrider.markup import deepseek_v32
 from outrider.markup.detection import detect
-from tests.markup.support import CHATML, SAMPLES, write_vocabulary
+from outrider.markup.probing import unreadable_calls
+from tests.markup.support import CHATML, NAMES, SAMPLES, format_of, write_vocabulary
 from tests.support.engine import CPU
 
+UNMARKED = "llama", "granite 3.1", "pythonic", "pythonic tagged"
 
-@pytest.mark.parametrize("name", [name for name in SAMPLES if name not in ("llama", "granite 3.1")])
+
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name not in UNMARKED])
 def test_the_template_comes_first(tmp_path, name):
     assert detect(SAMPLES[name], "deepseek_v32", tmp_path) == (name.split()[0], "none")
     assert detect(f"</think>{SAMPLES[name]}", "llama", tmp_path) == (name.split()[0], "think")
@@ -50,3 +53,44 @@ def test_deepseek_v32_gets_its_encoding_unless_there_is_a_template(families, tmp
     shutil.copy(families["deepseek_v32"] / "config.json", tmp_path)
     assert chosen(tmp_path) == (deepseek_v32.TEMPLATE, "deepseek_v32", "think")
     assert chosen(tmp_path, "--chat-template", CHATML)[0] == CHATML
+
+
+def warning_for(template, name):
+    return unreadable_calls(format_of(template, name), template, name)
+
+
+def template_writing(call):
+    return (
+        "{{ tools }}{% for m in messages %}<{{ m.role }}>{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}{% set f = c.function %}" + call + "{% endfor %}</>"
+        "{% if m.role == 'tool' %}!{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+
+
+PYTHONIC = template_writing(
+    "[{{ f.name + '(' }}{% for k, v in f.arguments.items() %}"
+    "{{ k }}={{ v | tojson }},{% endfor %})]"
+)
+
+
+def test_a_template_that_writes_python_is_pythonic_despite_llamas_tokens(tmp_path):
+    assert detect(f"{PYTHONIC}<|python_tag|>", "llama", tmp_path)[0] == "pythonic"
+    assert warning_for(PYTHONIC, "pythonic") is None
+
+
+def test_a_template_whose_calls_another_parser_reads_names_that_one():
+    warning = warning_for(PYTHONIC, "hermes")
+    assert "the hermes parser cannot" in warning and "--tool-call-parser pythonic" in warning
+
+
+@pytest.mark.parametrize("failure", ["", "{{ raise_exception('No.') }}"])
+def test_a_template_whose_calls_no_parser_reads_says_so(failure):
+    template = template_writing(failure + "<call>{{ f.name }}:{{ f.arguments | tojson }}</call>")
+    assert "no tool call parser can" in warning_for(template, "hermes")
+    assert warning_for(template, "none") is None
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_calls_that_the_server_writes_for_a_template_are_readable(name):
+    assert warning_for(CHATML, name) is None

@@ -16,8 +16,18 @@ from outrider.markup.chats import Function
 from outrider.markup.detection import detect
 from outrider.markup.grammars import Grammars
 from outrider.markup.shapes import Free
-from outrider.protocol.markup import Call, Content
-from tests.markup.support import CHATML, NOW, SAMPLES, WEATHER, chat_of, format_of, markup_of, parse
+from outrider.protocol.markup import Content
+from tests.markup.support import (
+    CHATML,
+    NOW,
+    SAMPLES,
+    WEATHER,
+    Call,
+    chat_of,
+    format_of,
+    markup_of,
+    parse,
+)
 from tests.markup.test_chats import HISTORY, said
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -116,7 +126,7 @@ def test_arguments_may_come_first_among_many_functions(accepts):
 
 
 def test_lists_in_arguments_and_an_indented_block():
-    arguments = {"city": [["a]"], []]}
+    arguments = {"cities": [["a]"], []]}
     text = "<|tool_call|>\n" + json.dumps([{"name": "weather", "arguments": arguments}], indent=4)
     assert parse(markup_of("granite"), *text) == (Call("weather", json.dumps(arguments)),)
 
@@ -126,8 +136,7 @@ def test_lists_in_arguments_and_an_indented_block():
     [
         "<tool_call>[]",
         '<tool_call>["now"]',
-        '<tool_call>{"name": "weather", "arguments": {"city": []}}',
-        '<tool_call>[{"name": "now"}, {"name": "unknown"}]',
+        '<tool_call>[{"name": "unknown"}]',
         '[{"name": "now", "arguments": {}}]',
     ],
 )

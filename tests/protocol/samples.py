@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from outrider.protocol import (
     VERSION,
@@ -28,12 +29,23 @@ GOLDEN = Path(__file__).with_name(f"version{VERSION}.msgpack")
 TRACE = {"traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"}
 PROCESS = control.Process(control.Role.WORKER, 3, 4242)
 SAMPLING = requests.Sampling(2**62, 0.5, 40, 0.75, 0.125, 1.5, 0.25, -0.25, 2)
-MARKUP = markup.Markup("open", "glm", (markup.Tool("f", {"x": ("integer", "null")}),))
+MARKUP = markup.Markup("open", "glm", (markup.Tool("f", '{"type":"object"}'),))
 RULES = requests.OutputRules(
     64, 3, (2, 7), ("终", "\n\n"), ("a+",), False, True, True, True, MARKUP
 )
-STEERING = steering.Steering((3,), (-1.5,), 4, (2,), "start: /a+/", (5, 6))
-PARTS = markup.Reasoning("so"), markup.Content("é"), markup.Call("f", "{}")
+STEERING = replace(
+    steering.Steering.none(),
+    bias_ids=(3,),
+    biases=(-1.5,),
+    min_tokens=4,
+    withheld=(2,),
+    grammar="start: /a+/",
+    scored_ids=(5, 6),
+)
+PARTS = (
+    *(markup.Reasoning("so"), markup.Content("é")),
+    *(markup.CallStart("f"), markup.CallArguments("{}"), markup.CallEnd(True)),
+)
 DELIVERED = requests.Delivered(int32([11, 12]), 5)
 SCORES = Scores(
     int32([5, 6, 7]),

@@ -1,0 +1,132 @@
+"""Readers of the formats whose arguments are a JSON object."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from outrider.markup.calls import CallReader, CallWriter
+from outrider.markup.literals import ANYTHING, from_literal
+from outrider.markup.source import Malformed, Reading
+from outrider.markup.syntaxes import DeepSeekV3, Granite, Hermes, Llama
+
+_FENCES = "```json", "```"
+_NAME = re.compile(r"[^\s<{`]*")
+
+
+@dataclass(slots=True)
+class _Members:
+    """What a call's object has given so far."""
+
+    call: CallWriter | None = None
+    has_arguments: bool = False
+    held_arguments: Any = None  # They came before the name, or as a string.
+    nested: bool = False
+
+
+class ObjectReader(CallReader):
+    """Reads calls that are objects with a name and arguments: one, several, or a list."""
+
+    needs_closer = True  # Unless the text ends there, or the next block begins.
+
+    def _block(self) -> Reading[None]:
+        yield from self._accept_all(*self.openers)
+        yield from self._objects()
+
+    def _objects(self) -> Reading[None]:
+        source = self._source
+        fenced = yield from self._accept_all(*_FENCES)
+        listed = yield from source.accept("[")
+        yield from source.blank()
+        while True:
+            call = yield from self._object()
+            yield from self._accept_all("}")
+            separated = yield from self._accept_all(",", ";")
+            if separated and (yield from source.ahead('"', "'")):
+                raise Malformed("the call's braces closed before its last argument")
+            if not (yield from source.ahead("{")):
+                break
+            self._end(call)
+        if listed:
+            yield from self._accept_all("]")
+        if fenced:
+            yield from self._accept_all("```")
+        closed = (yield from source.accept(*self.closers)) or not self.needs_closer
+        if not (closed or (yield from source.ahead(*self.openers)) or source.ran_out):
+            raise Malformed("text follows a call that is not closed")
+        self._end(call)
+        yield from self._accept_all(*self.closers)
+
+    def _object(self) -> Reading[CallWriter]:
+        found = _Members()
+        yield from self._literals.members(lambda key: self._member(key, found))
+        if found.call is None:
+            raise Malformed("a call has no name")
+        arguments = found.held_arguments
+        if isinstance(arguments, str):
+            arguments = from_literal(arguments, ANYTHING, 0) if arguments.strip() else None
+        if isinstance(arguments, dict):
+            found.call.write_all(arguments)
+        elif arguments not in (None, []):
+            raise Malformed("the arguments are no object")
+        return found.call
+
+    def _member(self, key: str, found: _Members) -> Reading[None]:
+        is_object = yield from self._source.ahead("{")
+        if key == "function" and is_object and not found.nested:  # As in OpenAI's replies.
+            found.nested = True
+            yield from self._literals.members(lambda inner: self._member(inner, found))
+        elif key in ("name", "function") and found.call is None:
+            if not isinstance(name := (yield from self._literals.whole(1)), str):
+                raise Malformed("a call's name is no string")
+            found.call = self._begin(name)
+        elif key in ("arguments", "parameters") and not found.has_arguments:
+            found.has_arguments = True
+            if found.call and is_object:
+                yield from self._json_arguments(found.call)
+            else:
+                found.held_arguments = yield from self._literals.whole(0)
+        elif key in ("type", "id"):
+            yield from self._literals.whole(1)
+        else:
+            raise Malformed("a call has a member that may be a misplaced argument")
+
+
+class HermesReader(ObjectReader):
+    openers, closers = (Hermes.opener,), (Hermes.closer,)
+
+
+class LlamaReader(ObjectReader):
+    openers, bare_openers = (Llama.opener,), ("{", "[{")
+    needs_closer = False
+
+
+class GraniteReader(ObjectReader):
+    openers, closers = (Granite.opener, Granite.PLAIN_OPENER), Granite.STRAY_CLOSERS
+    needs_closer = False
+
+
+class DeepSeekV3Reader(CallReader):
+    openers = DeepSeekV3.opener, DeepSeekV3.BEGIN
+    closers = DeepSeekV3.END, DeepSeekV3.closer
+
+    def _block(self) -> Reading[None]:
+        source = self._source
+        yield from self._accept_all(*self.openers)
+        name = yield from source.run(_NAME)
+        yield from source.blank()
+        yield from source.expect(DeepSeekV3.SEPARATOR)
+        yield from source.blank()
+        if name == "function":  # V3 and R1 give the call's type first.
+            name = (yield from source.run(_NAME)) or name
+        call = self._begin(name)
+        yield from self._accept_all(*_FENCES)
+        if has_arguments := (yield from source.ahead("{")):
+            yield from self._json_arguments(call)
+        yield from self._accept_all("}", "```")
+        closed = (yield from source.accept(*self.closers)) or (
+            has_arguments and ((yield from source.ahead(*self.openers)) or source.ran_out)
+        )
+        if not closed:
+            raise Malformed("a call is not closed")
+        self._end(call)
+        yield from self._accept_all(*self.closers)

@@ -1,0 +1,293 @@
+"""Readers of the formats that give each argument its own tags."""
+
+import re
+from abc import abstractmethod
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from outrider.markup.calls import CallWriter
+from outrider.markup.conversion import Typed
+from outrider.markup.json_calls import ObjectReader
+from outrider.markup.literals import from_literal
+from outrider.markup.scanning import Markers
+from outrider.markup.source import Malformed, Reading, Write
+from outrider.markup.syntaxes import Dsml, Glm, Mimo
+from outrider.markup.values import to_json
+
+_IN_TAG = re.compile(r"[^<>\n]*")
+_LOOK = 24  # Characters: at a value's start they show its type, and at its end a wrong closer.
+_CLOSING_TAG = re.compile(r"</[^<>\s]*>?\s*$")
+
+
+@dataclass(frozen=True, slots=True)
+class _Header:
+    """What the tags before a value say."""
+
+    key: str
+    written_as: Literal["text", "string", "json"] = "text"
+
+
+class _Value:
+    """Writes an argument's text as JSON. It streams once it can only be a string."""
+
+    def __init__(self, header: _Header, expected: Typed, write: Write) -> None:
+        self.end = ""  # The last characters.
+        self._written_as, self._expected, self._write = header.written_as, expected, write
+        self._held: list[str] = []
+        self._newline = ""  # The last character, which may belong to the markup.
+        self._streaming = self._decided = False
+        if (header.written_as == "string" and expected.keeps("string")) or (
+            header.written_as == "text" and expected.free_text
+        ):
+            self._stream()
+
+    def add(self, text: str) -> None:
+        self.end = (self.end + text)[-_LOOK:]
+        text = self._newline + text
+        self._newline = "\n" if text.endswith("\n") else ""
+        self._add(text.removesuffix("\n"))
+
+    def close(self, drop_newline: bool) -> None:
+        self._add("" if drop_newline else self._newline)
+        self._write('"' if self._streaming else to_json(self._whole("".join(self._held))))
+
+    def _add(self, text: str) -> None:
+        if self._streaming:
+            self._write(to_json(text)[1:-1])
+            return
+        self._held.append(text)
+        if not self._decided and len(start := "".join(self._held)) >= _LOOK:
+            self._decided = True
+            if self._written_as == "text" and self._expected.stays_text(start[:_LOOK]):
+                self._stream()
+                self._add(start)
+
+    def _stream(self) -> None:
+        self._streaming = True
+        self._write('"')
+
+    def _whole(self, text: str) -> object:
+        if self._written_as == "string":
+            return self._expected.convert(text, text, 1)
+        if self._written_as == "json":
+            with suppress(Malformed):
+                return from_literal(text, self._expected, 1)
+        return self._expected.from_text(text)
+
+
+class TaggedReader(ObjectReader):
+    """A value ends at its closer. Without one, it ends at the next argument or with its call."""
+
+    key_opener: str
+    value_closers: tuple[str, ...]
+    call_closers: tuple[str, ...]  # Those of `closers` that can stand in for a value's closer.
+
+    @abstractmethod
+    def _header(self) -> Reading[_Header]:
+        """Reads from `key_opener` to the value's start."""
+
+    @abstractmethod
+    def _next_call_starts(self) -> tuple[str, ...]:
+        """Returns the texts that are sure to begin another call."""
+
+    def _header_in_value(self, call: CallWriter, value: _Value) -> Reading[_Header | None]:
+        """Reads from a `key_opener` within a value. Returns None if that is the value's text."""
+        return (yield from self._header())
+
+    def _start_value(self, expected: Typed) -> Reading[bool]:
+        """Reads what pads the value's start, and tells whether a newline pads its end."""
+        yield from ()
+        return False
+
+    @cached_property
+    def _in_value(self) -> Markers:
+        return Markers(self.key_opener, *self.value_closers, *self.closers, *self.openers)
+
+    def _arguments(self, call: CallWriter) -> Reading[None]:
+        """Reads from after the call's name to its end."""
+        source = self._source
+        yield from source.blank()
+        has_arguments = closed = False
+        if (yield from source.ahead("{")):
+            yield from self._json_arguments(call)
+            yield from source.blank()
+            has_arguments = True
+        while not closed and (yield from source.ahead(self.key_opener)):
+            following: _Header | bool = yield from self._header()
+            while isinstance(following, _Header):
+                following = yield from self._value(following, call)
+            has_arguments, closed = True, following
+            yield from source.blank()
+        closed = closed or bool((yield from source.accept(*self.closers)))
+        if not closed and has_arguments:
+            closed = bool((yield from source.ahead(*self.openers))) or (
+                yield from source.at_turn_end()
+            )
+        if not closed:
+            raise Malformed("a call is not closed")
+        self._end(call)
+        yield from self._accept_all(*self.closers)
+
+    def _value(self, header: _Header, call: CallWriter) -> Reading[_Header | bool]:
+        """Returns the next header if that ended the value, or else whether the call's end did."""
+        source, expected = self._source, call.begin_argument(header.key)
+        value = _Value(header, expected, call.write)
+        padded = yield from self._start_value(expected)
+        has_markers = False
+        while marker := (yield from source.until(self._in_value, value.add)):
+            if marker in self.value_closers:
+                source.skip(len(marker))
+                value.close(drop_newline=padded)
+                return False
+            mark = source.mark()
+            if following := (yield from self._end_without_closer(marker, call, value)):
+                if has_markers or _CLOSING_TAG.search(value.end):
+                    raise Malformed("it is not clear where a value without its closer ends")
+                value.close(drop_newline=True)
+                return following
+            if source.ran_out:
+                break
+            value.add(source.since(mark))
+            has_markers |= marker != self.key_opener
+        raise Malformed("a value lacks its end")
+
+    def _end_without_closer(
+        self, marker: str, call: CallWriter, value: _Value
+    ) -> Reading[_Header | bool]:
+        """Reads from a marker within a value. Returns False if what it read is the value's text."""
+        source = self._source
+        if marker == self.key_opener:
+            return (yield from self._header_in_value(call, value)) or False
+        source.skip(len(marker))
+        if marker not in self.call_closers:
+            return False
+        yield from self._accept_all(*self.closers)
+        if (yield from source.at_turn_end()):
+            return True
+        return bool((yield from source.ahead(*self._next_call_starts())))
+
+    def _rest_of_tag(self) -> Reading[str]:
+        text = yield from self._source.run(_IN_TAG)
+        yield from self._source.expect(">")
+        return text
+
+
+class MimoReader(TaggedReader):
+    """Qwen3-Coder pads each value with a newline on either side, and MiMo does not."""
+
+    openers, closers = (Mimo.opener, "<function="), ("</function>", Mimo.closer)
+    key_opener = "<parameter"
+    value_closers = Mimo.quotes[1], "</parameter >", "</ parameter>"
+    call_closers = closers
+    _KEY = re.compile(r"\s*+(?:name\s*+)?=(.*)")
+    _unpadded = False  # An earlier string has shown that the model does not pad.
+
+    def _block(self) -> Reading[None]:
+        tagged = yield from self._accept_all(Mimo.opener)
+        if tagged and (yield from self._source.ahead("{", "[")):
+            yield from self._objects()
+            return
+        yield from self._source.expect("<function=")
+        name = yield from self._rest_of_tag()
+        yield from self._arguments(self._begin(name.strip().strip("\"'")))
+
+    def _header(self) -> Reading[_Header]:
+        yield from self._source.expect(self.key_opener)
+        if not (found := self._KEY.fullmatch((yield from self._rest_of_tag()))):
+            raise Malformed("a parameter has no name")
+        return _Header(found[1].strip().strip("\"'"))
+
+    def _next_call_starts(self) -> tuple[str, ...]:
+        return tuple(f"{start}<function=" for start in ("", Mimo.opener, f"{Mimo.opener}\n"))
+
+    def _header_in_value(self, call: CallWriter, value: _Value) -> Reading[_Header | None]:
+        """XML files have such tags too, so only the exact form counts."""
+        source = self._source
+        source.skip(len(self.key_opener))
+        if not (yield from source.accept("=")):
+            return None
+        key = yield from source.run(_IN_TAG)
+        if not (call.expected.declares(key) or value.end[-1:] in ("", "\n")):
+            return None
+        yield from source.expect(">")
+        return _Header(key)
+
+    def _start_value(self, expected: Typed) -> Reading[bool]:
+        if not (yield from self._source.ahead("\n")):
+            # A grammar forbids the padding of other values, so they show nothing.
+            self._unpadded |= expected.free_text and not expected.limited
+            return False
+        if self._unpadded and expected.free_text:
+            return False
+        self._source.skip(1)
+        return True
+
+
+class GlmReader(TaggedReader):
+    openers, closers = (Glm.opener,), (Glm.closer,)
+    key_opener, value_closers, call_closers = "<arg_key>", (Glm.quotes[1],), closers
+    _NAME = re.compile(r"[^\s<{]*")
+    _KEY = re.compile(r"[^<]*")
+
+    def _block(self) -> Reading[None]:
+        yield from self._accept_all(Glm.opener)
+        if (yield from self._source.ahead("{", "[")):
+            yield from self._objects()
+        else:
+            yield from self._arguments(self._begin((yield from self._source.run(self._NAME))))
+
+    def _header(self) -> Reading[_Header]:
+        source = self._source
+        yield from source.expect(self.key_opener)
+        key = yield from source.run(self._KEY)
+        yield from self._accept_all("</arg_key>")
+        yield from source.expect(Glm.quotes[0])
+        return _Header(key.strip())
+
+    def _header_in_value(self, call: CallWriter, value: _Value) -> Reading[_Header | None]:
+        source = self._source
+        source.skip(len(self.key_opener))
+        key = yield from source.run(self._KEY)
+        if not (yield from self._accept_all("</arg_key>")):
+            return None
+        yield from source.expect(Glm.quotes[0])
+        return _Header(key.strip())
+
+    def _next_call_starts(self) -> tuple[str, ...]:
+        return tuple(f"{Glm.opener}{name}{after}" for name in self._tools for after in "<\n")
+
+
+class DsmlReader(TaggedReader):
+    """Also reads V4's name for the block."""
+
+    _INVOKE = Dsml.INVOKE.removesuffix(' name="')
+    openers = Dsml.opener, "<｜DSML｜tool_calls>", _INVOKE
+    closers = Dsml.END_INVOKE, Dsml.closer, "</｜DSML｜tool_calls>"
+    key_opener, value_closers, call_closers = Dsml.quotes[0], (Dsml.quotes[1],), closers
+    _NAME = re.compile(r'\s++name="([^"]*+)"\s*+(/?)')
+    _KEY = re.compile(r'\s++name="([^"]*+)"\s*+(?:string="(true|false)"\s*+)?')
+
+    def _block(self) -> Reading[None]:
+        yield from self._accept_all(*self.openers[:2])
+        yield from self._source.expect(self._INVOKE)
+        if not (found := self._NAME.fullmatch((yield from self._rest_of_tag()))):
+            raise Malformed("a call has no name")
+        call = self._begin(found[1])
+        if found[2]:  # The tag closes itself.
+            self._end(call)
+            yield from self._accept_all(*self.closers)
+        else:
+            yield from self._arguments(call)
+
+    def _header(self) -> Reading[_Header]:
+        yield from self._source.expect(self.key_opener)
+        if not (found := self._KEY.fullmatch((yield from self._rest_of_tag()))):
+            raise Malformed("a parameter has no name")
+        if found[2] is None:
+            return _Header(found[1])
+        return _Header(found[1], "string" if found[2] == "true" else "json")
+
+    def _next_call_starts(self) -> tuple[str, ...]:
+        return self.openers
