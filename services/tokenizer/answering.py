@@ -19,7 +19,8 @@ def generating(request: web.Request, body: Json, jobs: Sequence[Job]) -> Iterato
     """Checks the reply's size and submits the jobs. Their outputs last until the block ends."""
     front, visit = frontend(request), request[VISIT]
     with closing(visit.generation.spool):
-        request[KEEP_ALIVE_S] = typed(body, StreamFields).keep_alive_s
+        default_s = front.settings.sse_keep_alive_interval
+        request[KEEP_ALIVE_S] = typed(body, StreamFields).keep_alive_s(default_s)
         jobs, share = within_limits(jobs), front.shares.read(request, body)
         with front.engine.generate(jobs, share, visit) as generation:
             yield generation

@@ -37,6 +37,7 @@ from outrider.protocol.requests import Delivered, Submit
 from outrider.protocol.shipments import Local
 from outrider.tokenizer.columns import LogprobColumn, NumberColumn, text_between
 from outrider.tokenizer.errors import ApiError
+from outrider.tokenizer.first_space import FirstSpace
 from outrider.tokenizer.jobs import Job
 from outrider.tokenizer.lazy_json import Text
 from outrider.tokenizer.part_column import PartColumn, Passage, ToolCall
@@ -89,7 +90,8 @@ class Choice:
         self._parsed = job.rules.markup != Markup.none()
         self._parts = PartColumn(spool)
         self._text = Column(spool)
-        self._text_chars = 0
+        self._text_chars = 0  # As the detokenizer counts them.
+        self._first_space = FirstSpace(job.form.drops_first_space)
         self._token_ids = NumberColumn(spool, "i")
         self._draft_marks = NumberColumn(spool, "?")
         self._taken: _Place | None = None
@@ -115,8 +117,9 @@ class Choice:
             self.last_token = now
             if not self._token_ids.count:
                 self.first_token, self.generation.begun = now, True
-        self._text.append(delta.text.encode())
         self._text_chars += len(delta.text)
+        delta = self._first_space.removed_from(delta)
+        self._text.append(delta.text.encode())
         for part in delta.parts:
             self._keep(part)
         self._token_ids.extend(delta.token_ids)

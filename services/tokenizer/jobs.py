@@ -38,8 +38,8 @@ class SamplingFields(Struct, kw_only=True):
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None  # 0 is greedy.
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
     seed: int | None = None  # As in vLLM and llama.cpp, -1 is the same as leaving it out.
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     stop: StopString | Annotated[list[StopString], Meta(max_length=64)] = ""
@@ -72,6 +72,7 @@ class Form:
     hides_reasoning: bool = False
     # As `Markup.reasoning`, but also where the reasoning is left in the content.
     reasoning: Literal["none", "possible", "open"] = "none"
+    drops_first_space: bool = False  # It only marks the start of the answer's first word.
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,6 +192,8 @@ class JobMaker:
         used = len(prompt.tokens)
         room = self._max_tokens - used
         wanted = max(1, min(length.default, room)) if length.stated is None else length.stated
+        if (ceiling := self._defaults.max_new_tokens) is not None:
+            wanted = min(wanted, ceiling)
         if wanted > room:
             detail = f"the prompt has {used} tokens and the output may have {wanted}"
             raise too_long(length.field if room else prompt.field, self._max_tokens, detail)
@@ -207,8 +210,8 @@ class JobMaker:
             top_p=top_p or 1.0,
             min_p=_given(fields.min_p, defaults.min_p),
             repetition_penalty=_given(fields.repetition_penalty, defaults.repetition_penalty),
-            presence_penalty=fields.presence_penalty,
-            frequency_penalty=fields.frequency_penalty,
+            presence_penalty=_given(fields.presence_penalty, defaults.presence_penalty),
+            frequency_penalty=_given(fields.frequency_penalty, defaults.frequency_penalty),
             top_logprobs=min(top, self._vocab_size),
         )
 

@@ -21,11 +21,10 @@ _SHORTEST_KEEP_ALIVE_S = 0.05
 
 
 class StreamFields(msgspec.Struct, kw_only=True):
-    sse_ping_interval: float = 10  # llama.cpp's name. 0 or less sends no keep-alives.
+    sse_ping_interval: float | None = None  # llama.cpp's name. 0 or less sends no keep-alives.
 
-    @property
-    def keep_alive_s(self) -> float:
-        given = self.sse_ping_interval
+    def keep_alive_s(self, default_s: float) -> float:
+        given = default_s if self.sse_ping_interval is None else self.sse_ping_interval
         return max(given, _SHORTEST_KEEP_ALIVE_S) if given > 0 else math.inf
 
 

@@ -18,29 +18,35 @@ from outrider.tokenizer.routes.health import replica_ailments
 
 
 async def models(request: web.Request) -> web.Response:
-    cards = [_card(frontend(request))]
+    cards = _cards(frontend(request))
     page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
     return json_reply({"object": "list", "data": cards, **page})
 
 
 async def model(request: web.Request) -> web.Response:
-    card = _card(frontend(request))
-    if (name := request.match_info["name"]) != card["id"]:
-        raise ApiError(404, f"the model {name[:200]!r} is not served", "model", "model_not_found")
-    return json_reply(card)
+    name = request.match_info["name"]
+    for card in _cards(frontend(request)):
+        if card["id"] == name:
+            return json_reply(card)
+    raise ApiError(404, f"the model {name[:200]!r} is not served", "model", "model_not_found")
 
 
-def _card(front: Frontend) -> Json:
+def _cards(front: Frontend) -> list[Json]:
+    names = front.settings.served_model_name, *front.settings.served_model_aliases
+    return [_card(front, name) for name in names]
+
+
+def _card(front: Frontend, name: str) -> Json:
     """A model as both OpenAI's and Anthropic's clients read it."""
     return {
-        "id": front.settings.served_model_name,
+        "id": name,
         "object": "model",
         "created": front.started_at,
         "owned_by": "outrider",
         "root": front.settings.model_path,
         "max_model_len": front.max_tokens,
         "type": "model",
-        "display_name": front.settings.served_model_name,
+        "display_name": name,
         "created_at": datetime.fromtimestamp(front.started_at, UTC),
         "lifecycle": "active",
         "max_input_tokens": front.max_tokens,

@@ -31,8 +31,10 @@ _SCHEMES = _CLIENT_SCHEMES | _ADMIN_SCHEMES
 _SCHEMES_BY_KIND = {Kind.ADMINISTERS: _ADMIN_SCHEMES, Kind.CANCELS: _SCHEMES}
 
 
-def route(routes: Sequence[Route]) -> Handler:
-    text = cache(lambda: json.encode(description(routes)))
+def route(routes: Sequence[Route], root_path: str = "") -> Handler:
+    """`root_path` is the prefix under which a proxy serves the routes, if there is one."""
+    servers = {"servers": [{"url": root_path}]} if root_path else {}
+    text = cache(lambda: json.encode(description(routes) | servers))
 
     async def describe(request: web.Request) -> web.Response:
         return web.Response(body=text(), content_type="application/json")

@@ -156,6 +156,7 @@ class ResponseWriter:
     def _item(self, part: Passage | ToolCall, index: int, status: str) -> Json:
         name = self._choice.call_id(index)
         said: Json
+        item: Json
         match part:
             case Passage(kind, text) if kind is Content:
                 said = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
