@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from outrider.checkpoint.shards import StoredTensor, has_weights, list_tensors
+from outrider.checkpoint.fingerprint import is_one_archive
+from outrider.checkpoint.shards import list_tensors
+from outrider.checkpoint.stored_tensor import StoredTensor
 from outrider.checkpoint.verification import CheckpointChanged, file_stamps
 from outrider.errors import UserError
 from outrider.protocol.drafters import HeadSpec
@@ -27,7 +29,7 @@ def weights_digest(settings: Settings) -> str:
     A head in a `torch.save` file is left out, since the fingerprint has each of its tensors' CRCs.
     """
     folders = [Path(settings.model_folder)]
-    if isinstance(head := settings.drafter, HeadSpec) and has_weights(Path(head.folder)):
+    if isinstance(head := settings.drafter, HeadSpec) and not is_one_archive(Path(head.folder)):
         folders.append(Path(head.folder))
     return _digest([folder_digest(folder) for folder in folders])
 
@@ -36,12 +38,20 @@ def folder_digest(folder: Path) -> str:
     """Returns the digest of the name, type, shape and bytes of each tensor in a folder."""
     tensors = sorted(list_tensors(folder).items())
     # In the order of the files, which is the fastest for a disk.
-    blocks = sorted(block for _, tensor in tensors for block in _blocks(tensor))
+    blocks = sorted({block for _, tensor in tensors for block in _blocks(tensor)})
     with ThreadPoolExecutor(READ_THREADS) as pool:
         digests = dict(zip(blocks, pool.map(lambda b: _block_digest(*b), blocks), strict=True))
     return _digest(
-        [[name, t.dtype, t.shape, [digests[block] for block in _blocks(t)]] for name, t in tensors]
+        [[name, *t.layout, [digests[block] for block in _blocks(t)]] for name, t in tensors]
     )
+
+
+def same_bytes(first: StoredTensor, second: StoredTensor) -> bool:
+    """Tells whether two tensors are stored alike, reading up to their first block that differs."""
+    if first.layout != second.layout or first.end - first.start != second.end - second.start:
+        return False
+    pairs = zip(_blocks(first), _blocks(second), strict=True)
+    return all(_block_digest(*one) == _block_digest(*other) for one, other in pairs)
 
 
 def stamps_digest(settings: Settings) -> str:

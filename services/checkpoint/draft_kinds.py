@@ -30,14 +30,32 @@ def other_draft_kind(fields: Fields, tensors: Collection[str]) -> str | None:
     """Describes a draft that is no EAGLE or EAGLE-3 head. `tensors` is empty before a download."""
     nested = fields.get("dflash_config")
     fields = {**nested, **fields} if isinstance(nested, dict) else fields
-    name_keys = "architectures", "model_type", "speculators_model_type", "projector_type"
-    names = str([fields.get(key) for key in name_keys]).lower().replace("_", "").replace("-", "")
+    names = _names(fields)
     for kind in _KINDS:
         if any(word in names for word in kind.words) or any(map(fields.get, kind.keys)):
             return kind.description
     if "eagle" not in (algorithm := str(fields.get("speculators_model_type", "eagle"))).lower():
         return f"a speculators draft of type {algorithm!r}"
     return "a model of its own" if _is_whole_model(fields, names, tensors) else None
+
+
+def why_not_a_model(fields: Fields) -> str | None:
+    """Explains that a config given as the model's is a draft's, if its names say so."""
+    names = _names(fields)
+    if "eagle" in names or "draft_vocab_size" in fields:
+        return (
+            "this is an EAGLE draft head, and not a model; give it as "
+            "--speculative-draft-model-path, with the model that it drafts for as --model-path"
+        )
+    for kind in _KINDS:
+        if any(word in names for word in kind.words):
+            return f"this is {kind.description}, and not a model; give the model that it drafts for"
+    return None
+
+
+def _names(fields: Fields) -> str:
+    keys = "architectures", "model_type", "speculators_model_type", "projector_type"
+    return str([fields.get(key) for key in keys]).lower().replace("_", "").replace("-", "")
 
 
 def _is_whole_model(fields: Fields, names: str, tensors: Collection[str]) -> bool:

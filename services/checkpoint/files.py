@@ -5,10 +5,13 @@ import io
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from outrider.errors import UserError
+
+_LFS_POINTER = b"version https://git-lfs."
 
 
 def user_path(text: str) -> Path:
@@ -19,7 +22,25 @@ def own_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or user_path("~/.cache"), "outrider")
 
 
+def refuse_placeholder(path: Path) -> None:
+    """Raises `UserError` if what a failed download leaves stands in a file's place."""
+    if os.path.islink(path) and not os.path.exists(path):
+        raise UserError(
+            f"cannot read {path}: it links to {os.readlink(path)}, which is missing; copy or "
+            "mount the link's target too (in the hub's cache, the whole models--* folder)"
+        )
+    if not os.path.isfile(path):  # A pipe can be read only once.
+        return
+    with suppress(OSError), path.open("rb") as file:  # Its reader reports other faults.
+        if file.read(64).startswith(_LFS_POINTER):
+            raise UserError(
+                f"{path} is a git-LFS pointer, and not the file itself; "
+                f"run `git lfs install && git lfs pull` in {path.parent}"
+            )
+
+
 def read_text(path: Path) -> str:
+    refuse_placeholder(path)
     try:
         data = path.read_bytes()
         text = data.decode(_encoding(data))
@@ -51,13 +72,17 @@ def _encoding(start: bytes) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The file's object, without the keys whose value is null."""
+    return without_nulls(read_json_with_nulls(path))
+
+
+def read_json_with_nulls(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold a JSON object")
-    return without_nulls(content)
+    return content
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from outrider.checkpoint.files import read_json, read_text
-from outrider.checkpoint.hub import TORCH_FILE
-from outrider.checkpoint.shards import StoredTensor, has_weights, list_tensors
+from outrider.checkpoint.files import read_json_with_nulls, read_text
+from outrider.checkpoint.shards import TORCH_FILE, list_tensors, shard_paths
+from outrider.checkpoint.stored_tensor import StoredTensor
 from outrider.errors import UserError
 
 CONFIG, QUANT_CONFIG, TOKENIZER = "config.json", "hf_quant_config.json", "tokenizer.json"
@@ -38,14 +38,25 @@ def extend_fingerprint(fingerprint: str, weights: Mapping[str, str]) -> str:
 
 def config_digest(config: Mapping[str, Any]) -> str:
     """Returns the digest of a JSON file's values. Tools such as jq respell 1.0 as 1."""
-    kept = {key: value for key, value in config.items() if key not in _PROVENANCE_KEYS}
+    kept = {
+        key: value
+        for key, value in config.items()
+        if key not in _PROVENANCE_KEYS and (value is not None or _null_counts(key, config))
+    }
     return _digest(json.loads(json.dumps(kept), parse_float=_int_if_whole))
+
+
+def _null_counts(key: str, config: Mapping[str, Any]) -> bool:
+    """Tells whether the same weights compute something else if this null key is left out."""
+    if key == "sliding_window":
+        return bool(config.get("use_sliding_window"))
+    return key in ("norm_topk_prob", "rope_interleave", "attention_value_scale")
 
 
 def config_digests(folder: Path) -> dict[str, str]:
     """Returns the digest of each file that describes the model, by its name."""
     names = [CONFIG, QUANT_CONFIG] if (folder / QUANT_CONFIG).exists() else [CONFIG]
-    return {name: config_digest(read_json(folder / name)) for name in names}
+    return {name: config_digest(read_json_with_nulls(folder / name)) for name in names}
 
 
 def tokenizer_digest(folder: Path) -> str | None:
@@ -67,9 +78,14 @@ def weight_digests(folder: Path) -> dict[str, str]:
 
 def head_weight_digests(folder: Path) -> dict[str, str]:
     """Returns `weight_digests` for a draft head, which may be a `torch.save` file instead."""
-    if has_weights(folder) or not (folder / TORCH_FILE).exists():
-        return weight_digests(folder)
-    return {TORCH_FILE: _archive_digest(folder / TORCH_FILE)}
+    if is_one_archive(folder):
+        return {TORCH_FILE: _archive_digest(folder / TORCH_FILE)}
+    return weight_digests(folder)
+
+
+def is_one_archive(folder: Path) -> bool:
+    """Tells whether the weights are one `torch.save` zip file, which has a CRC of each tensor."""
+    return shard_paths(folder) == [folder / TORCH_FILE] and zipfile.is_zipfile(folder / TORCH_FILE)
 
 
 def _shard_digest(shard: Path, tensors: Sequence[tuple[str, StoredTensor]]) -> str:
@@ -83,7 +99,7 @@ def _shard_digest(shard: Path, tensors: Sequence[tuple[str, StoredTensor]]) -> s
 
 
 def _tensor_digest(descriptor: int, name: str, tensor: StoredTensor) -> str:
-    digest = hashlib.sha256(json.dumps([name, tensor.dtype, tensor.shape]).encode())
+    digest = hashlib.sha256(json.dumps([name, *tensor.layout]).encode())
     start, size = tensor.start, tensor.end - tensor.start
     if size <= 3 * SAMPLE_BYTES:
         digest.update(os.pread(descriptor, size, start))

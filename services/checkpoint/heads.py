@@ -21,7 +21,7 @@ from outrider.protocol.models import ModelSpec
 FORMAT_KEY, FORMAT_VERSION = "outrider_head_version", 1  # In the heads that Outrider trains.
 REPEATS_KEY = "outrider_shortest_repeat"
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
-_OTHER_MATHS = "norm_before_fc", "fc_norm", "norm_output", "layernorms"
+_OTHER_MATHS = "norm_before_fc", "fc_norm", "norm_output", "layernorms", "use_sliding_window"
 
 
 class _Extras(msgspec.Struct):

@@ -12,6 +12,7 @@ import msgspec
 
 from outrider.checkpoint.families import Reader
 from outrider.checkpoint.families.common import Fields
+from outrider.checkpoint.files import without_nulls
 from outrider.checkpoint.spec import architecture_of, read_built_in
 from outrider.errors import UserError
 from outrider.protocol.models import ModelSpec
@@ -65,7 +66,8 @@ def read_with(module: str, fields: Fields) -> ModelSpec:
     """The spec goes through JSON here, as it will on its way to the worker."""
     architecture = architecture_of(fields)
     with blaming(module):
-        spec = families_of(module)[architecture].read(fields)
+        read = families_of(module)[architecture].read
+        spec = read(fields if read is read_built_in else without_nulls(dict(fields)))
         if not isinstance(spec, ModelSpec):
             raise TypeError(f"read returned {type(spec).__name__}, and not a ModelSpec")
         named = msgspec.structs.replace(spec, architecture=architecture)

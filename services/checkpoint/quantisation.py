@@ -11,7 +11,7 @@ from outrider.errors import UserError
 from outrider.protocol.base import Positive
 from outrider.protocol.models import Quantisation
 
-_SUPPORTED = "only block FP8 and NVFP4 are"
+_ADVICE = "use the model's unquantised checkpoint, or one in block FP8 or NVFP4"
 
 
 class _Declared(msgspec.Struct):
@@ -20,7 +20,8 @@ class _Declared(msgspec.Struct):
     kv_cache_quant_algo: str = ""
     fmt: str = "e4m3"
     weight_block_size: tuple[Positive, Positive] | None = None
-    group_size: Positive = 16
+    group_size: int = 16
+    bits: int | None = None
     exclude_modules: list[str] = []
     ignore: list[str] = []
     ignored_layers: list[str] = []
@@ -49,17 +50,20 @@ def _read(declared: _Declared) -> Quantisation:
     if not (method or algorithm):
         if declared.kv_cache_quant_algo:  # The weights are plain.
             return Quantisation()
-        raise UserError(f"it names no quant_method or quant_algo; {_SUPPORTED} supported")
+        if declared.bits:
+            raise UserError(f"MLX's {declared.bits}-bit format is not supported; {_ADVICE}")
+        raise UserError(f"it names no quant_method or quant_algo; {_ADVICE}")
     if not method or method.startswith("modelopt"):
         if algorithm != "NVFP4":
-            raise UserError(f"quant_algo {algorithm!r} is not supported; {_SUPPORTED}")
+            kind = ", which has one scale for each tensor," if algorithm == "FP8" else ""
+            raise UserError(f"quant_algo {algorithm!r}{kind} is not supported; {_ADVICE}")
         if declared.group_size != 16:
             raise UserError(f"NVFP4 has a group_size of 16, not {declared.group_size}")
         return Quantisation("nvfp4", excluded=excluded)
     if method != "fp8":
-        raise UserError(f"quant_method {method!r} is not supported; {_SUPPORTED}")
+        raise UserError(f"quant_method {method!r} is not supported; {_ADVICE}")
     if declared.fmt.lower() != "e4m3" or not (block := declared.weight_block_size):
-        raise UserError(f"FP8 needs the fmt e4m3 and a weight_block_size; {_SUPPORTED} supported")
+        raise UserError(f"FP8 needs the fmt e4m3 and a weight_block_size; {_ADVICE}")
     if block[0] % 16 or block[1] not in (32, 64, 128):
         raise UserError(
             f"weight_block_size {list(block)} is not supported: "

@@ -1,53 +1,86 @@
-"""Which safetensors files make up a checkpoint, and whether each is whole."""
+"""Which files hold a checkpoint's weights, as transformers chooses them, and what each holds."""
 
 import json
+import os
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Collection, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-from outrider.checkpoint.files import read_json
+from outrider.checkpoint.files import read_json, read_optional_json, refuse_placeholder
+from outrider.checkpoint.other_formats import why_no_weights
+from outrider.checkpoint.stored_tensor import StoredTensor
+from outrider.checkpoint.torch_files import read_torch_file
 from outrider.errors import UserError
 from outrider.protocol.models import ModelSpec
 
+INDEX_SUFFIX = ".index.json"
 INDEX = "model.safetensors.index.json"
+TORCH_FILE = "pytorch_model.bin"
+WEIGHTS_KEY = "transformers_weights"
 MAX_HEADER_BYTES = 100 << 20
+_ENTRIES = "model.safetensors", INDEX, TORCH_FILE, TORCH_FILE + INDEX_SUFFIX  # The first one wins.
 
 
-@dataclass(frozen=True, slots=True)
-class StoredTensor:
-    shard: Path
-    dtype: str
-    shape: tuple[int, ...]
-    start: int  # Of its bytes in the file.
-    end: int
+def weights_entry(file_names: Collection[str], config: Mapping[str, Any]) -> str | None:
+    """Returns the file that holds the weights or their index, if transformers would find one."""
+    if (named := config.get(WEIGHTS_KEY)) is None:
+        return next((name for name in _ENTRIES if name in file_names), None)
+    path = PurePosixPath(name := os.path.normpath(str(named)))
+    inside = not path.is_absolute() and ".." not in path.parts
+    if not inside or not name.removesuffix(INDEX_SUFFIX).endswith(".safetensors"):
+        raise UserError(
+            f"config.json: {WEIGHTS_KEY} is {named!r}, "
+            "but must name a safetensors file or index in the model's folder"
+        )
+    return name
 
 
-def _read_index(folder: Path) -> dict[str, str]:
-    index = folder / INDEX
+def indexed_files(index: Path) -> list[str]:
+    """Returns the names of the shards that an index lists."""
+    return sorted(set(_read_index(index).values()))
+
+
+def _read_index(index: Path) -> dict[str, str]:
     names = read_json(index).get("weight_map")
     if not isinstance(names, dict) or not all(isinstance(n, str) for n in names.values()):
         raise UserError(f"{index} has no weight_map from tensor names to file names")
     return names
 
 
+def _entry_of(folder: Path) -> str | None:
+    present = [name for name in _ENTRIES if os.path.isfile(folder / name)]
+    return weights_entry(present, read_optional_json(folder / "config.json"))
+
+
 def shard_paths(folder: Path) -> list[Path]:
-    if (folder / INDEX).exists():
-        return [folder / name for name in sorted(set(_read_index(folder).values()))]
-    single = folder / "model.safetensors"
-    return [single] if single.exists() else sorted(folder.glob("*.safetensors"))
+    if (entry := _entry_of(folder)) is None:
+        return _unindexed_shards(folder)
+    names = indexed_files(folder / entry) if entry.endswith(INDEX_SUFFIX) else [entry]
+    return [folder / name for name in names]
+
+
+def _unindexed_shards(folder: Path) -> list[Path]:
+    """Returns the safetensors files of a folder that has lost its index, as vLLM takes them."""
+    others = "adapter_model", "."  # macOS leaves a "._" file beside each one that it copies.
+    found = sorted(p for p in folder.glob("*.safetensors") if not p.name.startswith(others))
+    return [path for path in found if not path.name.startswith("consolidated")] or found
 
 
 def has_weights(folder: Path) -> bool:
+    if (entry := _entry_of(folder)) and not (folder / entry).exists():
+        return False
     shards = shard_paths(folder)
     return bool(shards) and all(shard.exists() for shard in shards)
 
 
 def tensor_names(folder: Path) -> Collection[str]:
-    """From the index, which needs no weights, or else from the weights; none without either."""
-    if (folder / INDEX).exists():
-        return _read_index(folder).keys()
-    return list_tensors(folder).keys() if has_weights(folder) else ()
+    """Returns the names in the weights, or in their index until they are downloaded, or none."""
+    if has_weights(folder):
+        return list_tensors(folder).keys()
+    entry = _entry_of(folder)
+    indexed = entry and entry.endswith(INDEX_SUFFIX) and (folder / entry).exists()
+    return _read_index(folder / entry).keys() if entry and indexed else ()
 
 
 def mtp_layer(name: str, model: ModelSpec) -> int | None:
@@ -66,13 +99,30 @@ def count_mtp_layers(names: Collection[str], model: ModelSpec) -> int:
 
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Reads the headers only, so a broken download shows before any weight loads."""
-    shards = shard_paths(folder)
-    if not shards:
-        raise UserError(
-            f"{folder} has no safetensors weights; other formats are not read "
-            "(--load-format dummy serves random weights)"
-        )
-    return {name: tensor for shard in shards for name, tensor in _read_header(shard).items()}
+    if not (shards := shard_paths(folder)):
+        for name in _ENTRIES:
+            refuse_placeholder(folder / name)
+        raise UserError(why_no_weights(folder))
+    tensors: dict[str, StoredTensor] = {}
+    for shard in shards:
+        own = _read_shard(shard)
+        if (twice := own.keys() & tensors.keys()) and _entry_of(folder) is None:
+            raise UserError(
+                f"{tensors[min(twice)].shard} and {shard.name} both hold {min(twice)}, and no "
+                f"index chooses; remove one, or name one as {WEIGHTS_KEY} in config.json"
+            )
+        tensors |= own
+    return tensors
+
+
+def _read_shard(shard: Path) -> dict[str, StoredTensor]:
+    refuse_placeholder(shard)
+    is_torch = shard.suffix in (".bin", ".pt", ".pth")
+    tensors = read_torch_file(shard) if is_torch else _read_header(shard)
+    size, end = shard.stat().st_size, max((tensor.end for tensor in tensors.values()), default=0)
+    if size < end:
+        raise UserError(f"{shard} is truncated: {size:,} bytes of {end:,}; download it again")
+    return tensors
 
 
 def _read_header(shard: Path) -> dict[str, StoredTensor]:
@@ -84,15 +134,13 @@ def _read_header(shard: Path) -> dict[str, StoredTensor]:
                 raise ValueError
             header = json.loads(file.read(header_bytes))
         header.pop("__metadata__", None)
-        tensors = {name: _entry(shard, 8 + header_bytes, **t) for name, t in header.items()}
-        end = max((tensor.end for tensor in tensors.values()), default=0)
+        return {name: _entry(shard, 8 + header_bytes, **t) for name, t in header.items()}
     except OSError as error:
         raise UserError(f"cannot read {shard}: {error.strerror}") from None
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise UserError(f"{shard} is truncated or not a safetensors file") from None
-    if size < end:
-        raise UserError(f"{shard} is truncated: {size:,} bytes of {end:,}; download it again")
-    return tensors
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise UserError(
+            f"{shard} is truncated or not a safetensors file; download it again"
+        ) from None
 
 
 def _entry(

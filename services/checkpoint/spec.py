@@ -1,38 +1,108 @@
 """From a checkpoint's `config.json` to a `ModelSpec`, through its family's reader."""
 
+import json
+
 import msgspec
 
+from outrider.checkpoint.draft_kinds import why_not_a_model
 from outrider.checkpoint.families import DIALECTS, Reader
 from outrider.checkpoint.families.common import Fields
+from outrider.checkpoint.families.defaults import with_defaults
 from outrider.errors import UserError
 from outrider.protocol.models import ModelSpec
 
+_BY_TYPE = {known.model_type: name for name, known in DIALECTS.items()}
+_BY_LOWER_CASE = {name.lower(): name for name in DIALECTS}
+_GENERATING = "forcausallm", "lmheadmodel", "forconditionalgeneration"
+_SCORING = "classification", "reward", "questionanswering", "maskedlm", "embedding", "ranking"
+_MODALITIES = "vision_config", "audio_config", "visual", "mm_vision_tower", "thinker_config"
+_SUPPORTED = f"serve one of {', '.join(DIALECTS)}, or add it with a plug-in (docs/plugins.md)"
+
 
 def architecture_of(fields: Fields) -> str:
-    """A config that names none is known by its `model_type`."""
+    """Returns the class that a config names, or else that of its `model_type`, or else ""."""
     named = fields.get("architectures")
-    if isinstance(named, list) and named:
-        return next((name for name in named if str(name) in DIALECTS), str(named[0]))
-    model_type = str(fields.get("model_type", "")).lower()
-    return next((name for name, known in DIALECTS.items() if known.model_type == model_type), "")
+    names = [str(name) for name in named] if isinstance(named, list) else [named]
+    if names and isinstance(names[0], str) and names[0]:
+        known = (_BY_LOWER_CASE.get(str(name).lower()) for name in names)
+        return next(filter(None, known), names[0])
+    return _BY_TYPE.get(_model_type(fields), "")
 
 
 def read_built_in(fields: Fields) -> ModelSpec:
-    known = DIALECTS.get(name := architecture_of(fields))
-    if known is None or fields.get("model_type") not in ("", known.model_type):
+    """Reads a config, which may have nulls, as transformers does: by its `model_type`."""
+    name = _built_in_architecture(fields)
+    if fields.get("is_causal") is False:
         raise UserError(
-            f"unsupported architecture {name!r} (model_type {fields.get('model_type', '')!r}); "
-            f"supported: {', '.join(DIALECTS)}"
+            "is_causal is false, so this is an encoder, which generates no text; "
+            "serve the model that it was made from"
         )
-    return known.read(fields)
+    for key in ("per_layer_config", "configuration_files"):
+        if fields.get(key):
+            raise UserError(f"{key} is not supported; config.json must describe every layer alike")
+    model_type, read = DIALECTS[name]
+    return read(
+        with_defaults(model_type, fields) | {"architectures": [name], "model_type": model_type}
+    )
 
 
 def read_spec(fields: Fields, source: str, read: Reader = read_built_in) -> ModelSpec:
-    names = {
-        "architectures": [architecture_of(fields)],
-        "model_type": str(fields.get("model_type", "")).lower(),
-    }
+    names = {"architectures": [architecture_of(fields)], "model_type": _model_type(fields)}
     try:
         return read({**fields, **names})
     except (msgspec.ValidationError, UserError) as error:
         raise UserError(f"{source}: {error}") from None
+
+
+def _model_type(fields: Fields) -> str:
+    return str(fields.get("model_type") or "").lower()
+
+
+def _built_in_architecture(fields: Fields) -> str:
+    """Returns the built-in architecture that computes this model, or says why there is none."""
+    named, model_type = architecture_of(fields), _model_type(fields)
+    if not named and not model_type:
+        raise UserError(
+            "it has neither model_type nor architectures, so it describes no transformers model; "
+            "give the folder of a checkpoint that save_pretrained wrote"
+        )
+    if reason := why_not_a_model(fields):
+        raise UserError(reason)
+    unsupported = (
+        f"unsupported architecture {named!r}" if named else f"unsupported model_type {model_type!r}"
+    )
+    if any(word in named.lower() for word in _SCORING):
+        raise UserError(
+            f"{unsupported}: it scores or embeds text, and Outrider only generates it; "
+            "serve the model that it was made from"
+        )
+    own = _BY_TYPE.get(model_type) if model_type else _BY_LOWER_CASE.get(named.lower())
+    if own is None and named in DIALECTS:
+        usual = DIALECTS[named].model_type
+        raise UserError(
+            f"unsupported model_type {model_type!r}: it selects the model's code, whichever class "
+            f"the config names. If this model computes exactly as {usual!r} does, say so with "
+            + _override(model_type=usual)
+        )
+    if own is None:
+        multimodal = any(fields.get(key) for key in _MODALITIES)
+        kind = ": it is a multimodal model, and only text models are served" if multimodal else ""
+        raise UserError(f"{unsupported}{kind}; {_SUPPORTED}")
+    if named in DIALECTS or is_base_model(named):
+        return own
+    if fields.get("auto_map") or not named.lower().endswith(_GENERATING):
+        raise UserError(
+            f"{unsupported}: it is a class of the checkpoint's own, whose code is never run. Add "
+            f"it with a plug-in (docs/plugins.md), or if it computes exactly as {own} does, say so "
+            "with " + _override(architectures=[own])
+        )
+    return own
+
+
+def is_base_model(architecture: str) -> bool:
+    """Tells whether this is a built-in family's class without a head, such as `LlamaModel`."""
+    return architecture.lower().removesuffix("model") + "forcausallm" in _BY_LOWER_CASE
+
+
+def _override(**fields: object) -> str:
+    return f"--json-model-override-args '{json.dumps(fields)}'"

@@ -7,14 +7,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
+import structlog
 from msgspec.structs import replace
 
 from outrider.checkpoint import fingerprint, generation, hub
-from outrider.checkpoint.files import read_json, read_optional_json, user_path, without_nulls
+from outrider.checkpoint.files import (
+    read_json_with_nulls,
+    read_optional_json,
+    user_path,
+    without_nulls,
+)
+from outrider.checkpoint.names import usual_name
+from outrider.checkpoint.other_formats import check_folder, check_generates, check_source
 from outrider.checkpoint.plugins import find_plugin, read_with
 from outrider.checkpoint.quantisation import read_quantisation
-from outrider.checkpoint.shards import count_mtp_layers, tensor_names
+from outrider.checkpoint.shards import WEIGHTS_KEY, count_mtp_layers, tensor_names
 from outrider.checkpoint.spec import architecture_of, read_built_in, read_spec
+from outrider.checkpoint.weight_traits import has_own_head, stored_dtype
 from outrider.config import flags
 from outrider.config.arguments import Arguments
 from outrider.config.flags import Flag
@@ -27,6 +36,8 @@ from outrider.protocol.settings import KvDType, SamplingDefaults
 
 PACKAGE_VARIABLE = "SGLANG_EXTERNAL_MODEL_PACKAGE"
 LoadFormat = Literal["safetensors", "dummy"]
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,11 +70,16 @@ def resolve_model(args: Arguments) -> ResolvedModel:
     if flags.MODEL_PATH not in args:
         raise UserError("no model: give a folder or hub id, as in outrider serve --model-path M")
     source = args.get(flags.MODEL_PATH, "")
+    check_source(source)
     folder = hub.fetch_description(source, args.get(flags.REVISION, "main"))
+    check_folder(folder, source)
     configs = fingerprint.config_digests(folder)  # First, so that a load notices any later change.
-    config = without_nulls(read_json(folder / "config.json") | args.get(flags.MODEL_OVERRIDES, {}))
+    if WEIGHTS_KEY in (overrides := args.get(flags.MODEL_OVERRIDES, {})):
+        raise UserError(f"{WEIGHTS_KEY} cannot be overridden; set it in config.json")
+    fields = read_json_with_nulls(folder / "config.json") | overrides
+    config = without_nulls(fields)
     plugin = find_plugin(architecture_of(config), external_package(args))
-    model = _read_model(folder, config, plugin)
+    model = _read_model(folder, fields, plugin)
     generation_config = read_optional_json(folder / "generation_config.json")
     obeyed = generation_config if args.get(flags.SAMPLING_DEFAULTS, "model") == "model" else {}
     dtype = _dtype(args, flags.DTYPE, model.dtype)
@@ -74,7 +90,7 @@ def resolve_model(args: Arguments) -> ResolvedModel:
         path=source,
         folder=folder,
         config_digests=configs,
-        overridden_digests=configs | {fingerprint.CONFIG: fingerprint.config_digest(config)},
+        overridden_digests=configs | {fingerprint.CONFIG: fingerprint.config_digest(fields)},
         spec=model,
         plugin=plugin,
         tokenizer_path=tokenizer,
@@ -97,12 +113,21 @@ def external_package(args: Arguments) -> str:
     return args.get(flags.EXTERNAL_MODEL_PACKAGE, os.environ.get(PACKAGE_VARIABLE, "")).strip()
 
 
-def _read_model(folder: Path, config: dict[str, Any], plugin: str) -> ModelSpec:
+def _read_model(folder: Path, fields: dict[str, Any], plugin: str) -> ModelSpec:
+    """Reads the config, nulls included, and what the weights add to it if they are at hand."""
     read = partial(read_with, plugin) if plugin else read_built_in
-    model = read_spec(config, str(folder / "config.json"), read)
+    model = read_spec(fields, str(folder / "config.json"), read)
+    config, names = without_nulls(fields), tensor_names(folder)
+    if not plugin:
+        check_generates(folder, config, names)
     model = replace(model, quantisation=read_quantisation(folder, config))
-    if names := tensor_names(folder):
-        return replace(model, mtp_layers=count_mtp_layers(names, model))
+    if names:
+        model = replace(model, mtp_layers=count_mtp_layers(set(map(usual_name, names)), model))
+    if not config.keys() & {"dtype", "torch_dtype"}:
+        model = replace(model, dtype=stored_dtype(folder) or model.dtype)
+    if model.tied_embeddings and has_own_head(folder):
+        log.warning("config.json ties lm_head to the embeddings, but it differs, and so is used")
+        model = replace(model, tied_embeddings=False)
     return model
 
 

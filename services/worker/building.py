@@ -12,9 +12,9 @@ import structlog
 import torch
 from torch import Tensor
 
-from outrider.checkpoint.hub import TORCH_FILE
+from outrider.checkpoint.names import is_outside_model, with_usual_names
 from outrider.checkpoint.plugins import blaming, families_of
-from outrider.checkpoint.shards import has_weights, mtp_layer, tensor_names
+from outrider.checkpoint.shards import has_weights, list_tensors, mtp_layer, tensor_names
 from outrider.checkpoint.verification import unchanged_checkpoint
 from outrider.config.footprint import Footprint
 from outrider.config.speculation import draft_layers
@@ -43,7 +43,6 @@ from outrider.worker.kernels.interface import Kernels
 from outrider.worker.kernels.reference.backend import ReferenceKernels
 from outrider.worker.layers.scope import Moe, Scope
 from outrider.worker.parallel.groups import Ranks
-from outrider.worker.weights.archived import ArchivedTensors
 from outrider.worker.weights.checksums import Checksum, ChecksummedTensors
 from outrider.worker.weights.dummy import DummyTensors
 from outrider.worker.weights.loader import Loader
@@ -139,7 +138,14 @@ def _build(
         used = range(drafting.layers if isinstance(drafting, MtpSpec) else 0)
         return not isinstance(drafting, HeadSpec) and mtp_layer(name, spec) not in used
 
-    loader.check(optional)
+    loader.check(lambda name: optional(name) or (not plugin and is_outside_model(name, spec)))
+    if kernels.device.type != "meta" and (unused := loader.extra_tensors(optional)):
+        log.warning(
+            "The checkpoint has tensors outside the model that config.json describes, "
+            "which are not loaded",
+            count=len(unused),
+            first=unused[0],
+        )
     drafts.check(optional_for_drafts)
     for each in (loader, drafts):  # More threads than cores, since some wait for the disk.
         each.finish(min(MAX_LOAD_THREADS, 2 * settings.cpu_threads))
@@ -193,13 +199,12 @@ def _from_plugin(plugin: str, scope: Scope) -> Model:
 def _tensors(
     settings: Settings, folder: Path, spec: ModelSpec, planning: bool, checksum: Checksum
 ) -> Tensors:
-    stored, is_head = has_weights(folder), spec is not settings.model
-    archived = is_head and not stored and (folder / TORCH_FILE).exists()
-    if settings.load_format == "dummy" or (planning and not (stored or archived)):
+    if settings.load_format == "dummy" or (planning and not has_weights(folder)):
         return DummyTensors(getattr(torch, settings.dtype), spec.quantisation, tensor_names(folder))
-    if archived:
-        return ChecksummedTensors(ArchivedTensors(folder / TORCH_FILE), checksum)
-    return ChecksummedTensors(StoredTensors(folder, spec.quantisation), checksum)
+    stored = list_tensors(folder)
+    if spec is settings.model and not settings.model_plugin:  # Others have names of their own.
+        stored = with_usual_names(stored, spec.tied_embeddings)
+    return ChecksummedTensors(StoredTensors(folder, stored, spec.quantisation), checksum)
 
 
 def _meta_bytes(root: object) -> int:

@@ -26,7 +26,8 @@ from tests.support.engine import settings_for
         ({"num_key_value_heads": 4}, "not a multiple"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_scaling": {"type": "longrope"}}, "RoPE scaling 'longrope'"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"is_causal": False}, "is_causal"),
+        ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
     ],
 )
 def test_an_unsupported_config(tiny, tmp_path, fields, message):
@@ -37,7 +38,7 @@ def test_an_unsupported_config(tiny, tmp_path, fields, message):
 @pytest.mark.parametrize(
     ("name", "keep", "message"),
     [
-        ("config.json", None, "cannot read .*config.json"),
+        ("config.json", None, "has no config.json"),
         ("config.json", 50, "config.json is not valid JSON"),
         ("tokenizer.json", None, "has no tokenizer.json"),
         ("model.safetensors", None, "has no safetensors weights"),

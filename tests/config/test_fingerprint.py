@@ -15,12 +15,13 @@ from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.config.arguments import parse
 from outrider.config.resolve import describe
 from outrider.errors import UserError
+from outrider.protocol.models import Quantisation
 from outrider.worker.building import load_model, measure
 from outrider.worker.kernels.select import KernelChoice, open_kernels
 from outrider.worker.loading import size_caches
 from outrider.worker.parallel.groups import ONE_RANK
-from outrider.worker.weights.archived import ArchivedTensors
 from outrider.worker.weights.loader import Loader
+from outrider.worker.weights.stored import StoredTensors
 from tests.speculation.conftest import targets  # noqa: F401
 from tests.speculation.heads import draw_eagle3, save_head
 from tests.support.changes import archive_tuned, bit_flipped, moved_away, rewritten, text_replaced
@@ -184,8 +185,10 @@ def test_a_file_that_changes_during_a_load_fails_it(model, monkeypatch, how):
 
 
 def test_nothing_taken_from_a_torch_file_follows_later_writes_to_it(tmp_path):
-    torch.save({"d2t": torch.arange(4), "norm": torch.ones(4)}, path := tmp_path / "head.bin")
-    tensors = ArchivedTensors(path)
+    torch.save(
+        {"d2t": torch.arange(4), "norm": torch.ones(4)}, path := tmp_path / "pytorch_model.bin"
+    )
+    tensors = StoredTensors(tmp_path, list_tensors(tmp_path), Quantisation())
     integers, norm = tensors.integers("d2t", 4), tensors.tensor("norm", (4,))()
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))

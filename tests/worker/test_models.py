@@ -95,7 +95,6 @@ def test_dummy_weights_need_no_file_and_repeat(tiny, tmp_path):
     ("fields", "message"),
     [
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2."),
-        ({"num_hidden_layers": 1}, "does not call for: model.layers.1."),
         ({"intermediate_size": 99}, r"gate_proj.weight in .* has shape \[100, 72\]"),
     ],
 )

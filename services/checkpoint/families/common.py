@@ -20,11 +20,19 @@ from outrider.protocol.models import (
 Fields = Mapping[str, Any]
 PositiveFloat = Annotated[float, msgspec.Meta(gt=0)]
 
-_DTYPES: dict[str, DType] = {"float32": "float32", "bfloat16": "bfloat16", "float16": "float16"}
+_DTYPES: dict[str, DType] = {
+    "float32": "float32",
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "half": "float16",
+    "float": "float32",
+    "float64": "float32",  # The widest that kernels compute in.
+    "double": "float32",
+}
 
 
 class Common(msgspec.Struct, kw_only=True):
-    """Defaults are those of the transformers classes, which saved files may rely on."""
+    """A default here is what a null means. `defaults.py` has those of keys that are left out."""
 
     architectures: list[str]
     model_type: str
@@ -41,7 +49,9 @@ class Common(msgspec.Struct, kw_only=True):
     rope_theta: PositiveFloat = 10000.0
     rope_scaling: dict[str, Any] = {}
     rope_parameters: dict[str, Any] = {}
+    original_max_position_embeddings: Positive | None = None
     partial_rotary_factor: PositiveFloat = 1.0
+    layer_types: tuple[str, ...] = ()
     num_nextn_predict_layers: Count = 0
     dtype: str = ""
     torch_dtype: str = "float32"
@@ -51,11 +61,11 @@ class Common(msgspec.Struct, kw_only=True):
         return msgspec.convert(fields, cls, strict=False)
 
     def model(self, layers: Iterable[LayerSpec]) -> ModelSpec:
-        if self.hidden_act.lower() != "silu":
+        if self.hidden_act.lower() not in ("silu", "swish"):
             raise UserError(f"hidden_act {self.hidden_act!r} is not supported, only 'silu'")
         dtype = (self.dtype or self.torch_dtype).lower().removeprefix("torch.")
         if dtype not in _DTYPES:
-            raise UserError(f"dtype {dtype!r} is not supported, only {', '.join(_DTYPES)}")
+            raise UserError(f"dtype {dtype!r} is not supported, only float32, bfloat16 and float16")
         layers = tuple(layers)
         positions = self.max_position_embeddings
         for attention in {layer.attention for layer in layers}:
@@ -82,6 +92,15 @@ class Common(msgspec.Struct, kw_only=True):
         if len(values) < self.num_hidden_layers:
             raise UserError(f"{name} has {len(values)} entries for {self.num_hidden_layers} layers")
         return values[: self.num_hidden_layers]
+
+    def layer_kinds(self, name: str, values: Sequence[str], *known: str) -> Sequence[str]:
+        """Returns each layer's entry of a list such as `layer_types`, which must be a known one."""
+        kinds = self.per_layer(name, values)
+        if others := [kind for kind in kinds if kind not in known]:
+            raise UserError(
+                f"{name} has {others[0]!r}, but only {' and '.join(known)} are supported"
+            )
+        return kinds
 
 
 class SigmoidExperts(Common, kw_only=True):

@@ -31,6 +31,8 @@ class _Latent(SigmoidExperts, kw_only=True):
         if self.attention_bias:
             raise UserError(f"attention_bias is not supported for {self.model_type}")
         rope, width = read_rope(self), self.qk_nope_head_dim + self.qk_rope_head_dim
+        if rope.partial_rotary_factor != 1:
+            raise UserError(f"partial_rotary_factor is not supported for {self.model_type}")
         attention = LatentSpec(
             heads=self.num_attention_heads,
             query_rank=self.q_lora_rank,
@@ -49,7 +51,7 @@ class _Latent(SigmoidExperts, kw_only=True):
             LayerSpec(
                 attention, MlpSpec(self.intermediate_size) if kind == "dense" else self.experts()
             )
-            for kind in self.per_layer("mlp_layer_types", kinds)
+            for kind in self.layer_kinds("mlp_layer_types", kinds, "dense", "sparse")
         )
         mtp = MtpLayout(
             LayerSpec(attention, self.experts()),
@@ -67,7 +69,7 @@ class _Sparse(_Latent, kw_only=True):
     index_head_dim: Positive
     index_topk: Positive
     indexer_rope_interleave: bool = False
-    index_topk_freq: Positive = 1
+    index_topk_freq: int = 1
     index_topk_pattern: str | list[str] = ""
     indexer_types: tuple[str, ...] = ()
 
@@ -78,11 +80,13 @@ def read_deepseek_v3(fields: Fields) -> ModelSpec:
 
 def read_deepseek_v32(fields: Fields) -> ModelSpec:
     config = _Sparse.read(fields)
-    kinds = {*config.index_topk_pattern, *config.indexer_types}
-    if config.index_topk_freq > 1 or kinds - {"F", "full"}:
+    kinds = set(
+        config.indexer_types or config.index_topk_pattern
+    )  # Either overrides the frequency.
+    if kinds - {"F", "full"} or (not kinds and config.index_topk_freq > 1):
         raise UserError(
             "layers that reuse another's choice of keys (index_topk_freq, index_topk_pattern, "
-            "indexer_types) are not supported"
+            "indexer_types) are not supported; use a model whose every layer has an indexer"
         )
     if config.q_lora_rank is None or config.index_head_dim < config.qk_rope_head_dim:
         raise UserError("the indexer needs q_lora_rank, and index_head_dim >= qk_rope_head_dim")

@@ -1,5 +1,7 @@
 """MiMo-V2-Flash: a few global layers among sliding-window ones, which have keys of their own."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from outrider.checkpoint.families.common import Fields, PositiveFloat, SigmoidExperts
@@ -11,26 +13,46 @@ MTP_LAYERS = 3  # The published config does not say; a weight index does.
 
 
 class _Mimo(SigmoidExperts, kw_only=True):
-    hybrid_layer_pattern: list[int]
-    moe_layer_freq: list[int]
+    """The published config's keys, and those that transformers writes, which come first."""
+
+    hybrid_layer_pattern: tuple[int, ...] = ()
+    moe_layer_freq: tuple[int, ...] = ()
+    mlp_layer_types: tuple[str, ...] = ()
     num_key_value_heads: Positive
     head_dim: Positive
     v_head_dim: Positive
-    swa_num_attention_heads: Positive
-    swa_num_key_value_heads: Positive
-    swa_head_dim: Positive
-    swa_v_head_dim: Positive
-    swa_rope_theta: PositiveFloat
-    sliding_window: Positive
+    swa_num_attention_heads: Positive | None = None
+    swa_num_key_value_heads: Positive | None = None
+    swa_head_dim: Positive | None = None
+    swa_v_head_dim: Positive | None = None
+    rope_theta: PositiveFloat = 5e6
+    swa_rope_theta: PositiveFloat = 1e4
+    sliding_window: Positive = 129
     sliding_window_size: Positive | None = None
     attention_value_scale: PositiveFloat = 1.0
     add_swa_attention_sink_bias: bool = False
     add_full_attention_sink_bias: bool = False
-    layernorm_epsilon: PositiveFloat = 1e-5
+
+    def sliding_layers(self) -> Sequence[bool]:
+        if self.layer_types:
+            known = "full_attention", "sliding_attention"
+            return [
+                k == known[1] for k in self.layer_kinds("layer_types", self.layer_types, *known)
+            ]
+        usual = [i > 0 and (i + 1) % 6 > 0 for i in range(self.num_hidden_layers)]
+        return self.per_layer("hybrid_layer_pattern", self.hybrid_layer_pattern or usual)
+
+    def sparse_layers(self) -> Sequence[bool]:
+        if self.mlp_layer_types:
+            kinds = self.layer_kinds("mlp_layer_types", self.mlp_layer_types, "dense", "sparse")
+            return [kind == "sparse" for kind in kinds]
+        usual = [i > 0 for i in range(self.num_hidden_layers)]
+        return self.per_layer("moe_layer_freq", self.moe_layer_freq or usual)
 
 
 def read_mimo(fields: Fields) -> ModelSpec:
-    c = _Mimo.read({"num_nextn_predict_layers": MTP_LAYERS, **fields})
+    eps = fields.get("layernorm_epsilon", 1e-5)
+    c = _Mimo.read({"num_nextn_predict_layers": MTP_LAYERS, "rms_norm_eps": eps, **fields})
     whole = GroupedSpec(
         *(c.num_attention_heads, c.num_key_value_heads, c.head_dim, c.v_head_dim),
         rope=read_rope(c).rope(c.head_dim),
@@ -39,22 +61,22 @@ def read_mimo(fields: Fields) -> ModelSpec:
         sinks=c.add_full_attention_sink_bias,
     )
     sliding = GroupedSpec(
-        *(c.swa_num_attention_heads, c.swa_num_key_value_heads, c.swa_head_dim, c.swa_v_head_dim),
-        rope=read_rope(c, "sliding_attention", rope_theta=c.swa_rope_theta).rope(c.swa_head_dim),
+        heads=c.swa_num_attention_heads or c.num_attention_heads,
+        kv_heads=c.swa_num_key_value_heads or 2 * c.num_key_value_heads,
+        key_dim=(key_dim := c.swa_head_dim or c.head_dim),
+        value_dim=c.swa_v_head_dim or c.v_head_dim,
+        rope=read_rope(c, "sliding_attention", rope_theta=c.swa_rope_theta).rope(key_dim),
         qkv_bias=c.attention_bias,
         value_gain=c.attention_value_scale,
         sinks=c.add_swa_attention_sink_bias,
         # As in transformers and SGLang, `sliding_window_size` does not count the query's own key.
         window=c.sliding_window_size + 1 if c.sliding_window_size else c.sliding_window,
     )
-    patterns = (
-        c.per_layer(name, getattr(c, name)) for name in ("hybrid_layer_pattern", "moe_layer_freq")
-    )
     model = c.model(
         LayerSpec(
             sliding if slides else whole, c.experts() if moe else MlpSpec(c.intermediate_size)
         )
-        for slides, moe in zip(*patterns, strict=True)
+        for slides, moe in zip(c.sliding_layers(), c.sparse_layers(), strict=True)
     )
     mtp = MtpLayout(
         LayerSpec(sliding, MlpSpec(c.intermediate_size)),
@@ -64,4 +86,4 @@ def read_mimo(fields: Fields) -> ModelSpec:
         final_norm="final_layernorm",
         chained=False,
     )
-    return replace(model, norm_eps=c.layernorm_epsilon, mtp=mtp)
+    return replace(model, mtp=mtp)

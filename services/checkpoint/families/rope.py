@@ -1,7 +1,7 @@
 """RoPE's keys in `config.json`, in their older and newer spellings."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -18,6 +18,8 @@ from outrider.protocol.models import (
     YarnScaling,
 )
 
+_NonNegative = Annotated[float, msgspec.Meta(ge=0)]
+
 
 class RopeFields(msgspec.Struct):
     rope_theta: PositiveFloat
@@ -27,8 +29,8 @@ class RopeFields(msgspec.Struct):
     factor: PositiveFloat = 1.0
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
-    beta_fast: PositiveFloat = 32.0
-    beta_slow: PositiveFloat = 1.0
+    beta_fast: _NonNegative = 0.0  # 0 stands for the usual value.
+    beta_slow: _NonNegative = 0.0
     attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
@@ -44,7 +46,7 @@ class RopeFields(msgspec.Struct):
 
     def magnitude(self, exponent: float) -> float:
         """YaRN's correction for a longer context."""
-        stretched = self.rope_type == "yarn" and self.factor > 1
+        stretched = self.rope_type != "default" and self.factor > 1
         return 1 + 0.1 * exponent * math.log(self.factor) if stretched else 1.0
 
     def _scaling(self) -> RopeScaling:
@@ -54,11 +56,13 @@ class RopeFields(msgspec.Struct):
                 return Unscaled()
             case "linear":
                 return LinearScaling(self.factor)
+            case "proportional" if self.partial_rotary_factor == 1:
+                return LinearScaling(self.factor)
             case "llama3":
                 band = self.low_freq_factor, self.high_freq_factor
                 return Llama3Scaling(self.factor, *band, original)
             case "yarn":
-                band = self.beta_fast, self.beta_slow
+                band = self.beta_fast or 32.0, self.beta_slow or 1.0
                 return YarnScaling(self.factor, original, *band, self._yarn_gain(), self.truncate)
             case other:
                 raise UserError(
@@ -76,18 +80,23 @@ class RopeFields(msgspec.Struct):
 
 def read_rope(config: Common, layer_type: str = "full_attention", **own: Any) -> RopeFields:
     """`own` is what this type of layer has under keys of its own, in the older spelling."""
-    newer = config.rope_parameters
+    newer, older = without_nulls(config.rope_parameters), without_nulls(config.rope_scaling)
     if any(isinstance(value, dict) for value in newer.values()):
-        newer, own = {}, msgspec.convert(newer.get(layer_type), dict[str, Any])
-    parts = without_nulls(newer), without_nulls(config.rope_scaling), without_nulls(own)
-    given = parts[0] | parts[1] | parts[2]
-    kinds = (part.get(name) for part in reversed(parts) for name in ("rope_type", "type"))
+        if not isinstance(nested := newer.get(layer_type), dict):
+            raise UserError(f"rope_parameters has no object for {layer_type}")
+        newer, own = without_nulls(nested), {}
+    if older:
+        # It replaces the newer spelling. transformers would lose the base too, and use 10,000.
+        newer = {key: newer[key] for key in ("rope_theta", "partial_rotary_factor") if key in newer}
+    given = newer | older | own
+    if config.original_max_position_embeddings:
+        given["original_max_position_embeddings"] = config.original_max_position_embeddings
     inherited = {
         "rope_theta": config.rope_theta,
         "original_max_position_embeddings": config.max_position_embeddings,
         "partial_rotary_factor": config.partial_rotary_factor,
     }
-    kind = {"rope_type": str(next(filter(None, kinds), "default")).lower()}
+    kind = {"rope_type": str(given.get("rope_type") or given.get("type") or "default").lower()}
     fields = msgspec.convert(inherited | given | kind, RopeFields, strict=False)
     if "factor" not in given:
         fields.factor = config.max_position_embeddings / fields.original_max_position_embeddings

@@ -26,10 +26,15 @@ class _StackedNames(NamedTuple):
 
 _PUBLISHED = _StackedNames("router.layer", "input_linear.weight", "output_linear.weight")
 _TRANSFORMERS_5 = _StackedNames("router", "experts.gate_up_proj", "experts.down_proj")
+# How transformers 5 holds, and may save, the experts that are published as a module each.
+_FUSED = _TRANSFORMERS_5._replace(router="gate")
 
 
 def find_expert_weights(scope: Scope, hidden: int, spec: ExpertsSpec) -> ExpertWeights:
-    return (_stacked if spec.stacked else _separate)(scope, hidden, spec)
+    fused = scope.has(_TRANSFORMERS_5.gate_up)
+    if spec.stacked:
+        return _stacked(scope, hidden, spec, _TRANSFORMERS_5 if fused else _PUBLISHED)
+    return _stacked(scope, hidden, spec, _FUSED) if fused else _separate(scope, hidden, spec)
 
 
 def _separate(scope: Scope, hidden: int, spec: ExpertsSpec) -> ExpertWeights:
@@ -45,8 +50,7 @@ def _separate(scope: Scope, hidden: int, spec: ExpertsSpec) -> ExpertWeights:
     return ExpertWeights(router, experts)
 
 
-def _stacked(scope: Scope, hidden: int, spec: ExpertsSpec) -> ExpertWeights:
-    names = _TRANSFORMERS_5 if scope.has(_TRANSFORMERS_5.gate_up) else _PUBLISHED
+def _stacked(scope: Scope, hidden: int, spec: ExpertsSpec, names: _StackedNames) -> ExpertWeights:
     router = scope.source(names.router, spec.count, hidden)
     gate_ups = scope.stacked(names.gate_up, spec.count, 2 * spec.width, hidden)
     downs = scope.stacked(names.down, spec.count, hidden, spec.width)

@@ -91,13 +91,16 @@ class Loader:
         format = self._format(stacks, precise=False)
         return self._allocate(storage, format, [stacks[expert] for expert in held], ())
 
-    def check(self, optional: Callable[[str], bool]) -> None:
-        extra = sorted(
+    def extra_tensors(self, optional: Callable[[str], bool]) -> list[str]:
+        """Returns the names of the tensors that nothing has taken or skipped, but optional ones."""
+        return sorted(
             name
             for name in self._tensors.unused()
             if not optional(name) and not name.startswith(tuple(self.skipped))
         )
-        if extra:
+
+    def check(self, optional: Callable[[str], bool]) -> None:
+        if extra := self.extra_tensors(optional):
             raise UserError(
                 f"the checkpoint has tensors that config.json does not call for: {extra[0]}"
                 + (f" and {len(extra) - 1} more" if len(extra) > 1 else "")

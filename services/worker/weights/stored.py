@@ -5,7 +5,7 @@ import mmap
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outrider.checkpoint.shards import StoredTensor, list_tensors
+from outrider.checkpoint.stored_tensor import StoredTensor
 from outrider.errors import UserError
 from outrider.protocol.models import Quantisation
 from outrider.worker.formats import FP8, FP8_SCALE_ROWS, NVFP4, Rows, block_fp8, plain
@@ -40,7 +40,9 @@ class _Reader:
     dtype: torch.dtype
 
     def block(self, rows: range, columns: slice) -> Tensor:
-        width = self.stored.shape[1]
+        if self.stored.strides:
+            return self._gather(self.stored.strides, rows, columns)
+        width = self.stored.shape[-1]
         if (columns.start, columns.stop) == (0, width):
             return self._read(rows.start * width, len(rows) * width).view(len(rows), width)
         # A read for each row would be far slower, and one for them all would fetch every shard.
@@ -55,7 +57,20 @@ class _Reader:
             data = np.frombuffer(mapped, np.uint8, length, lead).reshape(shape)[own].copy()
         return torch.from_numpy(data).flatten(1).view(self.dtype)
 
+    def _gather(self, strides: tuple[int, ...], rows: range, columns: slice) -> Tensor:
+        """Reads a block of a tensor that is not contiguous. Its last axis is the columns."""
+        shape, size = self.stored.shape, self.dtype.itemsize
+        with self._open(self.stored.end) as file, mmap.mmap(file, 0, prot=mmap.PROT_READ) as mapped:
+            steps = *(stride * size for stride in strides), 1
+            view = np.ndarray((*shape, size), np.uint8, mapped, self.stored.start, steps)
+            data = view[..., columns, :][np.unravel_index(np.asarray(rows), shape[:-1])].copy()
+            del view  # Or the mapping cannot be closed.
+        return torch.from_numpy(data).flatten(1).view(self.dtype)
+
     def whole(self) -> Tensor:
+        if self.stored.strides:
+            values = self._read(0, (self.stored.end - self.stored.start) // self.dtype.itemsize)
+            return values.as_strided(self.stored.shape, self.stored.strides).contiguous()
         return self._read(0, math.prod(self.stored.shape)).view(self.stored.shape)
 
     def _read(self, first: int, count: int) -> Tensor:
@@ -79,12 +94,13 @@ class _Reader:
 
 
 def _plain_source(name: str, values: _Reader) -> Source:
-    format, (outputs, inputs) = plain(values.dtype), values.stored.shape
+    """Of a stack of matrices, the rows are those of one matrix after another."""
+    format, (*heights, inputs) = plain(values.dtype), values.stored.shape
 
     def read(rows: range, columns: range) -> Rows:
         return Rows.of(values.block(rows, format.spans(columns)[0]))
 
-    return Source(name, format, outputs, inputs, read)
+    return Source(name, format, math.prod(heights), inputs, read)
 
 
 class _KeyTail(NamedTuple):
@@ -111,10 +127,12 @@ def _scaled_by_first(rows: int, values: _Reader, heads: int, columns: int) -> bo
 
 
 class StoredTensors:
-    def __init__(self, folder: Path, quantisation: Quantisation) -> None:
+    def __init__(
+        self, folder: Path, stored: Mapping[str, StoredTensor], quantisation: Quantisation
+    ) -> None:
         self._folder = folder
         self._block = quantisation.block
-        self._stored = list_tensors(folder)
+        self._stored = stored
         self._unused = set(self._stored)
 
     def matrix(self, module: str, outputs: int, inputs: int, heads: int) -> Source:
@@ -128,9 +146,7 @@ class StoredTensors:
         return _plain_source(module, self._open(f"{module}.weight", _FLOATS, (outputs, inputs)))
 
     def stacked(self, name: str, count: int, outputs: int, inputs: int) -> Source:
-        values = self._open(name, _FLOATS, (count, outputs, inputs))
-        flattened = replace(values.stored, shape=(count * outputs, inputs))
-        return _plain_source(name, replace(values, stored=flattened))
+        return _plain_source(name, self._open(name, _FLOATS, (count, outputs, inputs)))
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Callable[[], Tensor]:
         return self._open(name, _FLOATS, shape).whole
@@ -214,7 +230,8 @@ class StoredTensors:
                 f"{name} in {stored.shard} has shape {list(stored.shape)}, "
                 f"but config.json implies {' or '.join(str(list(shape)) for shape in shapes)}"
             )
-        if stored.end - stored.start != math.prod(stored.shape) * types[stored.dtype].itemsize:
+        expected_bytes = math.prod(stored.shape) * types[stored.dtype].itemsize
+        if not stored.strides and stored.end - stored.start != expected_bytes:
             raise UserError(f"{name} in {stored.shard} has the wrong number of bytes for its shape")
         self._unused.discard(name)
         return _Reader(name, stored, types[stored.dtype])
