@@ -4,7 +4,6 @@ Importing it takes over a second, which a small model's start cannot spare. So t
 what its four most common classes do, and leaves every other folder to `tokenizer_conversion`.
 """
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,7 @@ from outrider.checkpoint.tokenizer_sources import (
     MODEL_CONFIG,
     SPECIAL_TOKENS,
     TOKENIZER,
+    source_fields,
 )
 from outrider.errors import UserError
 
@@ -160,11 +160,11 @@ def load_common_tokenizer(sources: Mapping[str, bytes], folder: Path) -> LoadedT
 
 
 def _load(stored: Tokenizer, sources: Mapping[str, bytes]) -> LoadedTokenizer:
-    config = _fields(sources, CONFIG)
+    config = source_fields(sources, CONFIG)
     if any(config.get(key) for key in _RARE_KEYS):
         raise _Uncommon
     kind = _choose_class(config, sources)
-    named, extra = _special_tokens(config, _fields(sources, SPECIAL_TOKENS))
+    named, extra = _special_tokens(config, source_fields(sources, SPECIAL_TOKENS))
     listed = _listed_tokens(config, sources, {str(t) for t in (*named.values(), *extra) if t})
     padding = {"pad_token": stored.padding["pad_token"]} if stored.padding else {}
     named = {**dict.fromkeys(_ROLES), **padding, **kind.default_tokens, **named}
@@ -177,13 +177,8 @@ def _load(stored: Tokenizer, sources: Mapping[str, bytes]) -> LoadedTokenizer:
     return LoadedTokenizer(tokenizer, {role: str(token) for role, token in special.items()})
 
 
-def _fields(sources: Mapping[str, bytes], name: str) -> dict[str, Any]:
-    fields: dict[str, Any] = json.loads(sources.get(name, b"{}"))
-    return fields
-
-
 def _choose_class(config: Config, sources: Mapping[str, bytes]) -> _TokenizerClass:
-    model = _fields(sources, MODEL_CONFIG)
+    model = source_fields(sources, MODEL_CONFIG)
     if (model_type := model.pop("model_type", None)) not in _BY_MODEL_TYPE or model:
         raise _Uncommon
     usual, may_name_another = _BY_MODEL_TYPE[model_type]
@@ -234,7 +229,7 @@ def _listed_tokens(
     else:
         by_id = {
             index: AddedToken(text, normalized=text not in special, special=text in special)
-            for text, index in _fields(sources, ADDED_TOKENS).items()
+            for text, index in source_fields(sources, ADDED_TOKENS).items()
         }
         stored = msgspec.json.decode(sources[TOKENIZER], type=_ListedTokens).added_tokens
         by_id |= {token["id"]: _added_token(token) for token in stored}

@@ -30,6 +30,7 @@ from outrider.errors import UserError
 CACHED_TOKENIZERS = 32
 CONVERSION_TIMEOUT_S = 300
 _LIBRARIES = "outrider", "transformers", "tokenizers"  # A new version may convert differently.
+_READ_BY_ANY_CLASS = "tokenizer.model", "tiktoken.model", "tekken.json"
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "TIKTOKEN_CACHE_DIR": "",  # Or it leaves a copy of every file that it reads.
@@ -87,11 +88,14 @@ def convert(sources: Mapping[str, bytes]) -> Converted:
     if not hasattr(loaded, "backend_tokenizer"):
         raise UserError(f"its class, {name}, is written in Python and has no tokenizer.json form")
     # Without its files, a class makes a vocabulary of only its special tokens.
-    if loaded.get_vocab().keys() <= loaded.get_added_vocab().keys():
-        needed = " and ".join(n for n in loaded.vocab_files_names.values() if n != TOKENIZER)
-        raise UserError(f"its class, {name}, finds no vocabulary: it reads {needed}")
+    own = loaded.vocab_files_names.get("vocab_file")
+    if not sources.keys() & {own, TOKENIZER, *_READ_BY_ANY_CLASS}:
+        raise UserError(f"its class, {name}, finds no vocabulary: it reads {own or TOKENIZER}")
+    source = loaded.backend_tokenizer.to_str()
+    if Tokenizer.from_str(source).get_vocab() != loaded.get_vocab():
+        raise UserError("its added tokens take ids that its vocabulary has given to others")
     return Converted(
-        source=loaded.backend_tokenizer.to_str(),
+        source=source,
         special_tokens=loaded.special_tokens_map,
         special_ids=special_token_ids(loaded.backend_tokenizer),
         split_special_tokens=loaded.backend_tokenizer.encode_special_tokens,

@@ -1,6 +1,7 @@
 """The contents of a tokenizer's files, read once so that later changes on disk cannot matter."""
 
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
@@ -8,10 +9,12 @@ from outrider.checkpoint import fingerprint
 from outrider.checkpoint.tokenizer_classes import LoadedTokenizer, load_common_tokenizer
 from outrider.checkpoint.tokenizer_conversion import load_with_transformers
 from outrider.checkpoint.tokenizer_sources import (
+    CONFIG,
     NO_VOCABULARY,
     describe_change,
     has_vocabulary,
     read_sources,
+    source_fields,
 )
 from outrider.checkpoint.verification import CheckpointChanged
 from outrider.errors import UserError
@@ -32,6 +35,11 @@ class TokenizerFiles(Struct, frozen=True):
             sources=read_sources(folder),
             digest=fingerprint.tokenizer_digest(folder),
         )
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The fields of `tokenizer_config.json`."""
+        return source_fields(self.sources, CONFIG)
 
     def load(self) -> LoadedTokenizer:
         """Builds the tokenizer that transformers makes of these files."""

@@ -46,6 +46,12 @@ def read_sources(folder: Path) -> dict[str, bytes]:
     return {name: content for name, content in contents.items() if content is not None}
 
 
+def source_fields(sources: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    """Returns the fields of one of the JSON files, or none if it is not there."""
+    fields: dict[str, Any] = json.loads(sources.get(name, b"{}"))
+    return fields
+
+
 def sources_digest(sources: Mapping[str, bytes]) -> str:
     """Returns `name:digest` for each file, joined by commas, so that a change can be named."""
     digests = {name: hashlib.sha256(data).hexdigest()[:_DIGITS] for name, data in sources.items()}

@@ -46,18 +46,30 @@ def _strftime_now(format: str) -> str:
     return datetime.now().strftime(format)
 
 
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=["jinja2.ext.loopcontrols", _GenerationTag],
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = _strftime_now
+    return environment
+
+
+def literal_text(source: str) -> str:
+    """Returns all the text that a valid template spells out, without its comments and code."""
+    tree = _environment().parse(source)
+    texts = [node.data for node in tree.find_all(jinja2.nodes.TemplateData)]
+    texts += [n.value for n in tree.find_all(jinja2.nodes.Const) if isinstance(n.value, str)]
+    return "\0".join(texts)
+
+
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=["jinja2.ext.loopcontrols", _GenerationTag],
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise_exception
-        environment.globals["strftime_now"] = _strftime_now
         try:
-            self._template = environment.from_string(source)
+            self._template = _environment().from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(
                 f"the chat template is not valid Jinja, line {error.lineno}: {error.message}"

@@ -44,16 +44,20 @@ def encode_tokens(
     return list(_in_windows(tokenizer, text, add_special_tokens, len(text)))
 
 
+def added_around(tokenizer: Tokenizer, add_special_tokens: bool) -> tuple[list[int], list[int]]:
+    """Returns the ids that the tokenizer puts before any text, and those that it puts after."""
+    (sample,) = tokenizer.encode_batch(["a"], False, add_special_tokens)
+    own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+    return (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else (sample.ids, [])
+
+
 def _in_windows(
     tokenizer: Tokenizer, text: str, add_special_tokens: bool, window_chars: int
 ) -> Iterator[Token]:
-    (sample,) = tokenizer.encode_batch(["a"], False, add_special_tokens)
-    added = [Token(token_id, 0, 0, False) for token_id in sample.ids]
-    own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-    before, after = (added[: own[0]], added[own[-1] + 1 :]) if own else (added, [])
-    yield from before
+    before, after = added_around(tokenizer, add_special_tokens)
+    yield from (Token(token_id, 0, 0, False) for token_id in before)
     yield from _joined_windows(tokenizer, text, window_chars)
-    yield from after
+    yield from (Token(token_id, 0, 0, False) for token_id in after)
 
 
 def _joined_windows(tokenizer: Tokenizer, text: str, window_chars: int) -> Iterator[Token]:

@@ -9,8 +9,10 @@ import numpy as np
 from msgspec import Meta
 
 from outrider.checkpoint.vocabulary import Vocabulary
+from outrider.markup.errors import Rejected
 from outrider.protocol.base import Int32
 from outrider.tokenizer.bodies import typed
+from outrider.tokenizer.control_tokens import MarkedText, encode_marked
 from outrider.tokenizer.errors import ApiError, invalid
 from outrider.tokenizer.long_texts import encode_ids, encode_tokens
 
@@ -109,14 +111,21 @@ class Prompts:
         def encode() -> list[list[int]]:
             if characters > _SLICE_CHARS and self._surely_over(texts, most):
                 raise too_long(field, self._max_tokens, f"the prompt has over {most} tokens")
-            return [encode_ids(self._tokenizer, text, add_special_tokens) for text in texts]
+            return [self._encode_one(text, add_special_tokens) for text in texts]
 
         try:
             return await self.run(characters <= INLINE_CHARS, encode)
+        except Rejected as error:
+            raise invalid(field, error.problem) from None
         except Exception as error:
             if type(error) is not Exception:  # The library's own errors have no class.
                 raise
             raise invalid(field, f"the tokenizer cannot encode it: {error}") from None
+
+    def _encode_one(self, text: str, add_special_tokens: bool) -> list[int]:
+        if isinstance(text, MarkedText):
+            return encode_marked(self._tokenizer, text, add_special_tokens)
+        return encode_ids(self._tokenizer, text, add_special_tokens)
 
     def _surely_over(self, texts: list[str], most: int) -> bool:
         if sum(len(text.encode()) for text in texts) <= most * _FEW_BYTES:

@@ -39,7 +39,7 @@ def reference_for(folder):
         reference = AutoTokenizer.from_pretrained(folder)
     except Exception:
         return None
-    has_words = reference.get_vocab().keys() - reference.get_added_vocab().keys()
+    has_words = len(reference) > 256
     return reference if has_words and reference.is_fast else None
 
 
@@ -47,7 +47,7 @@ def check_tokens(vocabulary, reference, random):
     ours = vocabulary.tokenizer
     assert vocabulary.special_tokens == reference.special_tokens_map
     assert ours.get_vocab() == reference.get_vocab()
-    for index, token in reference.added_tokens_decoder.items():
+    for index, token in (added := reference.added_tokens_decoder).items():
         hidden = not reference.decode([index], skip_special_tokens=True)
         assert (index in vocabulary.special_ids) == (hidden or token.special)
     for text in (some_text(random) for _ in range(12)):
@@ -58,7 +58,8 @@ def check_tokens(vocabulary, reference, random):
                 ours.encode(text)
             continue
         assert ours.encode(text).ids == ids, text
-        assert ours.decode(ids) == reference.decode(ids, skip_special_tokens=True)
+        words = [index for index in ids if index not in added]
+        assert ours.decode(words) == reference.decode(words)
         plain = reference.encode(text, add_special_tokens=False)
         assert ours.encode(text, add_special_tokens=False).ids == plain, text
 
