@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from outrider import __version__
+from outrider.config.mistakes import SeveralMistakes
 from outrider.errors import UserError
 
 SERVICES = "tokenizer", "scheduler", "worker", "detokenizer"
@@ -29,6 +30,8 @@ outrider COMMAND --help lists a command's flags; outrider --version prints the v
 def main() -> None:
     try:
         _run(sys.argv[1:])
+    except SeveralMistakes as error:
+        sys.exit("outrider: error: " + "\n  ".join(error.lines))
     except UserError as error:
         sys.exit(f"outrider: error: {' '.join(str(error).splitlines())}")
     except KeyboardInterrupt:

@@ -9,7 +9,7 @@ import msgspec
 from outrider.checkpoint import contents, fingerprint, hub
 from outrider.checkpoint.files import user_path
 from outrider.config import flags
-from outrider.config.arguments import Arguments
+from outrider.config.arguments import Arguments, with_objects
 from outrider.config.model import ResolvedModel, resolve_model
 from outrider.config.resolve import sampling_defaults
 
@@ -29,7 +29,7 @@ class CurrentRun:
     """This run's side of the comparison. It reads the checkpoint only as far as it must."""
 
     def __init__(self, args: Arguments) -> None:
-        self._args = args
+        self._args = with_objects(args)
 
     @cached_property
     def provenance(self) -> Provenance:

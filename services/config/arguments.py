@@ -1,19 +1,19 @@
 """The values that the user gave: on the command line, over variables, over a config file."""
 
-import difflib
-import json
 import os
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, overload
 
-from outrider.checkpoint.files import user_path, without_nulls
-from outrider.config import flags, foreign, values
+from outrider.checkpoint.files import user_path
+from outrider.config import flags, foreign
 from outrider.config.config_file import read_config
 from outrider.config.flag import Flag, OptionalFlag
-from outrider.config.spellings import Spelling, known_names, look_up_prefix, normalised, read_into
+from outrider.config.mistakes import Mistakes
+from outrider.config.objects import spelt_out
+from outrider.config.spellings import KNOWN, normalised, read_into, spellings_of, suggestions
+from outrider.config.words import CommandLine, split
 from outrider.errors import UserError
 
 VARIABLE_PREFIX = "OUTRIDER_"
@@ -48,26 +48,52 @@ class Arguments:
 
 
 def parse(
-    words: Sequence[str], extra: Sequence[Flag[Any]] = (), variables: Mapping[str, str] = {}
+    words: Sequence[str],
+    extra: Sequence[Flag[Any]] = (),
+    variables: Mapping[str, str] = {},
+    mistakes: Mistakes | None = None,
 ) -> Arguments:
-    """`extra` are a command's own flags, which must be spelt in full."""
-    given: dict[str, Any] = {}
-    for name, value in _read_words(words, {flag.name: Spelling(flag, False) for flag in extra}):
-        given[name] = given.get(name, {}) | value if isinstance(value, dict) else value
-    given = _read_variables(variables) | given
-    if path := given.get(flags.CONFIG.name):
-        given = read_config(user_path(str(path))) | given
+    """Reads flags from all three sources, and raises one error that lists every mistake.
+
+    `extra` are a command's own flags, which must be spelt in full. `mistakes` are those that the
+    caller has found already.
+    """
+    mistakes = mistakes or Mistakes()
+    line = split(words, spellings_of(extra), mistakes)
+    typed = _read_command_line(line, mistakes)
+    beneath = _read_variables(variables, mistakes)
+    if path := (beneath | typed).get(flags.CONFIG.name):
+        with mistakes.noting():
+            beneath = read_config(user_path(str(path)), mistakes) | beneath
+    if line.model_ends_list and flags.MODEL_PATH.name in beneath:
+        mistakes.add(
+            f"the last value of {line.model_ends_list} could be the model, which is also set "
+            "elsewhere: give --model-path, or give the values as one JSON list"
+        )
+    off = {flag.name for flag in foreign.REFUSED}  # If they read as None.
+    args = Arguments({n: v for n, v in (beneath | typed).items() if v is not None or n not in off})
+    spelt_out(args.given, mistakes)
+    for flag in flags.ALL:
+        with mistakes.noting():
+            with_variable(args, flag, variables)
+    mistakes.check()
+    return args
+
+
+def with_objects(args: Arguments) -> Arguments:
+    """Returns the arguments with vLLM's JSON flags spelt out."""
+    given = spelt_out(args.given, mistakes := Mistakes())
+    mistakes.check()
     return Arguments(given)
 
 
 def unknown_variables(variables: Mapping[str, str]) -> Iterator[str]:
     """A notice for each. They are not refused, since people keep their own under this prefix."""
-    known = known_names()
     for variable, name, _ in _flag_variables(variables):
-        if name not in known:
-            nearest = [variable_for(each) for each in difflib.get_close_matches(name, known, n=1)]
-            hint = "".join(f"; did you mean {each}?" for each in nearest)
-            yield f"{variable} changes nothing: it names no flag{hint or '.'}"
+        if name not in KNOWN:
+            meant = " or ".join(map(variable_for, suggestions(name)))
+            hint = f"; did you mean {meant}?" if meant else "."
+            yield f"{variable} changes nothing: it names no flag{hint}"
 
 
 def without_flag_variables(variables: Mapping[str, str]) -> dict[str, str]:
@@ -76,68 +102,15 @@ def without_flag_variables(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def without_words_of(flag: Flag[Any], words: Sequence[str]) -> list[str]:
-    """For words that `parse` accepts, and a flag that takes one value."""
-    others, queue = [], deque(words)
-    while queue:
-        word = queue.popleft()
-        if not _is_flag(word) or look_up_prefix(re.split("[=.]", word)[0]).flag is not flag:
-            others.append(word)
-        elif "=" not in word:
-            queue.popleft()
-    return others
+    """For words that `parse` accepts."""
+    uses = split(words, {}, Mistakes()).uses
+    own = {at for use in uses if use.spelling.flag is flag for at in use.positions}
+    return [word for at, word in enumerate(words) if at not in own]
 
 
-def with_object(
-    args: Arguments, holder: Flag[Any], fields: dict[str, Any], keys: Mapping[str, Flag[Any]]
-) -> Arguments:
-    """Takes the fields of one of vLLM's JSON flags as the flags that they stand for."""
-    merged = dict(args.given)
-    for key, value in without_nulls(fields).items():
-        if (flag := keys.get(values.name(key) if key.strip() else key)) is None:
-            raise UserError(f"{holder.name}: {key!r} is not supported, only {', '.join(keys)}")
-        try:
-            read = flag.read(str(value))
-        except ValueError as error:
-            raise UserError(f"{holder.name}: {key} {value!r}: {error}") from None
-        if merged.setdefault(flag.name, read) != read:
-            raise UserError(f"{holder.name}: {key} contradicts {flag.name}")
-    return Arguments(merged)
-
-
-def _read_words(
-    words: Sequence[str], extra: Mapping[str, Spelling]
-) -> Iterator[tuple[str, object]]:
-    queue = deque(words)
-    models: list[str] = []
-    after_secret = False
-    while queue:
-        word = queue.popleft()
-        if not _is_flag(word):
-            models.append(word)
-            continue
-        name, equals, value = word.partition("=")
-        name, dot, key = name.partition(".")  # vLLM sets one key of a JSON object so.
-        spelling = extra.get(normalised(name)) or look_up_prefix(name)
-        if not equals:
-            value = _take_value(spelling.flag, queue)
-        after_secret |= spelling.flag in flags.SECRETS and spelling.flag is not flags.PREFILL_URL
-        if dot:
-            value = _one_key(spelling.flag, key, value)
-        if spelling.flag is flags.MODEL_PATH:
-            models.append(value)
-        else:
-            yield spelling.flag.name, spelling.read(value)
-    if len(set(models)) > 1 and after_secret:
-        raise UserError("unexpected argument: there can be one model, and one value for each key")
-    if len(set(models)) > 1:
-        raise UserError(f"unexpected argument {models[1]!r}: the model is already {models[0]!r}")
-    if models:
-        yield flags.MODEL_PATH.name, Spelling(flags.MODEL_PATH, False).read(models[0])
-
-
-def with_variable(args: Arguments, flag: Flag[T]) -> T:
-    """For a flag that another server has as a variable."""
-    if flag in args or not (value := os.environ.get(flag.variable or "", "").strip()):
+def with_variable(args: Arguments, flag: Flag[T], variables: Mapping[str, str] = os.environ) -> T:
+    """Returns the value of a flag that another program has as a variable."""
+    if flag in args or not flag.variable or not (value := variables.get(flag.variable, "").strip()):
         return args[flag]
     try:
         return flag.read(value)
@@ -145,28 +118,25 @@ def with_variable(args: Arguments, flag: Flag[T]) -> T:
         raise UserError(f"{flag.variable} {value!r}: {error}") from None
 
 
-def _one_key(flag: Flag[Any], key: str, value: str) -> str:
-    if flag.read is not values.json_object or "." in key:
-        raise UserError(f"{flag.name}.{key}: only a top-level key of a JSON object can be set so")
-    try:
-        return json.dumps({key: json.loads(value)})
-    except ValueError:
-        return json.dumps({key: value})
-
-
-def _is_flag(word: str) -> bool:
-    return bool(re.match(r"--|-[a-zA-Z]", word))
-
-
-def _take_value(flag: Flag[Any], queue: deque[str]) -> str:
-    if flag.takes == "nothing":
-        return "true"
-    if not queue or _is_flag(queue[0]):
-        raise UserError(f"{flag.name} needs a value")
-    parts = [queue.popleft()]
-    while flag.takes == "several" and queue and (queue[0].isdigit() or "://" in queue[0]):
-        parts.append(queue.popleft())
-    return " ".join(parts)
+def _read_command_line(line: CommandLine, mistakes: Mistakes) -> dict[str, object]:
+    given: dict[str, Any] = {}
+    models = list(line.loose)
+    for use in line.uses:
+        with mistakes.noting():
+            name, value = use.spelling.flag.name, use.read()
+            if use.spelling.flag is flags.MODEL_PATH:
+                models.append(str(value))
+            given[name] = given.get(name, {}) | value if isinstance(value, dict) else value
+    model, *others = dict.fromkeys(models) or [None]
+    if others and any(use.spelling.flag in flags.HIDDEN for use in line.uses):
+        mistakes.add("unexpected argument: there can be one model, and one value for each key")
+    else:
+        for other in others:
+            mistakes.add(f"unexpected argument {other!r}: the model is already {model!r}")
+    if model is not None:
+        with mistakes.noting():
+            given[flags.MODEL_PATH.name] = KNOWN[flags.MODEL_PATH.name].read(model)
+    return given
 
 
 def variable_for(flag_name: str) -> str:
@@ -186,12 +156,10 @@ def _flag_variables(variables: Mapping[str, str]) -> Iterator[tuple[str, str, st
             yield variable, normalised(f"--{variable[len(VARIABLE_PREFIX) :]}"), value.strip()
 
 
-def _read_variables(variables: Mapping[str, str]) -> dict[str, object]:
-    known, given = known_names(), dict[str, object]()
+def _read_variables(variables: Mapping[str, str], mistakes: Mistakes) -> dict[str, object]:
+    given: dict[str, object] = {}
     for variable, name, value in _flag_variables(variables):
-        if name in known:
-            try:
+        if name in KNOWN:
+            with mistakes.noting(f"{variable}: "):
                 read_into(name, value, given)
-            except UserError as error:
-                raise UserError(f"{variable}: {error}") from None
     return given

@@ -7,14 +7,17 @@ from pathlib import Path
 import yaml
 
 from outrider.checkpoint.files import read_text
-from outrider.config import flags
-from outrider.config.spellings import is_refused_and_off, look_up, read_into
+from outrider.config import flags, foreign
+from outrider.config.flag import LISTS
+from outrider.config.mistakes import Mistakes
+from outrider.config.spellings import look_up, read_into
 from outrider.errors import UserError
 
 CONFIG_VERSION = 1
 
 
-def read_config(path: Path) -> dict[str, object]:
+def read_config(path: Path, mistakes: Mistakes) -> dict[str, object]:
+    """Notes each wrong entry in `mistakes`, and raises if the file as a whole is wrong."""
     # Scalars stay as typed, as on a command line: YAML would turn a model named 1.10 into 1.1.
     try:
         document = yaml.compose(read_text(path), yaml.SafeLoader)
@@ -29,9 +32,7 @@ def read_config(path: Path) -> dict[str, object]:
         try:
             _read_entry(str(key.value).strip().lstrip("-"), node, given)
         except (UserError, yaml.YAMLError, TypeError, ValueError) as error:
-            raise UserError(
-                f"{path}, line {key.start_mark.line + 1}: {_without_source(error)}"
-            ) from None
+            mistakes.add(f"{path}, line {key.start_mark.line + 1}: {_without_source(error)}")
     return given
 
 
@@ -43,14 +44,24 @@ def _without_source(error: Exception) -> str:
     return " ".join(str(error).split())
 
 
+def _takes_list(name: str) -> bool:
+    return look_up(f"--{name}".partition(".")[0]).flag in (flags.SERVED_MODEL_NAMES, flags.API_KEY)
+
+
 def _read_entry(name: str, node: yaml.Node, given: dict[str, object]) -> None:
     if node.tag.endswith(":null"):
         rest = (node.start_mark.buffer or "")[node.start_mark.pointer :].partition("\n")[0]
-        if name.lower().endswith(("key", "password")) and not node.value and rest.strip(" \t\0"):
+        if (
+            name.lower().endswith(("key", "password", "token"))
+            and not node.value
+            and rest.strip(" \t\0")
+        ):
             raise UserError(f"YAML reads no value for {name}, which would leave it off; use quotes")
         return
     if isinstance(node, yaml.ScalarNode):
         value = str(node.value)
+    elif isinstance(node, yaml.SequenceNode) and _takes_list(name):
+        value = json.dumps([each.value for each in node.value])  # As typed, like a scalar.
     else:
         value = json.dumps(yaml.safe_load(yaml.serialize(node)))
     if name.lower() == "version":
@@ -59,10 +70,8 @@ def _read_entry(name: str, node: yaml.Node, given: dict[str, object]) -> None:
                 f"version {value} is not one that this release reads ({CONFIG_VERSION})"
             )
         return
-    if is_refused_and_off(f"--{name}", value):
-        return
-    if (flag := look_up(f"--{name}").flag) is flags.CONFIG:
+    if (flag := look_up(f"--{name}".partition(".")[0]).flag) is flags.CONFIG:
         raise UserError("a config file cannot name another")
-    if isinstance(node, yaml.SequenceNode) and flag.takes != "several":
+    if isinstance(node, yaml.SequenceNode) and not (flag.takes in LISTS or flag in foreign.FLAGS):
         raise UserError(f"{flag.name} takes one value, not a list")
     read_into(f"--{name}", value, given)

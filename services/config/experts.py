@@ -1,13 +1,13 @@
 """From the flags about experts to each model's back ends, the first placement and its upkeep."""
 
 import importlib.metadata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from outrider.balancing import placing
 from outrider.balancing.files import Expected, Saved, read_saved
 from outrider.config import flags, values
-from outrider.config.arguments import Arguments, with_object
+from outrider.config.arguments import Arguments
 from outrider.config.flag import Flag, OptionalFlag
 from outrider.errors import UserError
 from outrider.protocol.base import Int32
@@ -22,22 +22,7 @@ _DISPATCHER_ALIASES = {
     **dict.fromkeys(("auto", "naive", "allgather_reducescatter"), "none"),
     **dict.fromkeys(("deepep_high_throughput", "deepep_low_latency"), "deepep"),
 }
-_VLLM_KEYS: Mapping[str, Flag[Any]] = {
-    "num_redundant_experts": flags.REDUNDANT_EXPERTS,
-    "policy": flags.EPLB_ALGORITHM,
-    "step_interval": flags.EPLB_STEPS,
-}
-_IDLE_KEYS = {
-    "window_size": "each rebalancing uses the loads since the last",
-    "log_balancedness": "see /expert_load",
-    "use_async": "one layer moves between two steps",
-}
 _IN_ORDER = "trivial", "linear"
-
-
-def with_eplb_config(args: Arguments) -> Arguments:
-    settings = {k: v for k, v in args[flags.EPLB_CONFIG].items() if k not in _IDLE_KEYS}
-    return with_object(args, flags.EPLB_CONFIG, settings, _VLLM_KEYS)
 
 
 def moe_backends(args: Arguments, kernels: KernelBackend) -> tuple[MoeBackends, MoeBackends]:
@@ -131,8 +116,6 @@ def expert_notices(args: Arguments, settings: Settings, sparse: tuple[bool, bool
     for unused in (*placing_flags, flags.EPLB_ALGORITHM):
         if unused in args and topology.ep_size == 1:
             yield f"{unused.name} changes nothing without --ep-size."
-    for key in sorted(_IDLE_KEYS.keys() & args[flags.EPLB_CONFIG]):
-        yield f"{flags.EPLB_CONFIG.name}: {key} changes nothing: {_IDLE_KEYS[key]}."
     if flags.EPLB_STEPS in args and not settings.balancing.enabled:
         yield f"{flags.EPLB_STEPS.name} changes nothing without --enable-eplb."
     if flags.RECORD_EXPERTS in args and not any(sparse):

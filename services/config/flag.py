@@ -11,6 +11,7 @@ T = TypeVar("T")
 # How many words follow a flag on a command line. "several" continues only over numbers and URLs,
 # and "list" over any word; "any" is a list that may be empty.
 Takes = Literal["nothing", "one", "one or none", "several", "list", "any"]
+LISTS: tuple[Takes, ...] = "several", "list", "any"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -24,6 +25,8 @@ class Flag(Generic[T]):
     help: str
     takes: Takes = "one"
     opposites: str = ""  # Spellings of a switch that turn it off, beside `--no-NAME`.
+    abbreviates: bool = True  # A prefix of its name may stand for it.
+    has_keys: bool = False  # It is a JSON object, and `--name.key value` sets one key.
     variable: str | None = None  # Another program's, which `with_variable` puts before the default.
 
     @property
@@ -57,6 +60,7 @@ def fixed(
         default_help=shown,
         help=help,
         takes=takes,
+        has_keys=default == "{}",
         variable=variable,
     )
 

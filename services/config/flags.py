@@ -35,9 +35,9 @@ SERVED_MODEL_NAMES = optional(
 SERVED_MODEL_NAME: Flag[Any] = SERVED_MODEL_NAMES
 LOAD_FORMAT = fixed(
     "--load-format",
-    one_of("safetensors", "dummy", auto="safetensors"),
+    one_of("safetensors", "dummy", auto="safetensors", pt="safetensors", hf="safetensors"),
     "safetensors",
-    "`safetensors`, or `dummy` for random weights.",
+    "`safetensors` (also `auto`, `pt`) reads the checkpoint's files; `dummy` is random weights.",
 )
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16"}
 _DTYPE_ALIASES |= {"float": "float32", "fp32": "float32"}
@@ -112,6 +112,15 @@ REASONING_PARSER = fixed(
     "`none`.",
     meaning="the checkpoint's",
 )
+REASONING_CONFIG = fixed(
+    "--reasoning-config", values.json_object, "{}", "vLLM's JSON object: `reasoning_parser`."
+)
+STRUCTURED_CONFIG = fixed(
+    "--structured-outputs-config",
+    values.json_object,
+    "{}",
+    "vLLM's JSON object: `reasoning_parser`. Its `backend` is only logged.",
+)
 SAMPLING_DEFAULTS = fixed(
     "--sampling-defaults --generation-config",
     one_of("model", "openai", auto="model", vllm="openai"),
@@ -179,6 +188,12 @@ ALLOWED_HOSTS = fixed(
 LOW_PRIORITY_FIRST = switch(
     "--schedule-low-priority-values-first", "The lowest `priority` goes first, as in vLLM."
 )
+SCHEDULE_POLICY = optional(
+    "--schedule-policy --scheduling-policy",
+    values.name,
+    "none",
+    "`priority` turns that switch on. Any other is only logged.",
+)
 STREAM_INTERVAL = fixed("--stream-interval", integer(1), "1", "Tokens to gather for each event.")
 KEEP_ALIVE_INTERVAL = fixed(
     "--sse-keep-alive-interval",
@@ -187,7 +202,7 @@ KEEP_ALIVE_INTERVAL = fixed(
     "Seconds after which a quiet stream sends a keep-alive; 0 sends none.",
 )
 INCREMENTAL_STREAMING = switch(
-    "--incremental-streaming-output", "`/generate` events carry only what is new."
+    "--incremental-streaming-output --stream-output", "`/generate` events carry only what is new."
 )
 MAX_QUEUED_REQUESTS = fixed(
     "--max-queued-requests --max-num-queued-reqs",
@@ -210,7 +225,7 @@ ADMIN_API_KEY = optional(
 )
 
 TOKENIZERS = fixed(
-    "--tokenizer-worker-num --api-server-count",
+    "--tokenizer-worker-num --api-server-count -asc",
     integer(1, 256),
     "1",
     "Tokenizer processes, which share the HTTP port.",
@@ -308,7 +323,7 @@ GRAPH_SIZES = optional(
 )
 
 MEM_FRACTION = optional(
-    "--mem-fraction-static --gpu-memory-utilization",
+    "--mem-fraction-static --gpu-memory-utilization --device-memory-utilization",
     values.fraction,
     "CPU: the weights, and half of what they and the processes leave; GPU: what steps and graphs "
     "leave, up to 0.9",
@@ -369,7 +384,7 @@ DP_SIZE = fixed(
 )
 DP_ATTENTION = switch("--enable-dp-attention", "`--dp-size` counts attention groups instead.")
 ATTN_DP_SIZE = fixed(
-    "--attn-dp-size",
+    "--attn-dp-size --attention-data-parallel-size",
     integer(1, MOST_RANKS),
     "1",
     "Attention groups in a replica. They divide its `--max-running-requests` and "
@@ -378,8 +393,12 @@ ATTN_DP_SIZE = fixed(
 DISABLE_SHARED_MEMORY = switch(
     "--disable-custom-all-reduce", "Ranks on one CPU host use gloo, and not shared memory."
 )
-NNODES = fixed("--nnodes", integer(1, MOST_RANKS), "1", "Hosts, which get equal shares of ranks.")
-NODE_RANK = fixed("--node-rank", integer(0, MOST_RANKS), "0", "This host's number. 0 serves HTTP.")
+NNODES = fixed(
+    "--nnodes -n", integer(1, MOST_RANKS), "1", "Hosts, which get equal shares of ranks."
+)
+NODE_RANK = fixed(
+    "--node-rank -r", integer(0, MOST_RANKS), "0", "This host's number. 0 serves HTTP."
+)
 DIST_INIT_ADDR = optional(
     "--dist-init-addr --nccl-init-addr --scheduler-address",
     values.address,
@@ -418,7 +437,7 @@ EP_SIZE = optional(
     "Sets of whole experts in a replica.",
 )
 EXPERT_PARALLEL = switch(
-    "--enable-expert-parallel",
+    "--enable-expert-parallel -ep",
     "Spreads whole experts over all ranks. As in vLLM, `--dp-size` then counts attention groups of "
     "`--tp-size` ranks each.",
 )
@@ -441,7 +460,10 @@ DRAFT_MOE_RUNNER = optional(
     "--speculative-moe-runner-backend", values.name, "the target's", "The draft's expert kernels."
 )
 REDUNDANT_EXPERTS = fixed(
-    "--ep-num-redundant-experts", integer(0, 4096), "0", "Slots in a layer for copies of experts."
+    "--ep-num-redundant-experts --num-redundant-experts",
+    integer(0, 4096),
+    "0",
+    "Slots in a layer for copies of experts.",
 )
 EXPERT_LOCATION = fixed(
     "--init-expert-location --expert-placement-strategy",
@@ -520,11 +542,20 @@ TRANSFER_TIMEOUT = fixed(
     variable="SGLANG_DISAGGREGATION_WAITING_TIMEOUT",
 )
 
+
+def _speculative_algorithm(value: str) -> str:
+    if value.strip().lower().endswith("mtp"):  # vLLM's `mtp`, `deepseek_mtp` and the like.
+        return "NEXTN"
+    return values.choice({n: n.upper() for n in ("eagle", "eagle3", "nextn", "ngram", "none")})(
+        value
+    )
+
+
 MOST_DRAFTS = 31
 SPECULATIVE_ALGORITHM = optional(
-    "--speculative-algorithm",
+    "--speculative-algorithm --spec-method",
     values.refusing(
-        values.choice({n: n.upper() for n in ("eagle", "eagle3", "nextn", "ngram", "none")}),
+        _speculative_algorithm,
         dflash="DFlash",
         dspark="DSpark",
         medusa="Medusa",
@@ -535,7 +566,7 @@ SPECULATIVE_ALGORITHM = optional(
     "`EAGLE`, `EAGLE3`, `NEXTN` or `NGRAM`. `EAGLE` without a draft path uses the MTP layers.",
 )
 DRAFT_PATH = optional(
-    "--speculative-draft-model-path --speculative-draft-model --speculative-draft",
+    "--speculative-draft-model-path --speculative-draft-model --speculative-draft --spec-model",
     text,
     "none",
     "Folder or hub id of an EAGLE or EAGLE-3 head.",
@@ -550,7 +581,7 @@ DRAFT_QUANTIZATION = optional(
     "`int8` quantises the drafter's plain weights while they load; `unquant` does not.",
 )
 SPECULATIVE_STEPS = optional(
-    "--speculative-num-steps",
+    "--speculative-num-steps --spec-tokens",
     integer(1, MOST_DRAFTS),
     "3; `NGRAM`: 7",
     "The most tokens to draft for a step.",
@@ -646,30 +677,23 @@ PROFILE_DIR = optional(
     "Where `/start_profile` may write, on each worker's host.",
 )
 
-# No message may show their values.
-# A URL may hold a password.
-SECRETS: tuple[Flag[Any], ...] = (
-    API_KEY,
-    ADMIN_API_KEY,
-    CLUSTER_KEY,
-    KEY_PASSWORD,
-    HF_TOKEN,
-    PREFILL_URL,
-)
+# These are kept out of the list of processes.
+HIDDEN: tuple[Flag[Any], ...] = API_KEY, ADMIN_API_KEY, CLUSTER_KEY, KEY_PASSWORD, HF_TOKEN
+SECRETS = *HIDDEN, PREFILL_URL  # No message may show their values. A URL may hold a password.
 
 SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
     "Model": (
         MODEL_PATH, TOKENIZER_PATH, REVISION, DOWNLOAD_DIR, HF_TOKEN, SERVED_MODEL_NAMES,
         LOAD_FORMAT, DTYPE, QUANTIZATION,
         CONTEXT_LENGTH, MODEL_OVERRIDES, EXTERNAL_MODEL_PACKAGE, CHAT_TEMPLATE, TEMPLATE_DEFAULTS,
-        TOOL_CALL_PARSER, REASONING_PARSER, SAMPLING_DEFAULTS, GENERATION_OVERRIDES,
-        PREFERRED_SAMPLING, RANDOM_SEED,
+        TOOL_CALL_PARSER, REASONING_PARSER, REASONING_CONFIG, STRUCTURED_CONFIG,
+        SAMPLING_DEFAULTS, GENERATION_OVERRIDES, PREFERRED_SAMPLING, RANDOM_SEED,
     ),
     "HTTP": (
         HOST, PORT, UDS, ROOT_PATH, STREAM_INTERVAL, KEEP_ALIVE_INTERVAL, INCREMENTAL_STREAMING,
-        MAX_QUEUED_REQUESTS,
-        LOW_PRIORITY_FIRST, API_KEY, ADMIN_API_KEY, ALLOWED_ORIGINS, ALLOWED_HOSTS, CERTIFICATE,
-        PRIVATE_KEY, KEY_PASSWORD, CLIENT_AUTHORITIES, CLIENT_CERTIFICATES,
+        MAX_QUEUED_REQUESTS, LOW_PRIORITY_FIRST, SCHEDULE_POLICY, API_KEY, ADMIN_API_KEY,
+        ALLOWED_ORIGINS, ALLOWED_HOSTS, CERTIFICATE, PRIVATE_KEY, KEY_PASSWORD, CLIENT_AUTHORITIES,
+        CLIENT_CERTIFICATES,
     ),
     "Services": (TOKENIZERS, DETOKENIZERS, DETOKENIZER_PORT, HEALTH_PORT, HEALTH_TIMEOUT),
     "Faults": (
@@ -709,3 +733,4 @@ SECTIONS: Mapping[str, tuple[Flag[Any], ...]] = {
         TRACE_PROMPTS, PROFILE_DIR,
     ),
 }  # fmt: skip
+ALL = tuple(flag for section in SECTIONS.values() for flag in section)

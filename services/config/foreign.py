@@ -1,89 +1,70 @@
-"""Other servers' flags and variables that are mapped, change nothing here, or are refused."""
+"""Other servers' flags and variables that change nothing here, or are refused."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from outrider.config.flag import Flag, optional, switch
-from outrider.config.flags import DETERMINISTIC, SECTIONS
-from outrider.config.values import integer, one_of, text
+from outrider.config import peer_table, values
+from outrider.config.flag import Flag, Takes
+from outrider.config.flags import DETERMINISTIC
+
+_TAKES: Mapping[str, Takes] = {"+": "list", "*": "any", "?": "one or none"}
+_EMPTY = "", "none", "null", "false", "no", "off", "[]", "{}"
 
 
-def _only(name: str, reason: str) -> Callable[[str], str]:
-    def read(value: str) -> str:
-        if value.strip().lower().removesuffix(".0") != name:
-            raise ValueError(f"only {name} is supported: {reason}")
-        return name
-
-    return read
+class Refusal(ValueError):
+    """A flag asks for something that Outrider does not do."""
 
 
-_EXACT = "a draft must be the model's own token, so that no answer changes"
+def _name(entry: str) -> str:
+    return entry if entry.startswith("-") else f"--{entry}"
 
-SCHEDULE_POLICY = optional(
-    "--schedule-policy --scheduling-policy",
-    one_of("fcfs", "lpm", "priority"),
-    "",
-    "Requests start by priority, share and arrival, and a common prefix is computed once. "
-    "`priority` turns on `--schedule-low-priority-values-first`.",
-)
 
-# Flags of other servers that change nothing here. Each one's help is logged when it is given.
-EQUIVALENT: tuple[Flag[Any], ...] = (
-    switch("--trust-remote-code", "Models are built in, and a checkpoint's code is never run."),
-    switch(
-        "--enable-cache-report --enable-prompt-tokens-details",
-        "Cached tokens are always reported.",
-    ),
-    switch("--skip-server-warmup", "The server sends itself no warm-up request."),
-    switch("--disable-prefill-cuda-graph", "Prefill steps are never recorded."),
-    switch("--enable-chunked-prefill --enable-mixed-chunk", "Prefill chunks mix with decodes."),
-    optional(
-        "--attention-backend --prefill-attention-backend --decode-attention-backend",
-        text,
-        "",
-        "The built-in kernels of `--kernel-backend` stand in for `fa3`, `flashinfer`, `aiter` "
-        "and the rest.",
-    ),
-    optional(
-        "--speculative-draft-attention-backend --speculative-attention-mode",
-        text,
-        "",
-        "Verifying and drafting use the kernels of `--kernel-backend`.",
-    ),
-    *(
-        optional(
-            f"--speculative-accept-threshold-{kind}",
-            _only("1", _EXACT),
-            "",
-            "Only 1, the default, is accepted.",
-        )
-        for kind in ("single", "acc")
-    ),
-    SCHEDULE_POLICY,
-    switch("--enable-priority-scheduling", "A request's `priority` always counts."),
-    switch("--enable-auto-tool-choice", "Calls are parsed whenever a request has tools."),
-    optional("--grammar-backend", text, "", "Structured output always uses llguidance."),
-    optional(
-        "--pp-size --pipeline-parallel-size --pp -pp",
-        _only("1", "there are no pipeline stages; --tp-size can span hosts"),
-        "",
-        "Only 1, the default, is accepted.",
-    ),
-    optional(
-        "--load-balance-method", text, "", "Requests go to a group by cached prefix and load."
-    ),
-    switch("--enable-dp-lm-head", "Each attention group always has its own output head."),
-    optional(
-        "--moe-dense-tp-size", integer(1), "", "Dense MLPs are split within an attention group."
-    ),
-    optional(
-        "--deepep-mode", text, "", "A dispatcher is told of each step whether it is recorded."
-    ),
-    switch("--enable-metrics", "`/metrics` is always on; `--metrics-prefix sglang:` renames them."),
-    optional(
-        "--trace-modules --collect-detailed-traces", text, "", "A trace always has every stage."
-    ),
-)
+def _defined(entry: str, help: str, read: Callable[[str], object]) -> Flag[Any]:
+    names, has_value, form = entry.removeprefix("~").partition("=")
+    return Flag(
+        names=" ".join(map(_name, names.split(","))),
+        read=read,
+        default=None,
+        default_help="",
+        help=help,
+        takes=_TAKES.get(form, "one") if has_value else "nothing",
+        has_keys=form == "{}",
+        abbreviates=not entry.startswith("~"),
+    )
+
+
+def _ignored(entry: str, help: str) -> Flag[Any]:
+    """Its value is not read, and is never shown: a connector's settings may hold a password."""
+    return _defined(entry, help, bool if "=" in entry else values.boolean)
+
+
+def _refused(entry: str, reason: str) -> Flag[Any]:
+    _, has_value, form = entry.partition("=")
+    neutral = [] if form in ("", "{}", *_TAKES) else form.split("|")
+
+    def read(value: str) -> str | None:
+        """Returns None for a value that turns the feature off."""
+        plain = "".join(value.lower().split()).removesuffix(".0")
+        if plain in neutral:
+            return plain
+        is_off = plain in _EMPTY and not neutral if has_value else not values.boolean(value)
+        if is_off:
+            return None
+        raise Refusal(reason + f" (only {' or '.join(neutral)} is supported)" * bool(neutral))
+
+    return _defined(entry, f"{reason[0].upper()}{reason[1:]}.", read)
+
+
+def _from_table(
+    table: Mapping[str, str], define: Callable[[str, str], Flag[Any]]
+) -> Iterator[Flag[Any]]:
+    return (define(entry, text) for text, entries in table.items() for entry in entries.split())
+
+
+# Each one's help is logged when it is given and accepted.
+IGNORED = tuple(_from_table(peer_table.IGNORED, _ignored))
+REFUSED = tuple(_from_table(peer_table.REFUSED, _refused))
+FLAGS = *IGNORED, *REFUSED
 
 # Variables of other servers that are one more name for a flag's own.
 FLAG_VARIABLES: Mapping[str, Flag[Any]] = {"VLLM_BATCH_INVARIANT": DETERMINISTIC}
@@ -101,27 +82,3 @@ OWN_ADDRESS = (
     "Peers are given the address that leads to them. To choose a network, name node 0 and the "
     "prefill instances by their addresses on it."
 )
-
-# Flags of other servers that are refused, by the reason given.
-REFUSED: Mapping[str, str] = {
-    "drafts are chains and not trees": """
-        --speculative-ngram-min-bfs-breadth --speculative-ngram-max-bfs-breadth""",
-    "a head drafts from its own vocabulary, as those of outrider train-draft do": """
-        --speculative-token-map""",
-    "use --disaggregation-mode and --prefill-url, which need no router": "--kv-transfer-config",
-    "llguidance is always used, and --reasoning-parser names the reasoning's markup": """
-        --structured-outputs-config""",
-    "choose the GPU with --base-gpu-id or CUDA_VISIBLE_DEVICES": "--device-ids",
-    "a prompt that is too long is refused, never cut": "--allow-auto-truncate",
-    "the tokenizer is always loaded; token ids are accepted as prompts": "--skip-tokenizer-init",
-    "there are no LoRA adapters; merge one into the checkpoint": """
-        --enable-lora --lora-paths --lora-modules --max-lora-rank --max-loras
-        --max-loras-per-batch""",
-    "this server only generates text from text": """
-        --is-embedding --enable-multimodal --limit-mm-per-prompt""",
-    "ranks are not pinned to NUMA nodes": "--numa-node",
-}
-
-
-def accepted() -> list[Flag[Any]]:
-    return [flag for section in (*SECTIONS.values(), EQUIVALENT) for flag in section]

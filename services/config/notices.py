@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from outrider.checkpoint import hub
 from outrider.config import flags, foreign
-from outrider.config.arguments import Arguments
+from outrider.config.arguments import Arguments, with_objects
 from outrider.config.disaggregation import disaggregation_notices
 from outrider.config.experts import expert_notices
 from outrider.config.footprint import estimate_for, gib, working_bytes_for
 from outrider.config.hosts import host_notices
 from outrider.config.layouts import is_vllm_expert_layout
 from outrider.config.model import external_package
-from outrider.config.resolve import with_objects
+from outrider.config.objects import object_notices
 from outrider.config.speculation import draft_layers, speculation_notices
 from outrider.config.tracing import tracing_notices
 from outrider.protocol.models import has_experts
@@ -26,6 +26,7 @@ def notices(args: Arguments, settings: Settings) -> Iterator[str]:
     for name, help in foreign.EQUIVALENT_VARIABLES.items():
         if os.environ.get(name, "").strip().lower() in ("1", "true"):
             yield f"{name} changes nothing here. {help}"
+    yield from object_notices(args.given)
     yield from speculation_notices(args, settings.drafter)
     yield from _rank_notices(args, settings)
     yield from _memory_notices(args, settings)
@@ -58,11 +59,15 @@ def notices(args: Arguments, settings: Settings) -> Iterator[str]:
 
 def service_notices(args: Arguments) -> Iterator[str]:
     """Those that depend on no model."""
-    for flag in (flag for flag in foreign.EQUIVALENT if flag in args):
-        if flag is foreign.SCHEDULE_POLICY and args.get(flag, "") == "priority":
-            yield f"{flag.name} priority becomes {flags.LOW_PRIORITY_FIRST.name}."
-        else:
-            yield f"{flag.name} changes nothing here. {flag.help}"
+    for flag in (flag for flag in foreign.FLAGS if flag in args):
+        yield f"{flag.name} changes nothing here. {flag.help}"
+    if (policy := args[flags.SCHEDULE_POLICY]) == "priority":
+        yield f"{flags.SCHEDULE_POLICY.name} priority becomes {flags.LOW_PRIORITY_FIRST.name}."
+    elif policy:
+        yield (
+            f"{flags.SCHEDULE_POLICY.name} changes nothing here. Requests start by priority, share "
+            "and arrival, and a common prefix is computed once."
+        )
     for name in foreign.ADDRESS_VARIABLES:
         # A wildcard names no address: scripts keep one in HOST_IP, to pass to --host.
         if os.environ.get(name, "").strip() not in ("", "0.0.0.0", "::"):

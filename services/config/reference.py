@@ -1,6 +1,7 @@
 """The flag reference, for `--help` and for docs/flags.md (`make docs` rewrites that page)."""
 
 import textwrap
+from itertools import groupby, islice
 from typing import Any
 
 from outrider.config import flags, foreign
@@ -11,17 +12,19 @@ from outrider.config.roles import reader_of
 _INTRODUCTION = f"""\
 # Flags of `outrider serve`
 
-<!-- Written by `make docs` from services/config/flags.py and foreign.py. -->
+<!-- Written by `make docs` from services/config/flags.py and peer_table.py. -->
 
 The first name is SGLang's where it has one; the others are aliases, mostly vLLM's. Underscores may
 stand for dashes, and counts take a suffix: `8k` is 8,000 and `8K` is 8,192. On a command line, a
 flag with two dashes may be cut to any prefix that fits no other (`--mem-fraction`). Short flags,
-YAML keys, variables and `Engine` keywords need a full name.
+YAML keys, variables and `Engine` keywords need a full name. `--no-NAME` turns a switch off, and
+`--NAME.KEY VALUE` sets one key of a JSON object. One start lists every unknown flag, refused flag
+and bad value.
 
 Each flag is also a variable, under any of its full names: `OUTRIDER_PAGE_SIZE=64`. An empty one
-counts as unset. `--config FILE` reads flags from YAML, where a null value counts as left out. The
-command line overrides variables, which override the file. `version` is the file format's, and may
-be left out for 1.
+counts as unset, and several keys or names are a JSON list. `--config FILE` reads flags from YAML,
+where a null value counts as left out. The command line overrides variables, which override the
+file. `version` is the file format's, and may be left out for 1.
 
 "Read by" is the service that needs the flag when [each is started alone](deployment.md).
 
@@ -34,6 +37,19 @@ disable-radix-cache: true
 """
 
 
+_PEERS = """\
+## Other flags of SGLang and vLLM
+
+Every other flag of SGLang 1.0.1 and vLLM 0.36.0 is in [a table](../services/config/peer_table.py),
+with older ones such as `--swap-space`. One that only changes speed, memory or diagnostics there
+(kernel back ends, compilation, offloading, logging) is passed over with a log line. One without
+which results, the API or safety would differ is refused, unless it is off or asks for what happens
+anyway, as `--pp-size 1` and `--task generate` do. `outrider plan` checks a launch line.
+"""
+_PEERS_IN_HELP = (
+    "Other flags of SGLang and vLLM are logged and passed over, or refused with the reason."
+)
+_VALUES = {"nothing": "", "one or none": " [VALUE]", "list": " VALUE ..."}
 _VARIABLES = "Each flag is also a variable, such as OUTRIDER_LOG_LEVEL=debug."
 
 
@@ -54,12 +70,12 @@ def markdown() -> str:
             for f in section
         ]
         lines.append("")
-    lines += ["## Accepted, with one log line", "", "| Flag | Here |", "| --- | --- |"]
-    lines += [f"| {_quoted(flag.names)} | {flag.help} |" for flag in foreign.EQUIVALENT]
+    lines += [_PEERS, "| Refused, with related flags | Reason |", "| --- | --- |"]
+    for reason, group in groupby(foreign.REFUSED, lambda flag: flag.help):
+        lines.append(f"| {', '.join(f'`{flag.name}`' for flag in islice(group, 2))} | {reason} |")
+    lines += ["", "| Variable, which is only logged | Here |", "| --- | --- |"]
     lines += [f"| `{name}=1` | {help} |" for name, help in foreign.EQUIVALENT_VARIABLES.items()]
     lines.append(f"| {_quoted(' '.join(foreign.ADDRESS_VARIABLES))} | {foreign.OWN_ADDRESS} |")
-    lines += ["", "## Refused", "", "| Flags | Reason |", "| --- | --- |"]
-    lines += [f"| {_quoted(names)} | {reason} |" for reason, names in foreign.REFUSED.items()]
     return "\n".join(lines) + "\n"
 
 
@@ -67,11 +83,7 @@ def help_text(command: str = "serve") -> str:
     """Of `serve`, or of one service."""
     model = " [MODEL]" * (command in ("serve", "worker"))
     lines = [f"usage: outrider {command}{model} [FLAG ...]", "", _VARIABLES]
-    sections = {
-        **flags.SECTIONS,
-        "Accepted for scripts written for other servers": foreign.EQUIVALENT,
-    }
-    for title, section in sections.items():
+    for title, section in flags.SECTIONS.items():
         own = [
             flag for flag in section if command == "serve" or reader_of(flag) in (command, "all")
         ]
@@ -80,12 +92,12 @@ def help_text(command: str = "serve") -> str:
             stated = flag.default_help and flag.takes != "nothing"
             default = f" Default: {flag.default_help}." if stated else ""
             description = (_described(flag) + default).replace("`", "")
-            value = "" if flag.takes == "nothing" else " VALUE"
+            value = _VALUES.get(flag.takes, " VALUE")
             lines.append(f"  {', '.join(flag.names.split())}{value}")
             lines += textwrap.wrap(
                 description, 96, initial_indent=" " * 6, subsequent_indent=" " * 6
             )
-    return "\n".join(lines)
+    return "\n".join([*lines, "", _PEERS_IN_HELP])
 
 
 if __name__ == "__main__":

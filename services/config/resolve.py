@@ -9,17 +9,18 @@ from msgspec.structs import replace
 
 from outrider import __version__
 from outrider.checkpoint import contents, fingerprint, hub
+from outrider.checkpoint.shards import has_weights
 from outrider.config import flags, sampling
-from outrider.config.arguments import Arguments
+from outrider.config.arguments import Arguments, with_objects
 from outrider.config.disaggregation import resolve_disaggregation
-from outrider.config.experts import moe_backends, resolve_placement, with_eplb_config
+from outrider.config.experts import moe_backends, resolve_placement
 from outrider.config.hosts import launchers
 from outrider.config.layouts import check_layout, requested_topology
 from outrider.config.machine import Machine, inspect
 from outrider.config.model import ResolvedModel, resolve_model
 from outrider.config.roles import service_fields
 from outrider.config.sizing import derive_sizes, recorded_sizes
-from outrider.config.speculation import draft_layers, resolve_drafter, with_speculative_config
+from outrider.config.speculation import draft_layers, resolve_drafter
 from outrider.errors import UserError
 from outrider.protocol.drafters import HeadSpec
 from outrider.protocol.models import LayerSpec, has_experts
@@ -40,12 +41,15 @@ def inspect_machine(args: Arguments) -> Machine:
     return inspect(args[flags.DEVICE], first, max(1, len(own)))
 
 
-def with_objects(args: Arguments) -> Arguments:
-    """With vLLM's JSON flags spelt out."""
-    return with_eplb_config(with_speculative_config(args))
-
-
 def resolve(args: Arguments, machine: Machine) -> Settings:
+    return with_weights(args, machine, describe(args, machine))
+
+
+def with_weights(args: Arguments, machine: Machine, described: Settings) -> Settings:
+    """Downloads any missing weights, and then describes the model again, since they add to it."""
+    if described.load_format == "dummy" or has_weights(Path(described.model_folder)):
+        return with_files(described)
+    with_files(described)
     return with_files(describe(args, machine))
 
 

@@ -35,7 +35,7 @@ _OWN: Mapping[Role, tuple[Flag[Any], ...]] = {
         flags.ADMIN_API_KEY, flags.ALLOWED_HOSTS, flags.ROOT_PATH, flags.CLIENT_CERTIFICATES,
         flags.UDS, flags.ALLOWED_ORIGINS, flags.LOW_PRIORITY_FIRST, flags.CERTIFICATE,
         flags.PRIVATE_KEY, flags.KEY_PASSWORD, flags.CLIENT_AUTHORITIES, flags.RECOVERY_TIMEOUT,
-        foreign.SCHEDULE_POLICY, flags.KEEP_ALIVE_INTERVAL,
+        flags.SCHEDULE_POLICY, flags.KEEP_ALIVE_INTERVAL,
     ),
     Role.SCHEDULER: (
         flags.DECODE_LOG_INTERVAL, flags.CHECK_INVARIANTS, flags.DUMP_FOLDER, flags.DUMP_PROMPTS,
@@ -70,7 +70,7 @@ def service_fields(args: Arguments) -> dict[str, Any]:
         "schedule_low_priority_values_first": (
             args[flags.LOW_PRIORITY_FIRST]
             if flags.LOW_PRIORITY_FIRST in args
-            else args[foreign.SCHEDULE_POLICY] == "priority"
+            else args[flags.SCHEDULE_POLICY] == "priority"
         ),
         "stream_interval": args[flags.STREAM_INTERVAL],
         "sse_keep_alive_interval": args[flags.KEEP_ALIVE_INTERVAL],
@@ -111,7 +111,7 @@ def for_role(role: Role, args: Arguments) -> tuple[Arguments, list[str]]:
 
 def shared_flags(args: Arguments) -> dict[str, str]:
     """Digests of the values that the worker resolves for all."""
-    local = (*_EVERY_ROLE, *(flag for own in _OWN.values() for flag in own), *foreign.EQUIVALENT)
+    local = (*_EVERY_ROLE, *(flag for own in _OWN.values() for flag in own), *foreign.FLAGS)
     return {
         name: hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
         for name, value in args.without(local).given.items()

@@ -1,12 +1,12 @@
 """From the speculative flags, in SGLang's spelling or vLLM's, to a drafter and its lengths."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from outrider.checkpoint.files import user_path
 from outrider.checkpoint.heads import read_head
 from outrider.config import flags
-from outrider.config.arguments import Arguments, with_object
+from outrider.config.arguments import Arguments
 from outrider.config.flags import Flag
 from outrider.errors import UserError
 from outrider.protocol.drafters import (
@@ -22,17 +22,6 @@ from outrider.protocol.models import LayerSpec, ModelSpec
 
 USUAL_STEPS, USUAL_NGRAM_STEPS = 3, 7
 
-_VLLM_KEYS: Mapping[str, Flag[Any]] = {
-    "method": flags.SPECULATIVE_ALGORITHM,
-    "model": flags.DRAFT_PATH,
-    "revision": flags.DRAFT_REVISION,
-    "quantization": flags.DRAFT_QUANTIZATION,
-    "num_speculative_tokens": flags.SPECULATIVE_STEPS,
-    "moe_backend": flags.DRAFT_MOE_RUNNER,
-    "prompt_lookup_min": flags.NGRAM_SHORTEST,
-    "prompt_lookup_max": flags.NGRAM_LONGEST,
-}
-_DRAFT_RANKS = "draft_tensor_parallel_size"
 _NGRAM_FLAGS = flags.NGRAM_SHORTEST, flags.NGRAM_LONGEST
 
 
@@ -87,8 +76,6 @@ def speculation_notices(args: Arguments, drafter: DrafterSpec) -> Iterator[str]:
     asked = args.get(flags.SPECULATIVE_ALGORITHM, _kind(drafter))
     if isinstance(drafter, HeadSpec) and asked != _kind(drafter):
         yield f"--speculative-algorithm {asked} becomes {_kind(drafter)}, which the draft is."
-    if args[flags.SPECULATIVE_CONFIG].get(_DRAFT_RANKS):
-        yield f"--speculative-config: {_DRAFT_RANKS} changes nothing: it is split as the model is."
     if flags.MULTI_LAYER in args:
         yield f"{flags.MULTI_LAYER.name} changes nothing: these MTP layers are always used so."
     if isinstance(drafter, MtpSpec) and flags.DRAFT_PATH in args:
@@ -102,18 +89,6 @@ def _kind(drafter: DrafterSpec) -> str:
 def _implied(args: Arguments) -> str:
     """vLLM takes a config without a method or a model to mean the MTP layers."""
     return "NEXTN" if args[flags.SPECULATIVE_CONFIG] else "NONE"
-
-
-def with_speculative_config(args: Arguments) -> Arguments:
-    for key, value in args[flags.SPECULATIVE_CONFIG].items():
-        name = key.lower().replace("-", "_")
-        if name == "method" and str(value).lower().endswith("mtp"):  # As in `deepseek_mtp`.
-            value = "nextn"
-        if name == "model" and value in ("ngram", "[ngram]"):
-            key, value = "method", "ngram"
-        if name != _DRAFT_RANKS:
-            args = with_object(args, flags.SPECULATIVE_CONFIG, {key: value}, _VLLM_KEYS)
-    return args
 
 
 def draft_layers(drafter: DrafterSpec, model: ModelSpec) -> tuple[LayerSpec, ...]:

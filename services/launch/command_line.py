@@ -8,13 +8,11 @@ from collections.abc import Sequence
 from outrider.config import flags
 from outrider.config.arguments import Arguments, parse, variable_for, without_words_of
 
-SECRETS = tuple(flag for flag in flags.SECRETS if flag is not flags.PREFILL_URL)
-
 
 def read_command_line(words: Sequence[str]) -> Arguments:
     """Parses them. If they hold a secret, this process starts again with it in a variable."""
     args, others, hidden = parse(words, variables=os.environ), list(words), {}
-    for flag in SECRETS:
+    for flag in flags.HIDDEN:
         if (fewer := without_words_of(flag, others)) != others:
             others, value = fewer, args[flag] or ""
             hidden[variable_for(flag.name)] = value if isinstance(value, str) else json.dumps(value)

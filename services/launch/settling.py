@@ -16,7 +16,7 @@ from outrider.checkpoint.shards import has_weights
 from outrider.config.arguments import Arguments
 from outrider.config.footprint import estimate_for, has_room
 from outrider.config.notices import notices
-from outrider.config.resolve import describe, inspect_machine, with_files
+from outrider.config.resolve import describe, inspect_machine, with_weights
 from outrider.errors import UserError
 from outrider.protocol.settings import Settings
 
@@ -24,9 +24,10 @@ log = structlog.get_logger()
 
 
 def settle(words: Sequence[str], args: Arguments) -> Settings:
-    described = describe(args, inspect_machine(args))
+    machine = inspect_machine(args)
+    described = describe(args, machine)
     _check_before_download(words, described)
-    settings = with_files(described)
+    settings = with_weights(args, machine, described)
     for notice in notices(args, settings):
         log.warning(notice)
     return settings

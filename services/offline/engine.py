@@ -3,10 +3,12 @@
 import asyncio
 import json
 import os
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from typing import Any, Literal, Self, overload
 
-from outrider.config.spellings import is_refused_and_off, look_up
+from outrider.config.arguments import parse
+from outrider.config.mistakes import Mistakes
+from outrider.config.spellings import look_up
 from outrider.errors import UserError
 from outrider.offline import calls
 from outrider.offline.calls import Json
@@ -29,7 +31,7 @@ class Engine:
     """
 
     def __init__(self, model_path: str | os.PathLike[str] | None = None, **flags: Any) -> None:
-        self._server = PrivateServer([*_words({"model_path": model_path, **flags})])
+        self._server = PrivateServer(_words({"model_path": model_path, **flags}))
         self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
 
     @overload
@@ -164,16 +166,21 @@ class Engine:
             return await calls.async_call(self._server, path, body)
 
 
-def _words(flags: Mapping[str, object]) -> Iterator[str]:
+def _words(flags: Mapping[str, object]) -> list[str]:
+    """Returns the keywords as a command line, or raises with every mistake in them."""
+    words, mistakes = [], Mistakes()
     for keyword, value in flags.items():
         name = f"--{keyword.replace('_', '-')}"
         text = json.dumps(value) if isinstance(value, dict | list | tuple) else str(value)
-        if value is not None and not is_refused_and_off(name, text):
-            try:
+        if value is not None:
+            with mistakes.noting():
                 look_up(name.partition(".")[0])  # A command line would take a prefix too.
-            except UserError as error:
-                raise EngineError(str(error)) from None
-            yield f"{name}={text}"
+                words.append(f"{name}={text}")
+    try:
+        parse(words, variables=os.environ, mistakes=mistakes)
+    except UserError as error:
+        raise EngineError(str(error)) from None
+    return words
 
 
 def _generate_body(prompt: Prompt, sampling_params: Sampling, fields: Json) -> Json:

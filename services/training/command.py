@@ -15,7 +15,7 @@ from outrider.config.arguments import Arguments, parse
 from outrider.config.downloads import configure_downloads
 from outrider.config.flag import fixed, optional
 from outrider.config.notices import notices
-from outrider.config.resolve import describe, inspect_machine, with_files
+from outrider.config.resolve import inspect_machine, resolve
 from outrider.config.roles import log_level
 from outrider.errors import UserError
 from outrider.training import prompts
@@ -65,7 +65,7 @@ def train_draft(words: Sequence[str]) -> None:
     data = given[DATA]
     conversations = prompts.read_prompts(user_path(data)) if data else prompts.built_in()
     args = Arguments({**given.given, **{flag.name: True for flag in _FIXED}})
-    settings = with_files(describe(args, inspect_machine(args)))
+    settings = resolve(args, inspect_machine(args))
     for notice in notices(args, settings):
         log.warning(notice)
     room = min(settings.context_length, settings.max_total_tokens)

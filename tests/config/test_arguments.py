@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from outrider.config import foreign
+from outrider.config import flags, foreign
 from outrider.config.arguments import parse, unknown_variables
 from outrider.errors import UserError
 
@@ -60,7 +60,7 @@ def test_spellings(line, same):
         ("-d=4", "unknown flag '-d'"),
         ("-s.method ngram", "unknown flag '-s'"),
         ("--allowed x", "ambiguous: --allowed-hosts, --allowed-origins"),
-        ("--enable-lor", "--enable-lora is refused"),
+        ("--is-embed", "--is-embedding is refused"),
         ("--port", "--port needs a value"),
         ("--port 70000", "--port '70000': expected a whole number from 0 to 65535"),
         ("--page-size -4", "--page-size '-4'"),
@@ -71,7 +71,7 @@ def test_spellings(line, same):
         ("--pp-size 2", "only 1 is supported"),
         ("--enable-lora", "--enable-lora is refused: there are no LoRA adapters"),
         ("--is-embedding", "--is-embedding is refused: this server only generates"),
-        ("--numa-node 0 1", "--numa-node is refused: ranks are not pinned"),
+        ("--lora-paths a=x b=y", "^--lora-paths is refused: there are no LoRA adapters; [^(]*$"),
     ],
 )
 def test_mistakes_are_named(line, message):
@@ -80,8 +80,8 @@ def test_mistakes_are_named(line, message):
 
 
 def test_no_two_flags_share_a_name():
-    listed = [f"{flag.names} {flag.opposites}" for flag in foreign.accepted()]
-    names = " ".join([*listed, *foreign.REFUSED.values()]).split()
+    listed = [f"{flag.names} {flag.opposites}" for flag in (*flags.ALL, *foreign.FLAGS)]
+    names = " ".join(listed).lower().split()
     assert len(names) == len(set(names))
 
 

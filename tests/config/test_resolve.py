@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from structlog.testing import capture_logs
 
-from outrider.config import flags, foreign, reference
+from outrider.config import flags, reference
 from outrider.config.arguments import parse
 from outrider.config.notices import notices
 from outrider.config.resolve import resolve
@@ -27,6 +27,8 @@ VALUES = {
     flags.TEMPLATE_DEFAULTS: '{"enable_thinking": false}',
     flags.GENERATION_OVERRIDES: '{"top_k": 3}',
     flags.PREFERRED_SAMPLING: '{"top_k": 3}',
+    flags.REASONING_CONFIG: '{"reasoning_parser": "deepseek_r1"}',
+    flags.STRUCTURED_CONFIG: '{"backend": "xgrammar"}',
     flags.LOAD_FORMAT: "dummy",
     flags.DTYPE: "float16",
     flags.KV_CACHE_DTYPE: "float16",
@@ -61,7 +63,7 @@ def outcome(*words):
 
 
 @pytest.mark.parametrize(
-    "flag", [f for f in foreign.accepted() if f not in READ_ELSEWHERE], ids=lambda flag: flag.name
+    "flag", [f for f in flags.ALL if f not in READ_ELSEWHERE], ids=lambda flag: flag.name
 )
 def test_no_flag_is_ignored_silently(tiny, flag):
     only = flag.help.split()[1].rstrip(",") if flag.help.startswith("Only ") else "48"
@@ -83,7 +85,7 @@ def test_vllms_priority_policy_is_mapped_and_belongs_to_the_tokenizer(tiny):
 def test_the_flag_reference_is_current():
     page = Path(__file__).parents[2] / "docs" / "flags.md"
     assert page.read_text() == reference.markdown(), "run `make docs`"
-    assert all(flag.name in reference.help_text() for flag in foreign.accepted())
+    assert all(flag.name in reference.help_text() for flag in flags.ALL)
 
 
 def test_nothing_is_left_to_derive(tiny):
