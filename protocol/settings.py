@@ -109,7 +109,7 @@ class Settings(Struct, frozen=True):
     model_plugin: str  # The module that builds the model; empty for a built-in family.
     tokenizer_path: str
     tokenizer_folder: str
-    tokenizer_digest: str | None  # None: there is no tokenizer.json, which only `plan` allows.
+    tokenizer_digest: str | None  # Of its files. None, for no vocabulary, only suits `plan`.
     served_model_name: str
     served_model_aliases: tuple[str, ...]  # Its further names in `/v1/models`.
     chat_template: str  # Jinja source; empty for a model that cannot chat.

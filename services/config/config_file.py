@@ -45,6 +45,7 @@ def _without_source(error: Exception) -> str:
 
 
 def _takes_list(name: str) -> bool:
+    """Tells whether it is a list of texts, which stay as they were typed."""
     return look_up(f"--{name}".partition(".")[0]).flag in (flags.SERVED_MODEL_NAMES, flags.API_KEY)
 
 
@@ -61,7 +62,8 @@ def _read_entry(name: str, node: yaml.Node, given: dict[str, object]) -> None:
     if isinstance(node, yaml.ScalarNode):
         value = str(node.value)
     elif isinstance(node, yaml.SequenceNode) and _takes_list(name):
-        value = json.dumps([each.value for each in node.value])  # As typed, like a scalar.
+        items = (each.value for each in node.value if not each.tag.endswith(":null"))
+        value = json.dumps([item if isinstance(item, str) else None for item in items])
     else:
         value = json.dumps(yaml.safe_load(yaml.serialize(node)))
     if name.lower() == "version":

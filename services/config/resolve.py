@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from outrider import __version__
 from outrider.checkpoint import contents, fingerprint, hub
 from outrider.checkpoint.shards import has_weights
+from outrider.checkpoint.tokenizer_sources import NO_VOCABULARY
 from outrider.config import flags, sampling
 from outrider.config.arguments import Arguments, with_objects
 from outrider.config.disaggregation import resolve_disaggregation
@@ -145,8 +146,8 @@ def with_files(settings: Settings) -> Settings:
     """Downloads the weights unless they are there, and adds them to the fingerprint."""
     if settings.tokenizer_digest is None:
         raise UserError(
-            f"{settings.tokenizer_path} has no tokenizer.json; "
-            "--tokenizer-path can name one that has"
+            f"{settings.tokenizer_path} {NO_VOCABULARY}; "
+            "--tokenizer-path can name a folder that has one"
         )
     if settings.load_format == "dummy":
         return settings

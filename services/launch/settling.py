@@ -1,7 +1,6 @@
 """From flags to settings whose files are all on this host."""
 
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ import structlog
 
 from outrider.checkpoint import hub
 from outrider.checkpoint.shards import has_weights
+from outrider.checkpoint.tokenizer_sources import has_vocabulary
 from outrider.config.arguments import Arguments
 from outrider.config.footprint import estimate_for, has_room
 from outrider.config.notices import notices
@@ -36,7 +36,7 @@ def settle(words: Sequence[str], args: Arguments) -> Settings:
 def with_tokenizer(workers: Settings) -> Settings:
     """A worker's folder may not be here. One in the hub's cache is named after its commit."""
     theirs = Path(workers.tokenizer_folder)
-    if os.path.exists(theirs / "tokenizer.json"):
+    if has_vocabulary(theirs):
         return workers
     revision = theirs.name if theirs.parent.name == "snapshots" else "main"
     folder = hub.fetch_tokenizer(workers.tokenizer_path, revision)

@@ -128,7 +128,7 @@ async def _load_frontend(
     context: ServiceContext, vocabulary: Vocabulary, engine: Engine
 ) -> Frontend:
     settings, rank = context.settings, context.process.rank
-    chats = ChatFormat(settings, vocabulary.files.special_tokens)
+    chats = ChatFormat(settings, vocabulary.special_tokens)
     capacity = await engine.capacity
     await engine.detokenizers.first.wait()
     pool_tokens = capacity.cache_groups.full.pages * settings.page_size

@@ -77,11 +77,14 @@ def test_a_misspelt_variable_gets_a_notice_and_those_of_kubernetes_none():
     [
         ["--api-key", "hush hush"],
         ["--api-key", ""],
-        ["model", "--api-key", "one", "hush"],
+        ["model", "--admin-api-key", "one", "hush"],
+        ["model", "--api-key", "one", "hush hush"],
+        ["model", "--apikey", "hush", "hush"],
+        ["model", "--hf-token", "hush hush"],
         ["--apikey=hush"],
         ["--config", 'api-key: "hush\nport: 1'],
         ["--config", "api-key: hush: x"],
-        ["--config", "api-key: [hush]"],
+        ["--config", "api-key: [[hush]]"],
         *(["--config", f"api-key: {mark}hush"] for mark in "#&*!"),
     ],
 )

@@ -94,8 +94,8 @@ def test_values_that_are_left_out_are_derived(targets, monkeypatch, family, line
         ("llama", "+draft /nowhere", "/nowhere does not exist"),
         (
             "llama",
-            '+config {"method":"ngram","disable_by_batch_size":4}',
-            "'disable_by_batch_size' is not",
+            '+config {"method":"ngram","speculative_token_tree":4}',
+            "'speculative_token_tree' is not",
         ),
         (
             "llama",
