@@ -14,12 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from outrider.checkpoint.files import read_json_with_nulls, read_text
+from outrider.checkpoint.files import read_json_with_nulls
 from outrider.checkpoint.shards import TORCH_FILE, list_tensors, shard_paths
 from outrider.checkpoint.stored_tensor import StoredTensor
+from outrider.checkpoint.tokenizer_sources import tokenizer_digest as tokenizer_digest
 from outrider.errors import UserError
 
-CONFIG, QUANT_CONFIG, TOKENIZER = "config.json", "hf_quant_config.json", "tokenizer.json"
+CONFIG, QUANT_CONFIG = "config.json", "hf_quant_config.json"
 SAMPLE_BYTES = 1024  # From the start, the middle and the end of every tensor.
 READ_THREADS = 32  # They wait for the disk or the network.
 _PROVENANCE_KEYS = "_name_or_path", "transformers_version"
@@ -57,13 +58,6 @@ def config_digests(folder: Path) -> dict[str, str]:
     """Returns the digest of each file that describes the model, by its name."""
     names = [CONFIG, QUANT_CONFIG] if (folder / QUANT_CONFIG).exists() else [CONFIG]
     return {name: config_digest(read_json_with_nulls(folder / name)) for name in names}
-
-
-def tokenizer_digest(folder: Path) -> str | None:
-    """Returns the digest of the text of `tokenizer.json`, if there is one."""
-    if not (folder / TOKENIZER).exists():
-        return None
-    return hashlib.sha256(read_text(folder / TOKENIZER).strip().encode()).hexdigest()[:_DIGITS]
 
 
 def weight_digests(folder: Path) -> dict[str, str]:

@@ -25,7 +25,7 @@ def end_tokens(settings: Settings, vocabulary: Vocabulary) -> tuple[int, ...]:
     A worker reads those files only for its first grammar, by when they may have been replaced.
     """
     vocabulary.files.verify(settings)
-    names = vocabulary.files.special_tokens
+    names = vocabulary.special_tokens
     named = vocabulary.tokenizer.token_to_id(names.get("eos_token", ""))
     ends = set(settings.eos_token_ids)
     if named is not None and named < settings.model.vocab_size:

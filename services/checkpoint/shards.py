@@ -75,12 +75,11 @@ def has_weights(folder: Path) -> bool:
 
 
 def tensor_names(folder: Path) -> Collection[str]:
-    """Returns the names in the weights, or in their index until they are downloaded, or none."""
-    if has_weights(folder):
-        return list_tensors(folder).keys()
+    """From the index, which needs no weights, or else from the weights; none without either."""
     entry = _entry_of(folder)
-    indexed = entry and entry.endswith(INDEX_SUFFIX) and (folder / entry).exists()
-    return _read_index(folder / entry).keys() if entry and indexed else ()
+    if entry and entry.endswith(INDEX_SUFFIX) and (folder / entry).exists():
+        return _read_index(folder / entry).keys()
+    return list_tensors(folder).keys() if has_weights(folder) else ()
 
 
 def mtp_layer(name: str, model: ModelSpec) -> int | None:

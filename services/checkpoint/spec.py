@@ -39,7 +39,7 @@ def read_built_in(fields: Fields) -> ModelSpec:
         )
     for key in ("per_layer_config", "configuration_files"):
         if fields.get(key):
-            raise UserError(f"{key} is not supported; config.json must describe every layer alike")
+            raise UserError(f"{key} is not supported, and would change what the model computes")
     model_type, read = DIALECTS[name]
     return read(
         with_defaults(model_type, fields) | {"architectures": [name], "model_type": model_type}
@@ -66,7 +66,8 @@ def _built_in_architecture(fields: Fields) -> str:
             "it has neither model_type nor architectures, so it describes no transformers model; "
             "give the folder of a checkpoint that save_pretrained wrote"
         )
-    if reason := why_not_a_model(fields):
+    multimodal = any(fields.get(key) for key in _MODALITIES)  # Some of those are named Eagle.
+    if not multimodal and (reason := why_not_a_model(fields)):
         raise UserError(reason)
     unsupported = (
         f"unsupported architecture {named!r}" if named else f"unsupported model_type {model_type!r}"
@@ -85,7 +86,6 @@ def _built_in_architecture(fields: Fields) -> str:
             + _override(model_type=usual)
         )
     if own is None:
-        multimodal = any(fields.get(key) for key in _MODALITIES)
         kind = ": it is a multimodal model, and only text models are served" if multimodal else ""
         raise UserError(f"{unsupported}{kind}; {_SUPPORTED}")
     if named in DIALECTS or is_base_model(named):

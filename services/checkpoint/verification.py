@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from outrider.checkpoint import fingerprint
+from outrider.checkpoint.tokenizer_sources import describe_change, tokenizer_digest
 from outrider.errors import UserError
 from outrider.protocol.drafters import HeadSpec
 from outrider.protocol.settings import FileDigests, Settings
@@ -25,12 +26,11 @@ def verify_checkpoint(settings: Settings) -> None:
 
 
 def verify_tokenizer(settings: Settings) -> None:
-    """Raises `CheckpointChanged` unless `tokenizer.json` is unchanged."""
-    folder, name = Path(settings.tokenizer_folder), fingerprint.TOKENIZER
+    """Raises `CheckpointChanged` unless all that the tokenizer is made from is unchanged."""
+    folder, first = Path(settings.tokenizer_folder), settings.tokenizer_digest
     with _as_change():
-        if (found := fingerprint.tokenizer_digest(folder)) != settings.tokenizer_digest:
-            change = "has changed since the start" if found else "is missing"
-            raise UserError(f"{folder / name} {change}")
+        if (found := tokenizer_digest(folder)) != first:
+            raise UserError(describe_change(folder, first, found))
 
 
 @contextmanager

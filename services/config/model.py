@@ -10,7 +10,7 @@ from typing import Any, Literal, cast
 import structlog
 from msgspec.structs import replace
 
-from outrider.checkpoint import fingerprint, generation, hub
+from outrider.checkpoint import chat_templates, fingerprint, generation, hub, tokenizer_sources
 from outrider.checkpoint.files import (
     read_json_with_nulls,
     read_optional_json,
@@ -21,7 +21,7 @@ from outrider.checkpoint.names import usual_name
 from outrider.checkpoint.other_formats import check_folder, check_generates, check_source
 from outrider.checkpoint.plugins import find_plugin, read_with
 from outrider.checkpoint.quantisation import read_quantisation
-from outrider.checkpoint.shards import WEIGHTS_KEY, count_mtp_layers, tensor_names
+from outrider.checkpoint.shards import WEIGHTS_KEY, count_mtp_layers, has_weights, tensor_names
 from outrider.checkpoint.spec import architecture_of, read_built_in, read_spec
 from outrider.checkpoint.weight_traits import has_own_head, stored_dtype
 from outrider.config import flags
@@ -53,7 +53,6 @@ class ResolvedModel:
     tokenizer_path: str
     tokenizer_folder: Path
     tokenizer_digest: str | None
-    served_model_name: str
     chat_template: str
     tool_call_parser: ToolsName
     reasoning_parser: ReasoningName
@@ -67,21 +66,22 @@ class ResolvedModel:
 
 def resolve_model(args: Arguments) -> ResolvedModel:
     """Reads the checkpoint's small files, and downloads no weights."""
-    if flags.MODEL_PATH not in args:
+    if (source := args[flags.MODEL_PATH]) is None:
         raise UserError("no model: give a folder or hub id, as in outrider serve --model-path M")
-    source = args.get(flags.MODEL_PATH, "")
     check_source(source)
-    folder = hub.fetch_description(source, args.get(flags.REVISION, "main"))
+    folder = hub.fetch_description(source, args[flags.REVISION])
     check_folder(folder, source)
     configs = fingerprint.config_digests(folder)  # First, so that a load notices any later change.
-    if WEIGHTS_KEY in (overrides := args.get(flags.MODEL_OVERRIDES, {})):
+    if WEIGHTS_KEY in (overrides := args[flags.MODEL_OVERRIDES]):
         raise UserError(f"{WEIGHTS_KEY} cannot be overridden; set it in config.json")
     fields = read_json_with_nulls(folder / "config.json") | overrides
     config = without_nulls(fields)
     plugin = find_plugin(architecture_of(config), external_package(args))
     model = _read_model(folder, fields, plugin)
+    if args[flags.LOAD_FORMAT] != "dummy":
+        model = _with_weight_traits(model, folder, config)
     generation_config = read_optional_json(folder / "generation_config.json")
-    obeyed = generation_config if args.get(flags.SAMPLING_DEFAULTS, "model") == "model" else {}
+    obeyed = generation_config if args[flags.SAMPLING_DEFAULTS] == "model" else {}
     dtype = _dtype(args, flags.DTYPE, model.dtype)
     tokenizer = args.get(flags.TOKENIZER_PATH, source)
     tokenizer_folder = folder if tokenizer == source else hub.fetch_tokenizer(tokenizer)
@@ -95,14 +95,13 @@ def resolve_model(args: Arguments) -> ResolvedModel:
         plugin=plugin,
         tokenizer_path=tokenizer,
         tokenizer_folder=tokenizer_folder,
-        tokenizer_digest=fingerprint.tokenizer_digest(tokenizer_folder),
-        served_model_name=args.get(flags.SERVED_MODEL_NAME, source),
+        tokenizer_digest=tokenizer_sources.tokenizer_digest(tokenizer_folder),
         chat_template=template,
         tool_call_parser=tools_name,
         reasoning_parser=reasoning_name,
         eos_token_ids=generation.eos_token_ids(model.vocab_size, config, generation_config),
         sampling_defaults=generation.sampling_defaults(obeyed, model.vocab_size),
-        load_format=cast(LoadFormat, args.get(flags.LOAD_FORMAT, "safetensors")),
+        load_format=cast(LoadFormat, args[flags.LOAD_FORMAT]),
         dtype=dtype,
         kv_cache_dtype=_dtype(args, flags.KV_CACHE_DTYPE, dtype),
         quantization=_quantization(args, model),
@@ -114,7 +113,7 @@ def external_package(args: Arguments) -> str:
 
 
 def _read_model(folder: Path, fields: dict[str, Any], plugin: str) -> ModelSpec:
-    """Reads the config, nulls included, and what the weights add to it if they are at hand."""
+    """Reads the config, nulls included, and what the tensors' names add to it."""
     read = partial(read_with, plugin) if plugin else read_built_in
     model = read_spec(fields, str(folder / "config.json"), read)
     config, names = without_nulls(fields), tensor_names(folder)
@@ -123,6 +122,13 @@ def _read_model(folder: Path, fields: dict[str, Any], plugin: str) -> ModelSpec:
     model = replace(model, quantisation=read_quantisation(folder, config))
     if names:
         model = replace(model, mtp_layers=count_mtp_layers(set(map(usual_name, names)), model))
+    return model
+
+
+def _with_weight_traits(model: ModelSpec, folder: Path, config: Mapping[str, Any]) -> ModelSpec:
+    """Adds what only the weights tell, if they are at hand."""
+    if has_weights(folder) and (folder / "adapter_config.json").exists():
+        log.warning("The model's own weights are served, without the adapter in its folder")
     if not config.keys() & {"dtype", "torch_dtype"}:
         model = replace(model, dtype=stored_dtype(folder) or model.dtype)
     if model.tied_embeddings and has_own_head(folder):
@@ -143,7 +149,7 @@ def _quantization(args: Arguments, model: ModelSpec) -> Literal["none", "fp8", "
 
 
 def _dtype(args: Arguments, flag: Flag[str], automatic: DType) -> DType:
-    name = args.get(flag, "auto")
+    name = args[flag]
     return automatic if name == "auto" else cast(DType, name)
 
 
@@ -151,8 +157,8 @@ def _chat_format(
     args: Arguments, tokenizer_folder: Path, config: Mapping[str, Any]
 ) -> tuple[str, ToolsName, ReasoningName]:
     template, model_type = _chat_template(args, tokenizer_folder), str(config.get("model_type"))
-    tools = args.get(flags.TOOL_CALL_PARSER, "auto")
-    reasoning = args.get(flags.REASONING_PARSER, "auto")
+    tools = args[flags.TOOL_CALL_PARSER]
+    reasoning = args[flags.REASONING_PARSER]
     if not template and "deepseek_v32" in (model_type, tools):
         template = deepseek_v32.TEMPLATE
     own_tools, own_reasoning = detect(template, model_type, tokenizer_folder)
@@ -164,13 +170,13 @@ def _chat_format(
 
 
 def _chat_template(args: Arguments, tokenizer_folder: Path) -> str:
-    given = args.get(flags.CHAT_TEMPLATE, "")
+    given = args[flags.CHAT_TEMPLATE]
     if not given:
-        return generation.checkpoint_template(tokenizer_folder)
+        return chat_templates.checkpoint_template(tokenizer_folder)
     if "{{" in given or "{%" in given:
         return given
     if not os.path.isfile(path := user_path(given)):
         raise UserError(f"--chat-template {given!r} is neither a file nor Jinja text")
-    if not (template := generation.read_template(path)):
+    if not (template := chat_templates.read_template(path)):
         raise UserError(f"--chat-template {given!r} holds no template")
     return template

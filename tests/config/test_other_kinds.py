@@ -136,3 +136,10 @@ def test_two_copies_of_the_weights_with_no_index_to_choose(tiny, tmp_path):
     shutil.copy(weights, weights.with_name("model.fp16.safetensors"))
     weights.rename(weights.with_name("model.bf16.safetensors"))
     assert "both hold lm_head.weight, and no index chooses" in refusal(weights.parent)
+
+
+def test_a_clone_without_its_large_files_serves_dummy_weights(families, tmp_path):
+    folder = edited_copy(families["qwen3_moe"], tmp_path / "model", torch_dtype=None)
+    (folder / "model-0.safetensors").write_text(POINTER)
+    assert "git-LFS pointer" in refusal(folder)
+    assert settings_for(folder, "--load-format", "dummy").model.model_type == "qwen3_moe"
