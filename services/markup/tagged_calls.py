@@ -18,6 +18,7 @@ from outrider.markup.values import to_json
 
 _IN_TAG = re.compile(r"[^<>\n]*")
 _LOOK = 24  # Characters: at a value's start they show its type, and at its end a wrong closer.
+_PROSE = re.compile(r"""[`"'.,)]| \w""")  # After a closer, it shows that the value only names it.
 _CLOSING_TAG = re.compile(r"</[^<>\s]*>?\s*$")
 
 
@@ -139,8 +140,12 @@ class TaggedReader(ObjectReader):
         while marker := (yield from source.until(self._in_value, value.add)):
             if marker in self.value_closers:
                 source.skip(len(marker))
-                value.close(drop_newline=padded)
-                return False
+                if not _PROSE.match((yield from source.peek(2))):
+                    value.close(drop_newline=padded)
+                    return False
+                value.add(marker)
+                has_markers = True
+                continue
             mark = source.mark()
             if following := (yield from self._end_without_closer(marker, call, value)):
                 if has_markers or _CLOSING_TAG.search(value.end):
@@ -242,8 +247,9 @@ class GlmReader(TaggedReader):
         source = self._source
         yield from source.expect(self.key_opener)
         key = yield from source.run(self._KEY)
-        yield from self._accept_all("</arg_key>")
-        yield from source.expect(Glm.quotes[0])
+        closed = yield from self._accept_all("</arg_key>")
+        if not closed or (yield from source.ahead("<", "arg_value")):  # The model may leave it out.
+            yield from source.expect(Glm.quotes[0])
         return _Header(key.strip())
 
     def _header_in_value(self, call: CallWriter, value: _Value) -> Reading[_Header | None]:
@@ -254,6 +260,18 @@ class GlmReader(TaggedReader):
             return None
         yield from source.expect(Glm.quotes[0])
         return _Header(key.strip())
+
+    @cached_property
+    def _in_value(self) -> Markers:
+        return Markers(self.key_opener, *Glm.quotes, Glm.opener, Glm.closer)
+
+    def _end_without_closer(
+        self, marker: str, call: CallWriter, value: _Value
+    ) -> Reading[_Header | bool]:
+        before = value.end.rstrip()
+        if marker == Glm.quotes[0] and (not before or before.endswith("</arg_key>")):
+            raise Malformed("a value has swallowed another's tags")
+        return super()._end_without_closer(marker, call, value)
 
     def _next_call_starts(self) -> tuple[str, ...]:
         return tuple(f"{Glm.opener}{name}{after}" for name in self._tools for after in "<\n")

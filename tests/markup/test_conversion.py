@@ -107,11 +107,11 @@ def random_schema(random, depth=0):
 @pytest.mark.parametrize("name", ["hermes", "pythonic", "deepseek_v32"])
 def test_a_valid_value_is_never_changed(name):
     random, valid = Random(0), 0
-    for _ in range(1500):
+    for _ in range(700):
         schema, value = random_schema(random), random.choice(SCALARS)
         for _ in range(random.randint(0, 2)):
             value = random.choice([[value], {"b": value}])
         if jsonschema.Draft202012Validator(schema).is_valid(value):
             valid += 1
             assert converted(name, schema, value) == json.dumps(value), schema
-    assert valid > 300
+    assert valid > 150

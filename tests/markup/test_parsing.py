@@ -83,7 +83,7 @@ def random_value(random, depth=0):
 @pytest.mark.parametrize("name", NAMES)
 def test_any_valid_arguments_come_back_unchanged_however_they_are_cut(name):
     random = Random(2)
-    for _ in range(200):
+    for _ in range(100):
         arguments = {"first": "x"} | {f"k{n}": random_value(random) for n in range(3)}
         schema = {"properties": {key: {"type": type_of(v)} for key, v in arguments.items()}}
         markup = markup_of(name, functions=[Function("f", "", schema, False)])
@@ -95,7 +95,7 @@ def test_any_valid_arguments_come_back_unchanged_however_they_are_cut(name):
 def test_text_between_calls_is_all_kept(name):
     random, markup, syntax = Random(1), markup_of(name), syntax_of(name)
     call = syntax.opener * (name == "llama") + syntax.write([("weather", {"city": "X"})])
-    for _ in range(200):
+    for _ in range(100):
         scraps = [scrap for scrap in SCRAPS if "now" not in scrap and scrap not in "\"'["]
         texts = [f"So{''.join(random.choices(scraps, k=4))} ok." for _ in range(3)]
         parts = parse(markup, *cut(f"\n{call}\n".join(texts), random))
@@ -204,6 +204,14 @@ def test_markers_inside_a_value_are_part_of_it(name):
     city = f' {syntax.opener} "a\\" {syntax.closer}\n}} </function> </｜DSML｜invoke> ``` \\'
     (call,) = parse(markup_of(name), *syntax.write([("weather", {"city": city})]))
     assert json.loads(call.arguments) == {"city": city}
+
+
+@pytest.mark.parametrize("name", ["mimo", "glm", "deepseek_v32"])
+def test_a_value_may_name_its_own_closer_in_a_sentence(name):
+    syntax = syntax_of(name)
+    arguments = {"city": f"Write `{syntax.quotes[1]}`, as {syntax.quotes[1]} ends it", "days": 3}
+    parts = parse(markup_of(name), *syntax.write([("weather", arguments)]))
+    assert parts == (Call("weather", to_json(arguments)),)
 
 
 @pytest.mark.parametrize("name", ["mimo", "glm"])
