@@ -1,25 +1,30 @@
-"""The grammar of one function's arguments: as a JSON object, or each within tags of its own."""
+"""The grammar of one function's arguments: as a JSON object, as keywords, or each within tags."""
 
+import json
 import re
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import inf
+from typing import NamedTuple
 
 from outrider.markup import schemas
 from outrider.markup.chats import Function
 from outrider.markup.errors import Rejected
-from outrider.markup.formats import PATTERNS, with_known_formats
-from outrider.markup.lark import ANY, Lark, one_of, quoted, regex
+from outrider.markup.formats import PATTERNS
+from outrider.markup.lark import ANY, Lark, is_tractable, one_of, quoted, regex, without
 from outrider.markup.schemas import Schema
 from outrider.markup.values import to_text
 
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_PYTHON_WORDS = {"boolean": (True, False), "null": (None,)}
+_ANY_KEY = "/[0-9A-Za-z_.-]{1,64}/"
 _LENIENT = {"lenient": True, "coerce_one_of": True}
-# What tags cannot enforce: of a string, and of the arguments as a whole.
+# What a list of arguments cannot enforce: of a string, and of the arguments as a whole.
 _CONDITIONS = "not", "if"
 _ACROSS_ARGUMENTS = (
     *_CONDITIONS, "const", "enum", "dependentRequired", "dependentSchemas", "dependencies",
-    "patternProperties",
+    "patternProperties", "allOf",
 )  # fmt: skip
 
 
@@ -40,7 +45,11 @@ def json_arguments(lark: Lark, function: Function) -> str:
 
 
 def tagged_arguments(lark: Lark, function: Function, tags: Tags) -> str:
-    return _Tagged(lark, function, tags).pairs()
+    return _Tagged(lark, function, tags).all()
+
+
+def keyword_arguments(lark: Lark, function: Function) -> str:
+    return _Keywords(lark, function).all()
 
 
 def leniency(function: Function) -> dict[str, bool]:
@@ -58,72 +67,60 @@ def closed(parameters: Schema) -> Schema:
     return {"additionalProperties": False, **parameters, "type": "object"}
 
 
-class _Tagged:
-    def __init__(self, lark: Lark, function: Function, tags: Tags) -> None:
-        self._lark, self._function, self._tags = lark, function, tags
-        self._root = function.parameters
-        self._branches = schemas.Brancher(self._root).of
+class _Pair(NamedTuple):
+    rule: str
+    required: bool
 
-    def pairs(self) -> str:
-        start, after = self._tags.start, self._tags.after
-        forms = []
-        for form in self._branches(closed(self._root)):
-            required = dict.fromkeys(map(str, schemas.listed(form.get("required"))), True)
-            declared = schemas.properties(form)
-            pairs = []
-            for key, schema in (declared | required | declared).items():
-                if re.search(r'[<>"]', key):
-                    raise Rejected("tools", f"this model cannot write the parameter {key!r}")
-                if schema is not False:
-                    pair = f"{start(quoted(key))} {self._value(schema)} {after}"
-                    pairs.append(self._lark.rule(pair) + "?" * (key not in required))
-            others = form.get("additionalProperties", True)
-            if unlisted := not pairs and others is not False:
-                pairs = [f"({start('/[0-9A-Za-z_.-]{1,64}/')} {self._value(others)} {after})*"]
-            self._pass_over(_unenforced(form, len(required), inf if unlisted else len(pairs)))
-            forms.append(" ".join(pairs) or '""')
-        if not forms:
+
+class _Listed(ABC):
+    """Arguments that are written one by one, in the order of the schema."""
+
+    _KEY: re.Pattern[str]  # Those that can be written.
+
+    def __init__(self, lark: Lark, function: Function) -> None:
+        self._lark, self._function = lark, function
+        self._root = function.parameters
+        self._brancher = schemas.Brancher(self._root)
+
+    def all(self) -> str:
+        if not (forms := list(map(self._form, self._branches(closed(self._root))))):
             raise Rejected("tools", f"no arguments fit the schema of {self._function.name}")
         return one_of(*forms)
 
-    def _value(self, schema: object) -> str:
-        """With what marks it as a string or as JSON, and with its closing tag."""
-        lark, end = self._lark, self._tags.closer
-        options: list[tuple[bool, str]] = []
-        for branch in self._branches(schema):
-            if values := schemas.constants(branch):
-                texts = [(isinstance(value, str), quoted(to_text(value))) for value in values]
-                options += [(string, f"{text} {lark.literal(end)}") for string, text in texts]
-                continue
-            if branch.get("type") == "string":
-                options.append((True, lark.until(end, self._string(branch))))
-                continue
-            if "type" not in branch and not branch.keys() & {"properties", "items"}:
-                options.append((True, lark.until(end, self._string(branch))))
-            alone = schemas.detached(branch, self._root)
-            value = lark.json(alone, _ONE_LINE | leniency(self._function))
-            options.append((False, f"{value} {lark.literal(end)}"))
-        if not options:
-            raise Rejected("tools", f"a parameter of {self._function.name} can have no value")
-        labels = {True: self._tags.before_string, False: self._tags.before_json}
-        return lark.rule(one_of(*(f"{labels[string]} {value}" for string, value in options)))
+    @abstractmethod
+    def _pair(self, key: str, schema: object) -> str: ...
 
-    def _string(self, schema: Schema) -> str:
-        schema, terms = with_known_formats({**schema, "type": "string"}), []
-        self._pass_over([keyword for keyword in _CONDITIONS if keyword in schema])
-        if (name := str(schema.get("format"))) in PATTERNS:
-            terms.append(regex(f"({PATTERNS[name]})"))
-        elif "format" in schema:
-            self._pass_over([f"the format {name[:100]!r}"])
-        if "minLength" in schema or "maxLength" in schema:
-            low, high = schema.get("minLength", 0), schema.get("maxLength", "")
-            if not re.fullmatch(r"\d+,\d*", bounds := f"{low},{high}"):
-                raise Rejected("tools", "minLength and maxLength must be whole numbers")
-            terms.append(f"/(?s:.{{{bounds}}})/")
-        if isinstance(pattern := schema.get("pattern"), str):  # It may match anywhere.
-            before, after = ANY * (not pattern.startswith("^")), ANY * (not pattern.endswith("$"))
-            terms.append(f"({before} {regex(pattern)} {after})")
-        return " & ".join([*terms, *self._tags.string_limits]) if terms else ANY
+    @abstractmethod
+    def _joined(self, pairs: list[_Pair]) -> str: ...
+
+    @abstractmethod
+    def _repeated(self, pair: str) -> str: ...
+
+    def _form(self, form: Schema) -> str:
+        others, declared = form.get("additionalProperties", True), schemas.properties(form)
+        required = dict.fromkeys(map(str, schemas.listed(form.get("required"))), others)
+        pairs = []
+        for key, schema in (declared | required | declared).items():
+            if not self._KEY.fullmatch(key):
+                if self._function.strict:
+                    raise Rejected("tools", f"this model cannot write the parameter {key!r}")
+            elif key in required or self._brancher.of(schema):
+                rule = self._lark.rule(self._pair(quoted(key), schema))
+                pairs.append(_Pair(rule, required=key in required))
+        unlisted = not pairs and others is not False
+        self._pass_over(_unenforced(form, len(required), inf if unlisted else len(pairs)))
+        if unlisted:
+            return self._repeated(self._lark.rule(self._pair(_ANY_KEY, others)))
+        return self._joined(pairs) if pairs else '""'
+
+    def _json(self, schema: Schema) -> str:
+        alone = schemas.detached(schema, self._root)
+        return self._lark.json(alone, _ONE_LINE | leniency(self._function))
+
+    def _branches(self, schema: object) -> list[Schema]:
+        if self._function.strict and self._brancher.may_overlap(schema):
+            self._pass_over(["a oneOf whose options may overlap"])
+        return self._brancher.of(schema)
 
     def _pass_over(self, keywords: list[str]) -> None:
         if keywords and self._function.strict:
@@ -134,8 +131,130 @@ class _Tagged:
             )
 
 
+class _Keywords(_Listed):
+    """`a="x", b=True`. A value is JSON, or one of Python's three words."""
+
+    _KEY = re.compile(r"[\w.-]+")
+    _COMMA = "/, ?/"
+
+    def _pair(self, key: str, schema: object) -> str:
+        options = [self._json(schema if isinstance(schema, Mapping) else {})]
+        for branch in self._brancher.of(schema):
+            if not branch.keys() & _CONDITIONS:
+                words = [
+                    w
+                    for kind, each in _PYTHON_WORDS.items()
+                    for w in each
+                    if branch.get("type", kind) == kind
+                ]
+                fitting = (w for w in words if any(w is v for v in branch.get("enum", words)))
+                options += [quoted(repr(word)) for word in fitting]
+        return f'{key} "=" {one_of(*options)}'
+
+    def _joined(self, pairs: list[_Pair]) -> str:
+        """Any of them may be the first, up to one that is required."""
+        later = [f"({self._COMMA} {rule}){'' if required else '?'}" for rule, required in pairs]
+        later = list(map(self._lark.rule, later))
+        options = []
+        for at, (rule, required) in enumerate(pairs):
+            options.append(self._lark.rule(" ".join([rule, *later[at + 1 :]])))
+            if required:
+                return one_of(*options)
+        return f"{one_of(*options)}?"
+
+    def _repeated(self, pair: str) -> str:
+        return f"({pair} ({self._COMMA} {pair})*)?"
+
+
+class _Tagged(_Listed):
+    _KEY = re.compile(r'[^<>"]*')
+
+    def __init__(self, lark: Lark, function: Function, tags: Tags) -> None:
+        super().__init__(lark, function)
+        self._tags = tags
+
+    def _pair(self, key: str, schema: object) -> str:
+        return f"{self._tags.start(key)} {self._value(schema)} {self._tags.after}"
+
+    def _joined(self, pairs: list[_Pair]) -> str:
+        return " ".join(rule if required else f"{rule}?" for rule, required in pairs)
+
+    def _repeated(self, pair: str) -> str:
+        return f"{pair}*"
+
+    def _value(self, schema: object) -> str:
+        """With what marks it as a string or as JSON, and with its closing tag."""
+        lark, end = self._lark, self._tags.closer
+        options: list[tuple[bool, str]] = []
+        for branch in self._branches(schema):
+            if "enum" in branch:
+                values = [value for value in branch["enum"] if self._admits(branch, value)]
+                texts = [(isinstance(value, str), quoted(to_text(value))) for value in values]
+                options += [(string, f"{text} {lark.literal(end)}") for string, text in texts]
+                continue
+            if branch.get("type") == "string":
+                options.append((True, lark.until(end, self._string(branch))))
+                continue
+            if "type" not in branch and not branch.keys() & {"properties", "items"}:
+                options.append((True, lark.until(end, self._string(branch))))
+            options.append((False, f"{self._json(branch)} {lark.literal(end)}"))
+        if not options:
+            raise Rejected("tools", f"a parameter of {self._function.name} can have no value")
+        labels = {True: self._tags.before_string, False: self._tags.before_json}
+        return lark.rule(one_of(*(f"{labels[string]} {value}" for string, value in options)))
+
+    def _admits(self, schema: Schema, value: object) -> bool:
+        """Whether one of its constants fits its other keywords, and can stand between the tags."""
+        if self._tags.closer in to_text(value):
+            return False
+        if not self._function.strict or not schema.keys() - schemas.ANNOTATIONS - {"type", "enum"}:
+            return True
+        from llguidance import LLMatcher, LLTokenizer
+
+        alone = json.dumps(schemas.detached({**schema, "enum": [value]}, self._root))
+        matcher = LLMatcher(LLTokenizer("byte"), f"start: %json {alone}", log_level=0)
+        if "Unimplemented" in matcher.get_error():
+            self._pass_over(["a keyword beside an enum"])
+        return not matcher.is_error()
+
+    def _string(self, schema: Schema) -> str:
+        """Each term is kept if llguidance can follow it together with those before it."""
+        limits = [*self._tags.string_limits, without(self._tags.closer)]
+        kept: list[str] = []
+        for part in (schema, *schemas.listed(schema.get("allOf"))):
+            for keywords, term in self._terms(part).items():
+                if is_tractable(" & ".join([*kept, term, *limits])):
+                    kept.append(term)
+                else:
+                    self._pass_over([keywords])
+        return " & ".join([*kept, *self._tags.string_limits]) if kept else ANY
+
+    def _terms(self, schema: Schema) -> dict[str, str]:
+        """Returns terminals for a string, by the keywords that they enforce."""
+        terms = {}
+        self._pass_over([keyword for keyword in _CONDITIONS if keyword in schema])
+        if (name := str(schema.get("format"))) in PATTERNS:
+            terms[f"the format {name!r}"] = regex(f"({PATTERNS[name]})")
+        elif "format" in schema:
+            self._pass_over([f"the format {name[:100]!r}"])
+        if isinstance(pattern := schema.get("pattern"), str):
+            terms["a pattern"] = _searching(pattern)
+        if "minLength" in schema or "maxLength" in schema:
+            low, high = schema.get("minLength", 0), schema.get("maxLength", "")
+            if not re.fullmatch(r"\d+,\d*", bounds := f"{low},{high}"):
+                raise Rejected("tools", "minLength and maxLength must be whole numbers")
+            terms["such a minLength or maxLength"] = f"/(?s:.{{{bounds}}})/"
+        return terms
+
+
+def _searching(pattern: str) -> str:
+    """A schema's pattern may match anywhere, unless it has anchors."""
+    before, after = ANY * (not pattern.startswith("^")), ANY * (not pattern.endswith("$"))
+    return f"({before} {regex(pattern)} {after})"
+
+
 def _unenforced(form: Schema, fewest: int, most: float) -> list[str]:
-    """Returns the keywords that a call with so many tagged arguments could break."""
+    """Returns the keywords that a call with so many listed arguments could break."""
     found = [keyword for keyword in _ACROSS_ARGUMENTS if keyword in form]
     if isinstance(low := form.get("minProperties"), int | float) and low > fewest:
         found.append("minProperties")

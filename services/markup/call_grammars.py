@@ -9,6 +9,7 @@ from outrider.markup.argument_grammars import (
     Tags,
     closed,
     json_arguments,
+    keyword_arguments,
     leniency,
     tagged_arguments,
 )
@@ -17,7 +18,17 @@ from outrider.markup.depths import check_schema
 from outrider.markup.errors import Rejected
 from outrider.markup.lark import ANY, SPACED, Lark, one_of, quoted
 from outrider.markup.schemas import Schema
-from outrider.markup.syntaxes import DeepSeekV3, Dsml, Glm, Granite, Hermes, Llama, Mimo, Syntax
+from outrider.markup.syntaxes import (
+    DeepSeekV3,
+    Dsml,
+    Glm,
+    Granite,
+    Hermes,
+    Llama,
+    Mimo,
+    Pythonic,
+    Syntax,
+)
 from outrider.markup.values import to_json
 
 _NEWLINE = '"\\n"?'
@@ -112,7 +123,9 @@ class _Mimo(CallGrammar):
         lambda key: f'"<parameter=" {key} ">"',
         Mimo.quotes[1],
         '"\\n"',
-        string_limits=(r"~/\n(?s:.*)\n/",),  # Such newlines would be read as padding.
+        string_limits=(
+            r"/\n?|[^\n](?s:.*)|(?s:.*)[^\n]/",
+        ),  # Such newlines would be read as padding.
     )
 
     def _call(self, function: Function) -> str:
@@ -166,6 +179,36 @@ class _Dsml(_SharedBlock):
         return self._lark.rule(f"{invoke} {pairs} {_NEWLINE} {text(Dsml.END_INVOKE)}")
 
 
+class _Pythonic(CallGrammar):
+    """A list of calls. Its bracket and first name are one lexeme, since text may start so too."""
+
+    def amid_text(self, functions: Sequence[Function]) -> str:
+        names = one_of(*(quoted(function.name) for function in functions))
+        begun = rf"/\s*\[\s*/ {names} /\s*\(/ {ANY}"
+        marked = f"{ANY} {one_of(quoted(Pythonic.opener), quoted(Pythonic.TAG))} {ANY}"
+        text = self._lark.terminal(f"/(?s:.+)/ & ~({begun}) & ~({marked})")
+        return one_of(self.alone(functions), f"{text}?")
+
+    def alone(self, functions: Sequence[Function]) -> str:
+        lark = self._lark
+        for function in functions:
+            _check(function.parameters)
+        ends = {function.name: self._call(function) for function in functions}
+        first, later = (
+            lark.rule(
+                one_of(*(f"{quoted(f'{before}{name}(')} {end}" for name, end in ends.items()))
+            )
+            for before in ("[", ", ")
+        )
+        block = lark.rule(f'{first} {f"{later}*" if self._many else ""} "]"')
+        tagged = f"({lark.literal(Pythonic.TAG)})? {block}"
+        return one_of(tagged, f"{self._opener} {block} {self._closer}")
+
+    def _call(self, function: Function) -> str:
+        """What follows its name and the opening parenthesis."""
+        return self._lark.rule(f'{keyword_arguments(self._lark, function)} ")"')
+
+
 _GRAMMARS: dict[type[Syntax], type[CallGrammar]] = {
     Hermes: _Hermes,
     Llama: _Llama,
@@ -174,6 +217,7 @@ _GRAMMARS: dict[type[Syntax], type[CallGrammar]] = {
     Glm: _Glm,
     DeepSeekV3: _DeepSeekV3,
     Dsml: _Dsml,
+    Pythonic: _Pythonic,
 }
 
 

@@ -1,11 +1,9 @@
-"""Formats of strings: Pydantic's, which llguidance lacks, and patterns for text outside JSON."""
+"""Formats of strings: those that llguidance lacks, and patterns for text outside JSON."""
 
-from outrider.markup.schemas import Schema, rewritten
+from outrider.markup.schemas import Schema
 
 _ANY_TEXT = "path", "file-path", "directory-path", "password", "binary"
-_UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%d[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
-_INSTEAD: dict[str, dict[str, str]] = {name: {} for name in _ANY_TEXT}
-_INSTEAD |= {f"uuid{version}": {"pattern": _UUID % version} for version in range(1, 9)}
+_UUID = "[0-9a-f]{8}-[0-9a-f]{4}-%d[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}"
 
 _LEAP = "(0[48]|[2468][048]|[13579][26])"
 _DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
@@ -43,12 +41,29 @@ PATTERNS = {
 }
 
 
-def with_known_formats(schema: Schema) -> dict[str, object]:
-    return dict(rewritten(schema, _known))
+def _base64(letter: str) -> str:
+    return f"({letter}{{4}})*({letter}{{2}}==|{letter}{{3}}=)?"
 
 
-def _known(schema: Schema) -> Schema:
+_INSTEAD = {
+    **{f"uuid{version}": _UUID % version for version in range(1, 9)},
+    "base64": _base64("[0-9A-Za-z+/]"),
+    "base64url": _base64("[0-9A-Za-z_-]"),
+    "ipvanyaddress": f"{PATTERNS['ipv4']}|{PATTERNS['ipv6']}",
+    "multi-host-uri": PATTERNS["uri"],
+    "fraction": "-?[0-9]+(/[1-9][0-9]*)?",
+}
+
+
+def with_known_format(schema: Schema) -> Schema:
+    """Puts a pattern in the place of a format that llguidance lacks.
+
+    A schema that has a pattern as well keeps that alone: zod defines its formats in this way.
+    """
     name = schema.get("format")
-    if schema.get("type") == "string" and isinstance(name, str) and name in _INSTEAD:
-        return _INSTEAD[name] | {key: value for key, value in schema.items() if key != "format"}
-    return schema
+    if not isinstance(name, str) or name in PATTERNS:
+        return schema
+    rest = {key: value for key, value in schema.items() if key != "format"}
+    if name in _ANY_TEXT or "pattern" in schema:
+        return rest
+    return rest | {"pattern": f"^({_INSTEAD[name]})$"} if name in _INSTEAD else schema

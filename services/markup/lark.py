@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 
 from outrider.markup.errors import Rejected
-from outrider.markup.formats import with_known_formats
 
 ANY = "/(?s:.*)/"
 MAX_GRAMMAR_CHARS = 2 << 20
@@ -25,6 +24,31 @@ def regex(pattern: str) -> str:
     from llguidance import regex_to_lark
 
     return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'  # As JSON Schema reads \d, \w.
+
+
+def without(marker: str) -> str:
+    """Returns a terminal for any text that lacks the marker.
+
+    A negation would do, but llguidance sees that one has failed only by trying every way to go on.
+    Beside a bound on the length, those are more than it has fuel for.
+    """
+    first, *rest = (f"\\x{{{ord(character):x}}}" for character in marker)
+    if first in rest or not 0 < len(rest) < 32:
+        return f"~({ANY} {quoted(marker)} {ANY})"
+    after_first = f"([^{first}{rest[-1]}][^{first}]*)?"
+    for expected in reversed(rest[:-1]):
+        after_first = f"([^{first}{expected}][^{first}]*|{expected}{after_first})?"
+    return f"/[^{first}]*({first}{after_first})*/"
+
+
+def is_tractable(terminal: str) -> bool:
+    """Whether llguidance can find text that matches it within the fuel of one token."""
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+    limits = LLParserLimits(initial_lexer_fuel=LLParserLimits().step_lexer_fuel)
+    grammar = f'start: T\nT: ({terminal}) "."'
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits)
+    return any(matcher.compute_bitmask()) and not matcher.is_error() and not matcher.is_stopped()
 
 
 class Lark:
@@ -60,7 +84,7 @@ class Lark:
         if head == marker and text == ANY:
             return self._define("r", "[lazy]", f"{ANY} {quoted(marker)}")
         # One lexeme with the head, since the lexer never gives back what it has taken.
-        before = self.terminal(f"({text} & ~({ANY} {quoted(marker)} {ANY})) {quoted(head)}")
+        before = self.terminal(f"({text} & {without(marker)}) {quoted(head)}")
         return before if head == marker else f"{before} {self.literal(marker[len(head) :])}"
 
     def opening(self, before: str, marker: str) -> str:
@@ -70,9 +94,7 @@ class Lark:
         return self._define("r", "[lazy]", f"{before} {quoted(marker)}")
 
     def json(self, schema: Mapping[str, object], options: Mapping[str, object]) -> str:
-        return self.rule(
-            f"%json {json.dumps(with_known_formats(schema) | {'x-guidance': options})}"
-        )
+        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
 
     def nested(self, source: str) -> str:
         name = f"g{len(self._others)}"

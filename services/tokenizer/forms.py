@@ -50,7 +50,7 @@ class Forms:
         chat, field = conversation.chat, conversation.field
         strict = any(function.strict for function in chat.callable)
         if constrained := strict or chat.forces_call or shape[1] != Free():
-            check_size("tools", [function.parameters for function in chat.callable])
+            check_size("tools", [each.parameters for each in chat.callable if each.strict])
         rendered = await self._render(conversation)
         tokens = await self._prompts.from_text(
             rendered.text, field, conversation.add_special_tokens

@@ -313,7 +313,11 @@ def test_a_chain_that_would_overflow_the_compilers_stack_is_rejected(model, make
         ({"properties": {"a": {"type": "string", "minLength": "1/"}}}, "whole numbers"),
     ],
 )
-def test_bad_parameters_are_rejected(model, parameters, problem):
-    chat = chat_of(functions=(Function("f", "", parameters, False),), choice="required")
+def test_bad_parameters_are_rejected_only_if_strict(model, parameters, problem):
+    def grammar(strict):
+        chat = chat_of(functions=(Function("f", "", parameters, strict),), choice="required")
+        return model.of(Free(), markup_of("glm"), chat)
+
+    assert model.accepts(grammar(False), "<tool_call>f</tool_call>")
     with pytest.raises(Rejected, match=f"tools: .*{problem}"):
-        model.of(Free(), markup_of("glm"), chat)
+        grammar(True)
