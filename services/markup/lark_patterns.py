@@ -237,7 +237,7 @@ class _Writer:
             case _Name(name):
                 return self._rule(name, gap)
             case _Group(options, repeat):
-                written = [text for each in options if (text := self._all(each, gap)) is not None]
+                written = [t for each in options if (t := self._all(each, gap)) is not None]
                 if not written:
                     return "" if repeat.startswith(("?", "*", "{0")) else None
                 plain = len(written) == 1 and not repeat and self._open
