@@ -14,6 +14,11 @@ MAX_BIASES = 1024
 MAX_WITHHELD = 512
 MAX_SCORED_IDS = 128
 
+# How a worker's problem with a grammar starts, where that tells whose fault it is.
+GRAMMARS_UNAVAILABLE = "grammars cannot be used"  # In `Prepared`: the server's.
+GRAMMAR_FAILED = "the grammar failed"  # In a `RowError`. The next two together: the client's.
+OVER_BUDGET = "it is too ambiguous or complex for the work budget of one token"
+
 
 class NoBudget(Tagged, frozen=True):
     """Only the output's own limit ends the reasoning."""

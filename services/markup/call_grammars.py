@@ -16,7 +16,7 @@ from outrider.markup.argument_grammars import (
 from outrider.markup.chats import Function
 from outrider.markup.depths import check_schema
 from outrider.markup.errors import Rejected
-from outrider.markup.lark import ANY, SPACED, Lark, one_of, quoted
+from outrider.markup.lark import ANY, SPACED, Lark, one_of, quoted, without
 from outrider.markup.schemas import Schema
 from outrider.markup.syntaxes import (
     DeepSeekV3,
@@ -43,6 +43,8 @@ class _Calls:
 class CallGrammar(ABC):
     """Unless a markup says otherwise, each call has a block of its own."""
 
+    _INNER_OPENER = ""  # The parser takes it for a call even outside a block.
+
     def __init__(self, lark: Lark, syntax: Syntax, many: bool) -> None:
         self._lark, self._syntax, self._many = lark, syntax, many
         self._opener, self._closer = lark.literal(syntax.opener), lark.literal(syntax.closer)
@@ -53,12 +55,20 @@ class CallGrammar(ABC):
 
     def amid_text(self, functions: Sequence[Function]) -> str:
         """Free text, in which a call that has begun must follow its schema."""
-        calls = self._calls(functions)
-        block = f"{self._text_and_opener()} {calls.block}"
-        return f"({block})* {ANY}" if self._many else one_of(block, ANY)
+        block, text = self._text_and_block(functions), self._free_text()
+        text = text if text == ANY else f"{self._lark.terminal(text)}?"
+        return f"({block})* {text}" if self._many else one_of(block, text)
+
+    def _free_text(self) -> str:
+        if not self._INNER_OPENER:
+            return ANY
+        return f"{without(self._syntax.opener)} & {without(self._INNER_OPENER)}"
+
+    def _text_and_block(self, functions: Sequence[Function]) -> str:
+        return f"{self._text_and_opener()} {self._calls(functions).block}"
 
     def _text_and_opener(self) -> str:
-        return self._lark.until(self._syntax.opener)
+        return self._lark.until(self._syntax.opener, self._free_text())
 
     def _calls(self, functions: Sequence[Function]) -> _Calls:
         for function in functions:
@@ -83,7 +93,8 @@ class _Hermes(CallGrammar):
 class _Llama(CallGrammar):
     def amid_text(self, functions: Sequence[Function]) -> str:
         calls, without_opener = self.alone(functions), f"~({ANY} {quoted(Llama.opener)} {ANY})"
-        text = self._lark.terminal(rf"/\x20?[^\s{{](?s:.*)/ & {without_opener}")
+        not_a_list = r"~/\s*\[\s*\{(?s:.*)/"
+        text = self._lark.terminal(rf"/\x20?[^\s{{](?s:.*)/ & {without_opener} & {not_a_list}")
         return one_of(calls, f"{text}?")
 
     def _blocks(self, call: str) -> _Calls:
@@ -119,19 +130,28 @@ class _Granite(CallGrammar):
 
 
 class _Mimo(CallGrammar):
+    _INNER_OPENER = "<function="
     _TAGS = Tags(
         lambda key: f'"<parameter=" {key} ">"',
         Mimo.quotes[1],
         '"\\n"',
-        string_limits=(
-            r"/\n?|[^\n](?s:.*)|(?s:.*)[^\n]/",
-        ),  # Such newlines would be read as padding.
+        string_limits=(r"/([^\n](?s:.*))?/",),  # A first newline would be read as padding.
     )
 
+    def _text_and_block(self, functions: Sequence[Function]) -> str:
+        """Qwen3-Coder often leaves the opener out."""
+        whole = super()._text_and_block(functions)
+        text = self._lark.until(self._INNER_OPENER, self._free_text())
+        rest = one_of(*map(self._after_inner_opener, functions))
+        return one_of(whole, f"{text} {rest} {self._closer}")
+
     def _call(self, function: Function) -> str:
-        start = quoted(f"<function={function.name}>")
+        start = quoted(self._INNER_OPENER)
+        return self._lark.rule(f'"\\n" {start} {self._after_inner_opener(function)}')
+
+    def _after_inner_opener(self, function: Function) -> str:
         pairs = tagged_arguments(self._lark, function, self._TAGS)
-        return self._lark.rule(f'"\\n" {start} "\\n" {pairs} "</function>\\n"')
+        return self._lark.rule(f'{quoted(f"{function.name}>")} "\\n" {pairs} "</function>\\n"')
 
 
 class _Glm(CallGrammar):
@@ -155,6 +175,8 @@ class _SharedBlock(CallGrammar):
 
 
 class _DeepSeekV3(_SharedBlock):
+    _INNER_OPENER = DeepSeekV3.BEGIN
+
     def _call(self, function: Function) -> str:
         text, arguments = self._lark.literal, json_arguments(self._lark, function)
         start = text(f"function{DeepSeekV3.SEPARATOR}{function.name}\n```json\n")
@@ -165,6 +187,8 @@ class _DeepSeekV3(_SharedBlock):
 
 
 class _Dsml(_SharedBlock):
+    _INNER_OPENER = Dsml.INVOKE.partition(" ")[0]
+
     def _call(self, function: Function) -> str:
         text = self._lark.literal
         start, invoke = text(f'{Dsml.quotes[0]} name="'), text(f'{Dsml.INVOKE}{function.name}">\n')
@@ -184,25 +208,27 @@ class _Pythonic(CallGrammar):
 
     def amid_text(self, functions: Sequence[Function]) -> str:
         names = one_of(*(quoted(function.name) for function in functions))
-        begun = rf"/\s*\[\s*/ {names} /\s*\(/ {ANY}"
+        begun = rf"/((?s:.*)\n)?\s*\[\s*/ {names} /\s*\(/ {ANY}"
         marked = f"{ANY} {one_of(quoted(Pythonic.opener), quoted(Pythonic.TAG))} {ANY}"
         text = self._lark.terminal(f"/(?s:.+)/ & ~({begun}) & ~({marked})")
-        return one_of(self.alone(functions), f"{text}?")
+        lines = self._lark.terminal(rf"{text} & /(?s:.*)\n/")
+        return one_of(self.alone(functions), self._list(functions, lines), f"{text}?")
 
     def alone(self, functions: Sequence[Function]) -> str:
-        lark = self._lark
+        block = self._list(functions, '""')
+        tagged = f"({self._lark.literal(Pythonic.TAG)})? {block}"
+        return one_of(tagged, f"{self._opener} {block} {self._closer}")
+
+    def _list(self, functions: Sequence[Function], before: str) -> str:
+        """`before` is a terminal for the text that precedes it."""
+        lark, firsts, laters = self._lark, [], []
         for function in functions:
             _check(function.parameters)
-        ends = {function.name: self._call(function) for function in functions}
-        first, later = (
-            lark.rule(
-                one_of(*(f"{quoted(f'{before}{name}(')} {end}" for name, end in ends.items()))
-            )
-            for before in ("[", ", ")
-        )
-        block = lark.rule(f'{first} {f"{later}*" if self._many else ""} "]"')
-        tagged = f"({lark.literal(Pythonic.TAG)})? {block}"
-        return one_of(tagged, f"{self._opener} {block} {self._closer}")
+            start, end = quoted(f"{function.name}("), self._call(function)
+            firsts.append(f"""{lark.terminal(f'{before} "[" {start}')} {end}""")
+            laters.append(f'", " {start} {end}')
+        more = f"{lark.rule(one_of(*laters))}*" if self._many else ""
+        return lark.rule(f'{lark.rule(one_of(*firsts))} {more} "]"')
 
     def _call(self, function: Function) -> str:
         """What follows its name and the opening parenthesis."""

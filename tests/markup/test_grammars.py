@@ -321,3 +321,13 @@ def test_bad_parameters_are_rejected_only_if_strict(model, parameters, problem):
     assert model.accepts(grammar(False), "<tool_call>f</tool_call>")
     with pytest.raises(Rejected, match=f"tools: .*{problem}"):
         grammar(True)
+
+
+@pytest.mark.parametrize("name", ["mimo", "deepseek_v3", "deepseek_v32", "llama"])
+def test_a_strict_call_does_not_escape_its_schema_by_leaving_out_the_opener(model, name):
+    strict = Function("weather", "", WEATHER.parameters, True)
+    grammar = model.of(Free(), markup_of(name), chat_of(functions=(strict, NOW)))
+    text = SAMPLES[name].removeprefix(syntax_of(name).opener)
+    text = f"[{text}]" if name == "llama" else text
+    assert not model.accepts(grammar, text.replace("days", "weeks"))
+    assert model.accepts(grammar, text) == (name == "mimo")

@@ -219,6 +219,7 @@ def test_pythonic_calls_have_keywords_in_any_selection_and_pythons_words(model):
     calls += ["<|python_tag|>[f(b=1)]", "<|python_start|>[f(b=1)]<|python_end|>"]
     broken = ["[f(b=True)]", "[f(, b=1)]", "[f(b=1 c=1)]", "[f(d=1)]", "[f(1)]", " [ f(d=1)]"]
     texts = ["", "Hello", "[1] says so", "[fine](link)", "Call f(x)"]
+    assert allowed(["So:\n[f(b=1)]", "So:\n[f(d=1)]"]) == ["So:\n[f(b=1)]"]
     assert allowed(calls + broken + texts, choice="required") == calls
     assert allowed(calls + broken + texts) == calls + texts
     assert allowed(calls[2:4], choice="required", parallel=False) == calls[2:3]

@@ -7,6 +7,8 @@ every rank and under any load.
 import json
 from typing import TYPE_CHECKING
 
+from outrider.protocol.steering import OVER_BUDGET
+
 if TYPE_CHECKING:
     from llguidance import LLParserLimits
 
@@ -37,7 +39,7 @@ def explained(error: str) -> str:
     """Returns llguidance's error, saying first if it means that the budget is spent."""
     error = error.removesuffix("\n<non-verbose/>")
     if any(sign in error for sign in _OVER_BUDGET):
-        return f"it is too ambiguous or complex for the work budget of one token ({error})"
+        return f"{OVER_BUDGET} ({error})"
     return error
 
 

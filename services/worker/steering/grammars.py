@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from outrider.protocol.settings import Settings
-from outrider.protocol.steering import Discard, Prepare, Prepared
+from outrider.protocol.steering import GRAMMARS_UNAVAILABLE, Discard, Prepare, Prepared
 from outrider.worker.steering.matchers import Matcher, Refusal, compile_grammar
 
 if TYPE_CHECKING:
@@ -82,4 +82,4 @@ def _outcome(future: Future[Matcher]) -> Matcher:
     if future.cancelled():
         return Refusal(UNPREPARED)
     error = future.exception()
-    return Refusal(f"grammars cannot be used: {error}") if error else future.result()
+    return Refusal(f"{GRAMMARS_UNAVAILABLE}: {error}") if error else future.result()

@@ -7,7 +7,7 @@ import numpy as np
 
 from outrider.errors import UserError
 from outrider.protocol.base import Int32, int32
-from outrider.protocol.steering import Steering
+from outrider.protocol.steering import GRAMMAR_FAILED, Steering
 from outrider.worker.steering.matchers import Matcher, allows, mask_of
 from outrider.worker.steering.reasoning_budget import ReasoningLimit
 
@@ -66,7 +66,7 @@ class Guide:
                 self._matcher.suppose(drafts[place - 1])
             self._matcher.fill(mask := masks[place])
             if problem := self._matcher.problem:
-                return [Fault(place, f"the grammar failed: {problem}")]
+                return [Fault(place, f"{GRAMMAR_FAILED}: {problem}")]
             try:
                 forced = self._limit.forced(drafts[:place]) if self._limit else None
             except UserError as error:
