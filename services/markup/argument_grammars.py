@@ -19,6 +19,10 @@ from outrider.markup.values import to_text
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _PYTHON_WORDS = {"boolean": (True, False), "null": (None,)}
 _ANY_KEY = "/[0-9A-Za-z_.-]{1,64}/"
+_LENGTHS = "such a minLength or maxLength"
+# A length alone is searched once, as the grammar compiles, at 300 fuel for a character. Beside a
+# pattern, any token may start a new search, which must fit llguidance's fuel for one step.
+_LENGTH_FUEL, _STEP_FUEL = 1_600_000, 200_000
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 # What a list of arguments cannot enforce: of a string, and of the arguments as a whole.
 _CONDITIONS = "not", "if"
@@ -223,7 +227,8 @@ class _Tagged(_Listed):
         kept: list[str] = []
         for part in (schema, *schemas.listed(schema.get("allOf"))):
             for keywords, term in self._terms(part).items():
-                if is_tractable(" & ".join([*kept, term, *limits])):
+                fuel = _LENGTH_FUEL if keywords == _LENGTHS and not kept else _STEP_FUEL
+                if is_tractable(" & ".join([*kept, term, *limits]), fuel):
                     kept.append(term)
                 else:
                     self._pass_over([keywords])
@@ -243,7 +248,7 @@ class _Tagged(_Listed):
             low, high = schema.get("minLength", 0), schema.get("maxLength", "")
             if not re.fullmatch(r"\d+,\d*", bounds := f"{low},{high}"):
                 raise Rejected("tools", "minLength and maxLength must be whole numbers")
-            terms["such a minLength or maxLength"] = f"/(?s:.{{{bounds}}})/"
+            terms[_LENGTHS] = f"/(?s:.{{{bounds}}})/"
         return terms
 
 

@@ -41,11 +41,11 @@ def without(marker: str) -> str:
     return f"/[^{first}]*({first}{after_first})*/"
 
 
-def is_tractable(terminal: str) -> bool:
-    """Whether llguidance can find text that matches it within the fuel of one token."""
+def is_tractable(terminal: str, fuel: int) -> bool:
+    """Whether llguidance can find text that matches it, with so much of its lexer's fuel."""
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-    limits = LLParserLimits(initial_lexer_fuel=LLParserLimits().step_lexer_fuel)
+    limits = LLParserLimits(initial_lexer_fuel=fuel)
     grammar = f'start: T\nT: ({terminal}) "."'
     matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits)
     return any(matcher.compute_bitmask()) and not matcher.is_error() and not matcher.is_stopped()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from outrider.markup.errors import Rejected
-from outrider.markup.values import TYPES, to_json, type_of
+from outrider.markup.values import to_json, type_of
 
 Schema = Mapping[str, Any]
 
@@ -103,21 +103,6 @@ class Brancher:
         self._steps_left -= 1 + (size * (1 + len(listed(schema.get("type")))) + others) // 64
         if self._steps_left < 0:
             raise Rejected("tools", "a schema has too many alternatives, or is its own definition")
-
-
-def parameter_types(parameters: Schema) -> dict[str, tuple[str, ...]]:
-    """A parameter that may have any type has none here."""
-    brancher = Brancher(parameters)
-    types: dict[str, set[object]] = {}
-    for form in brancher.of(parameters):
-        for key, schema in properties(form).items():
-            for branch in brancher.of(schema):
-                kinds = [type_of(each) for each in constants(branch)] or [str(branch.get("type"))]
-                types.setdefault(key, set()).update(kinds)
-    return {
-        key: tuple(kind for kind in TYPES if kind in kinds) if kinds <= set(TYPES) else ()
-        for key, kinds in types.items()
-    }
 
 
 def properties(schema: Schema) -> dict[str, Any]:

@@ -56,6 +56,8 @@ class Forms:
             rendered.text, field, conversation.add_special_tokens
         )
         grammar = await self._grammar(shape, rendered.written, chat) if constrained else ""
+        # A grammar's text is exact, and a continued message has had its first word.
+        begins = not (grammar or chat.continue_final_message)
         hidden = not conversation.include_reasoning
         return tokens, Form(
             grammar,
@@ -63,6 +65,7 @@ class Forms:
             one_call=not chat.parallel,
             hides_reasoning=hidden,
             reasoning=rendered.written.reasoning,
+ drops_first_space=begins and self._prompts.drops_first_space,
         )
 
     async def of_text(self, shape: tuple[str, Shape], markup: Markup) -> Form:

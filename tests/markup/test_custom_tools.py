@@ -12,8 +12,8 @@ from outrider.markup.lark_patterns import lark_pattern
 from outrider.markup.shapes import Free
 from outrider.markup.syntaxes import syntax_of
 from outrider.protocol.markup import Markup
-from tests.markup.support import NOW, chat_of
-from tests.markup.test_real_schemas import FORMATS, TEXT, model  # noqa: F401
+from tests.markup.support import NAMES, NOW, chat_of
+from tests.markup.test_real_schemas import TEXT, model  # noqa: F401
 
 # The language of Codex's apply_patch.
 PATCH_GRAMMAR = r"""
@@ -40,7 +40,7 @@ def custom(grammar):
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_input_follows_the_grammar(model, name, choice):  # noqa: F811
     broken = [PATCH.replace("+</p>", "</p>"), PATCH.removesuffix("*** End Patch\n"), ""]
     for source, good, bad in ((PATCH_GRAMMAR, PATCH, broken), (SUMS, "1+((2+3)+4)", ["(1+2"])):

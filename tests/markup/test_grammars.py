@@ -13,13 +13,14 @@ from outrider.markup.errors import Rejected
 from outrider.markup.grammars import Grammars
 from outrider.markup.shapes import Choices, Ebnf, Free, JsonObject, JsonSchema, Regex, StructuralTag
 from outrider.markup.syntaxes import syntax_of
-from outrider.protocol.markup import Call, Content, Markup, Reasoning
+from outrider.protocol.markup import Content, Markup, Reasoning
 from tests.markup.support import (
     MARKERS,
     NAMES,
     NOW,
     SAMPLES,
     WEATHER,
+    Call,
     chat_of,
     markup_of,
     parse,

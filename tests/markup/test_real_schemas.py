@@ -17,7 +17,6 @@ from outrider.protocol.markup import Markup
 from tests.markup.support import MARKERS, NAMES, chat_of, write_vocabulary
 from tests.markup.test_grammars import Model
 
-FORMATS = sorted({*NAMES, "pythonic"})
 TAGGED = "mimo", "glm", "deepseek_v32"
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
 ZOD_EMAIL = (
@@ -76,7 +75,7 @@ UNENFORCEABLE = {
 }
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", NAMES)
 def test_what_cannot_be_enforced_is_passed_over_and_the_rest_still_binds(model, name):
     for case, (schema, value) in UNENFORCEABLE.items():
         allows = call_checker(model, name, holding(schema, n=WHOLE | {"maximum": 5}), strict=False)
@@ -84,7 +83,7 @@ def test_what_cannot_be_enforced_is_passed_over_and_the_rest_still_binds(model, 
         assert not allows({"a": value, "n": 6}) and not allows({"n": 5}), case
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_keywords_beside_one_that_is_passed_over_still_bind(model, name):
     text = {"type": "str", "pattern": r"\ba", "maxLength": 2}
     allows = call_checker(model, name, holding(text, b={"type": "float"}), strict=False)
@@ -192,7 +191,7 @@ def test_strict_arguments_may_be_one_of_forms_that_a_constant_tells_apart(model,
     assert allows({"a": "x"}) and allows({"a": "y", "b": 1}) and not allows({"a": "y"})
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     ("parameters", "arguments"),
     [

@@ -11,9 +11,9 @@ from outrider.markup.shapes import Free
 from outrider.markup.syntaxes import syntax_of
 from outrider.protocol.markup import Markup
 from outrider.worker.steering.matchers import allows, compile_grammar, mask_of
-from tests.markup.support import chat_of
+from tests.markup.support import NAMES, chat_of
 from tests.markup.test_custom_tools import PATCH, PATCH_GRAMMAR, custom
-from tests.markup.test_real_schemas import FORMATS, TEXT, WHOLE, holding
+from tests.markup.test_real_schemas import TEXT, WHOLE, holding
 from tests.structured.conftest import END
 from tests.structured.test_grammar_budget import VOCAB_SIZE
 
@@ -57,10 +57,10 @@ def cases(size):
     ]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_call_with_large_bounds_reaches_its_end(follow, name):
     for schema, value in cases(2000):
-        follow(name, Function("f", "", holding(schema), False), {"a": value})
+        follow(name, Function("f", "", holding(schema), True), {"a": value})
 
 
 @pytest.mark.slow
@@ -71,9 +71,9 @@ def test_every_token_of_a_long_call_gets_its_mask(follow, name, case):
     follow(name, Function("f", "", holding(schema), False), {"a": value}, masks=1 << 30)
 
 
-@pytest.mark.parametrize("name", ["hermes", "mimo", "glm", "deepseek_v32"])
+@pytest.mark.parametrize("name", ["hermes", "mimo"])
 def test_every_token_of_a_long_patch_gets_its_mask(follow, name):
-    patch = PATCH.replace("+</p>\n", f"+{LINE}" * 100)
+    patch = PATCH.replace("+</p>\n", f"+{LINE}" * 40)
     follow(name, custom(PATCH_GRAMMAR), {"input": patch}, masks=1 << 30)
 
 

@@ -17,6 +17,8 @@ TOKEN_ITEMS, POSITION_ITEMS = 50_000, 2_000
 # A grammar that the client wrote may be ambiguous. Its items then multiply as the output grows, and
 # each costs more the more there are beside it. Schemas and tools need the room, and do not do that.
 WRITTEN_TOKEN_ITEMS, WRITTEN_POSITION_ITEMS = 10_000, 400
+# The lexer's, while the grammar compiles beside the steps. Each long `minLength` takes a part.
+COMPILE_FUEL = 16_000_000
 CHARS_PER_POSITION_ITEM = 4  # A long grammar may well have many alternatives at one place.
 
 _OVER_BUDGET = "Too many items", "Current row has", "too many expressions", "too many states"
@@ -31,7 +33,7 @@ def parser_limits(grammar: str) -> "LLParserLimits":
         wanted = WRITTEN_POSITION_ITEMS + len(grammar) // CHARS_PER_POSITION_ITEM
         position_items = min(POSITION_ITEMS, wanted)
     return LLParserLimits(
-        step_max_items=token_items, max_items_in_row=position_items, verbose_errors=False
+        step_max_items=token_items, max_items_in_row=position_items, initial_lexer_fuel=COMPILE_FUEL, verbose_errors=False
     )
 
 
