@@ -212,7 +212,9 @@ class _Pythonic(CallGrammar):
         marked = f"{ANY} {one_of(quoted(Pythonic.opener), quoted(Pythonic.TAG))} {ANY}"
         text = self._lark.terminal(f"/(?s:.+)/ & ~({begun}) & ~({marked})")
         lines = self._lark.terminal(rf"{text} & /(?s:.*)\n/")
-        return one_of(self.alone(functions), self._list(functions, lines), f"{text}?")
+        block = self._list(functions, '""')
+        opened = f"{self._lark.until(Pythonic.opener, text)} {block} {self._closer}"
+        return one_of(self.alone(functions), self._list(functions, lines), opened, f"{text}?")
 
     def alone(self, functions: Sequence[Function]) -> str:
         block = self._list(functions, '""')

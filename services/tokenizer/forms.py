@@ -65,7 +65,7 @@ class Forms:
             one_call=not chat.parallel,
             hides_reasoning=hidden,
             reasoning=rendered.written.reasoning,
- drops_first_space=begins and self._prompts.drops_first_space,
+            drops_first_space=begins and self._prompts.drops_first_space,
         )
 
     async def of_text(self, shape: tuple[str, Shape], markup: Markup) -> Form:

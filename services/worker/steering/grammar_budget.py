@@ -33,7 +33,10 @@ def parser_limits(grammar: str) -> "LLParserLimits":
         wanted = WRITTEN_POSITION_ITEMS + len(grammar) // CHARS_PER_POSITION_ITEM
         position_items = min(POSITION_ITEMS, wanted)
     return LLParserLimits(
-        step_max_items=token_items, max_items_in_row=position_items, initial_lexer_fuel=COMPILE_FUEL, verbose_errors=False
+        step_max_items=token_items,
+        max_items_in_row=position_items,
+        initial_lexer_fuel=COMPILE_FUEL,
+        verbose_errors=False,
     )
 
 
