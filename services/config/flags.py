@@ -33,11 +33,13 @@ SERVED_MODEL_NAMES = optional(
     "list",
 )
 SERVED_MODEL_NAME: Flag[Any] = SERVED_MODEL_NAMES
+_FILE_LOADERS = "auto", "pt", "hf", "fastsafetensors", "instanttensor", "runai_streamer"
 LOAD_FORMAT = fixed(
     "--load-format",
-    one_of("safetensors", "dummy", auto="safetensors", pt="safetensors", hf="safetensors"),
+    one_of("safetensors", "dummy", **dict.fromkeys(_FILE_LOADERS, "safetensors")),
     "safetensors",
-    "`safetensors` (also `auto`, `pt`) reads the checkpoint's files; `dummy` is random weights.",
+    "`safetensors` reads the checkpoint's files, as `auto`, `pt` and `fastsafetensors` do here. "
+    "`dummy` makes random weights.",
 )
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16"}
 _DTYPE_ALIASES |= {"float": "float32", "fp32": "float32"}

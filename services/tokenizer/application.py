@@ -45,7 +45,7 @@ def application(context: ServiceContext, observer: Observer) -> web.Application:
         methods = route.methods.split() + ["HEAD"] * (route.methods == "GET")
         for path, method in product(route.paths.split(), methods):
             app.router.add_route(method, path, handler)
-    app.router.add_get(openapi.PATH, openapi.route(table))
+    app.router.add_get(openapi.PATH, openapi.route(table, settings.root_path))
     if isinstance(settings.disaggregation, PrefillMode):
         for_decode = PrefillRoutes(launch.cluster_key)
         app.router.add_post(terms.HANDSHAKE_PATH, for_decode.handshake)

@@ -17,12 +17,13 @@ from outrider.checkpoint.matching import end_tokens
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.launch.contract import ServiceContext
 from outrider.launch.pulse import Pulse
-from outrider.markup.chats import ChatFormat
 from outrider.markup.grammars import Grammars
+from outrider.markup.probing import unreadable_calls
 from outrider.protocol.status import BEAT_S
 from outrider.tokenizer import errors
 from outrider.tokenizer.application import application
 from outrider.tokenizer.connections import WaitingConnections
+from outrider.tokenizer.control_tokens import chat_format
 from outrider.tokenizer.doors import Door
 from outrider.tokenizer.engine import Engine, wait_for
 from outrider.tokenizer.forms import Forms
@@ -128,7 +129,10 @@ async def _load_frontend(
     context: ServiceContext, vocabulary: Vocabulary, engine: Engine
 ) -> Frontend:
     settings, rank = context.settings, context.process.rank
-    chats = ChatFormat(settings, vocabulary.special_tokens)
+    chats, template = chat_format(settings, vocabulary), settings.chat_template
+    probes = template and rank == 0 and not context.restarts  # One warning is enough.
+    if probes and (reason := unreadable_calls(chats, template, settings.tool_call_parser)):
+        log.warning("Tool calls may not be parsed", reason=reason)
     capacity = await engine.capacity
     await engine.detokenizers.first.wait()
     pool_tokens = capacity.cache_groups.full.pages * settings.page_size
