@@ -13,7 +13,7 @@ GROWTH_STEPS = 1000  # Good steps, after which a limit that was lowered is doubl
 FEWEST_PROMPT_TOKENS = 16
 # A lost replica's requests all need a prefill at once. Full steps of that would stall the streams
 # of the replica that takes them over, so its prompt budget is divided by this.
-TAKEOVER_DIVISOR = 8
+TAKEOVER_DIVISOR = 16
 
 
 @dataclass(slots=True)
