@@ -80,10 +80,8 @@ class Core:
                 self._lose(event)
             case ReplicaJoined():
                 self._join(event)
-            case ReplicaOverdue(replica, reason):
-                for group in self.replicas[replica].groups:
-                    for request in group.requests:
-                        self._fail(group.dequeue(request.submit.key).submit, reason, 503)
+            case ReplicaOverdue():
+                self._give_up_on(event)
             case _:
                 assert_never(event)
 
@@ -233,10 +231,27 @@ class Core:
         for replica in (replica for replica in self.replicas if replica is not new):
             for group in replica.groups:
                 for key, request in list(group.waiting.requests.items()):
-                    if key not in replica.trials.suspects and self._own_groups(request, new):
+                    # If the fault was the replica's own, a second strike would make it a suspect.
+                    struck = replica.serving and key in self.strikes
+                    stays = struck or key in replica.trials.suspects
+                    if not stays and self._own_groups(request, new):
                         movable.append(group.dequeue(key))
         for request in movable:
             self._place(request, request.submit.dp_groups)
+
+    def _give_up_on(self, overdue: ReplicaOverdue) -> None:
+        """Moves the replica's queue to others. If it is down, what has nowhere to go fails."""
+        replica = self.replicas[overdue.replica]
+        replica.overdue = True
+        better = (r for r in self.replicas if not r.overdue or (r.serving and not replica.serving))
+        hopeful = {group.number for other in better for group in other.groups}
+        for group in replica.groups:
+            for key, request in list(group.waiting.requests.items()):
+                others = [number for number in request.submit.dp_groups if number in hopeful]
+                if others and key not in replica.trials.suspects:
+                    self._place(group.dequeue(key), others)
+                elif not replica.serving:
+                    self._fail(group.dequeue(key).submit, overdue.reason, 503)
 
     def _count_strikes(self, requests: list[Request], present: Iterable[int]) -> None:
         """Gives a strike to those of the lost replica's requests that were in a failed step."""
@@ -274,10 +289,11 @@ class Core:
         """Queues it in one of these groups: if it can, where steps run and no trial holds it up."""
         submit = request.submit
         tokens = len(submit.prompt) + submit.rules.max_new_tokens
-        by_obstacles: dict[tuple[bool, bool, bool], list[Group]] = {}
+        by_obstacles: dict[tuple[bool, ...], list[Group]] = {}
         for number in dp_groups:
             own = self.replicas[number // self.limits.groups]
-            obstacles = tokens > own.limits.max_tokens, not own.serving, bool(own.trials.suspects)
+            too_long = tokens > own.limits.max_tokens
+            obstacles = too_long, not own.serving, own.overdue, bool(own.trials.suspects)
             by_obstacles.setdefault(obstacles, []).append(self.groups[number])
         group = self._route(request, by_obstacles[min(by_obstacles)])
         replica = self.replicas[group.number // self.limits.groups]

@@ -43,7 +43,7 @@ class ReplicaJoined(Tagged, frozen=True):
 
 
 class ReplicaOverdue(Tagged, frozen=True):
-    """It has been lost for too long, so the requests that wait for it fail."""
+    """It has been down, or in one step, for too long for requests to go on waiting for it."""
 
     replica: Count
     reason: str

@@ -118,6 +118,8 @@ class Loop:
         for number, replica in enumerate(core.replicas):
             if not replica.flights:
                 self._step_started[number] = time.monotonic()
+            elif len(core.replicas) > 1 and not replica.overdue:
+                self._check_step(number)
         now_us = time.time_ns() // 1000  # Before any plan leaves, so that no step starts earlier.
         while plans := self._recorder.plan():
             self._send_orders()
@@ -212,6 +214,12 @@ class Loop:
                 late = f"nothing has changed for {limit_s:g} s (--recovery-timeout)"
                 reason = f"replica {replica} is restarting: {outage.reason}, and {late}"
                 self._recorder.apply(ReplicaOverdue(replica, reason))
+
+    def _check_step(self, replica: int) -> None:
+        """Routes requests round a replica as soon as the health routes call it down."""
+        if time.monotonic() - self._step_started[replica] > self._settings.health_check_timeout:
+            log.warning("A step is overdue, so its replica is avoided", replica=replica)
+            self._recorder.apply(ReplicaOverdue(replica, "its step has not ended"))
 
     def _join(self, joiner: Joiner) -> None:
         pages = tuple(cache.pages for cache in joiner.capacity.cache_groups.in_order)

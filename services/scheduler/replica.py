@@ -34,6 +34,7 @@ class Replica:
         self.limits = limits
         self.epoch = epoch  # Each loss begins another, whose ranks start with empty caches.
         self.serving = True  # If not, its groups only keep the requests that wait for it.
+        self.overdue = False  # Down, or in one step, for so long that requests avoid it.
         self.step_size = StepSize.full(limits)
         self.table = RowTable(limits)
         self.memory = Memory(limits, self.table)
@@ -113,6 +114,7 @@ class Replica:
         if len(step.results) < len(self.groups):
             return None
         assert step is self.flights.popleft(), "results arrive in the order of their plans"
+        self.overdue = False
         results = [step.results[group.number] for group in self.groups]
         self._retire(step, merged(results, [group.first_slot for group in self.groups]))
         return step
@@ -138,6 +140,7 @@ class Replica:
         return ReplicaSnapshot(
             epoch=self.epoch,
             serving=self.serving,
+            overdue=self.overdue,
             pages=[pool.total for pool in self.groups[0].pools],
             step_size=self.step_size.snapshot(),
             table=self.table.snapshot(),
@@ -153,7 +156,7 @@ class Replica:
         )
 
     def restore(self, saved: ReplicaSnapshot) -> None:
-        self.serving = saved.serving
+        self.serving, self.overdue = saved.serving, saved.overdue
         self.step_size = StepSize.restore(saved.step_size)
         self.table.restore(saved.table, self.limits)
         self.memory.restore(saved.memory)

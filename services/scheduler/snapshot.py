@@ -192,6 +192,7 @@ class StrikeSnapshot(Snapshot, frozen=True):
 class ReplicaSnapshot(Snapshot, frozen=True):
     epoch: Count
     serving: bool
+    overdue: bool
     pages: list[Positive]  # Of each DP group, by cache group.
     step_size: StepSizeSnapshot
     table: RowTableSnapshot

@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import re
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 import msgspec
@@ -44,9 +44,9 @@ async def _received(request: web.Request) -> AsyncIterator[bytearray]:
         size = MAX_BODY_BYTES
     data = bytearray()
     try:
-        async with AsyncExitStack() as stack:
+        with ExitStack() as stack:
             if not await _read_up_to(request, data, _SMALL_BODY_BYTES):
-                await stack.enter_async_context(request.app[BODY_BUDGETS].reading.reserve(size))
+                await request.app[BODY_BUDGETS].reading.reserve(size, until=stack)
                 if not await _read_up_to(request, data, MAX_BODY_BYTES):
                     raise too_large
             yield data
@@ -79,7 +79,7 @@ async def read_object(request: web.Request) -> Json:
             del data[: len(codecs.BOM_UTF8)]
         try:
             if (size := _decoded_size(data, budgets.max_decoded_bytes)) > _SMALL_DECODED_BYTES:
-                await request[RESERVATIONS].enter_async_context(budgets.decoded.reserve(size))
+                await budgets.decoded.reserve(size, until=request[RESERVATIONS])
             fields = _parsed(data)
         except ValueError as error:
             raise ApiError(400, f"the body {error}") from None

@@ -1,40 +1,48 @@
 """Limits on the memory that large request bodies take together. Those that do not fit wait."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from outrider.tokenizer.errors import ApiError
+
 READING_BYTES = 64 << 20
 DECODED_BYTES = 192 << 20
 MAX_DECODED_BYTES = 48 << 20  # Of one body, unless the context needs more.
+PATIENCE_S = 60.0
 _BYTES_PER_TOKEN = 160  # Sixteen characters, at the most that one is counted for.
 
 
 class MemoryBudget:
     """Lends bytes, in the order of asking."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, patience_s: float = PATIENCE_S) -> None:
+        self._patience_s = patience_s
         self._size = self._free = size
         self._line = asyncio.Lock()
         self._returned = asyncio.Event()
 
-    @asynccontextmanager
-    async def reserve(self, size: int) -> AsyncIterator[None]:
+    async def reserve(self, size: int, until: ExitStack) -> None:
+        """Takes the bytes until that stack is closed, or gives 503 if they stay lent to others."""
         assert size <= self._size
-        async with self._line:
-            while size > self._free:
-                self._returned.clear()
-                await self._returned.wait()
-            self._free -= size
         try:
-            yield
-        finally:
-            self._free += size
-            self._returned.set()
+            async with asyncio.timeout(self._patience_s), self._line:
+                while size > self._free:
+                    self._returned.clear()
+                    await self._returned.wait()
+                self._free -= size
+        except TimeoutError:
+            raise ApiError(
+                503, "other large requests hold the memory for bodies; try again"
+            ) from None
+        until.callback(self._give_back, size)
+
+    def _give_back(self, size: int) -> None:
+        self._free += size
+        self._returned.set()
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,11 +59,16 @@ class BodyBudgets:
 
 
 BODY_BUDGETS = web.AppKey("body_budgets", BodyBudgets)
-RESERVATIONS = web.RequestKey("reservations", AsyncExitStack)
+RESERVATIONS = web.RequestKey("reservations", ExitStack)
 
 
 @web.middleware
 async def hold_reservations(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """A handler keeps its decoded body until it returns, and so its reservation too."""
-    async with AsyncExitStack() as request[RESERVATIONS]:
+    """Keeps a body's reservation until its handler returns or calls `release_reservations`."""
+    with ExitStack() as request[RESERVATIONS]:
         return await handler(request)
+
+
+def release_reservations(request: web.Request) -> None:
+    """Ends a body's claim once its jobs are made, or a slow reader would hold others' bodies up."""
+    request[RESERVATIONS].close()

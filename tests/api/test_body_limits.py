@@ -6,6 +6,7 @@ import gzip
 import json
 import tracemalloc
 import weakref
+from contextlib import ExitStack
 
 import pytest
 from aiohttp import web
@@ -14,13 +15,14 @@ from aiohttp.test_utils import TestClient, TestServer
 from outrider.tokenizer import bodies, errors
 from outrider.tokenizer.body_budget import (
     BODY_BUDGETS,
+    DECODED_BYTES,
     MAX_DECODED_BYTES,
     BodyBudgets,
     MemoryBudget,
     hold_reservations,
 )
 from outrider.tokenizer.json_limits import check_structure
-from tests.support.server import PATIENCE_S, generate_body
+from tests.support.server import PATIENCE_S, generate_body, wait_until
 
 
 @pytest.mark.parametrize(
@@ -92,6 +94,38 @@ def test_large_bodies_take_turns_and_small_ones_pass_them():
         assert [reply.status for reply in await calls] == [200] * 6 and max(counts) == 2
 
     run_with(handler, BodyBudgets(room, decoded=MemoryBudget(room)), check)
+
+
+def test_a_body_that_waits_too_long_for_memory_gets_503():
+    large, entered, release = {"pad": [1.5] * 100_000}, asyncio.Event(), asyncio.Event()
+    room = check_structure(json.dumps(large).encode())
+
+    async def handler(request):
+        await bodies.read_object(request)
+        entered.set()
+        await release.wait()
+        return web.Response()
+
+    async def check(client):
+        first = asyncio.ensure_future(client.post("/", json=large))
+        await entered.wait()
+        second = await client.post("/", json=large)
+        assert (second.status, second.headers["Retry-After"]) == (503, "1")
+        release.set()
+        assert (await first).status == (await client.post("/", json=large)).status == 200
+
+    run_with(handler, BodyBudgets(room, decoded=MemoryBudget(room, patience_s=0.05)), check)
+
+
+def test_requests_that_run_or_wait_keep_no_claim_on_the_memory_for_bodies(server):
+    body = json.dumps(generate_body("Hi", 1, pad="a" * 4_000_000 + "😀")).encode()
+    count = DECODED_BYTES // check_structure(body) + 1
+    with ExitStack() as stack:
+        server.json("/pause_generation", {})
+        stack.callback(server.json, "/continue_generation", {})
+        for _ in range(count):
+            stack.enter_context(server.send("/generate", body))
+        wait_until(lambda: server.load()["num_waiting_reqs"] == count)
 
 
 @pytest.mark.parametrize("drips", [False, True])

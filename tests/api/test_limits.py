@@ -23,7 +23,10 @@ class Counting:
         self._words = Tokenizer(models.WordLevel({"a": 0, LONG: 1}, "a"))
         self._words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         self.get_vocab, self.read = self._words.get_vocab, 0
-        self.encode_batch = self._words.encode_batch  # For the windows of a text that may fit.
+
+    def encode_batch(self, texts, *options, **keywords):
+        self.read += sum(map(len, texts))
+        return self._words.encode_batch(texts, *options, **keywords)
 
     def encode_batch_fast(self, texts, *options):
         self.read += sum(map(len, texts))

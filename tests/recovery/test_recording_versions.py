@@ -1,6 +1,7 @@
 """Recordings that earlier releases wrote open whole, and today's format does not drift."""
 
 import io
+import json
 import re
 
 import msgpack
@@ -50,7 +51,11 @@ def test_every_sample_restores_a_sound_core_and_is_shown_whole(name, tmp_path, c
 
 def assert_same(old, new):
     """Every value of a version 1 message is in the migrated one, under the same name."""
-    if isinstance(old, Instance):
+    if isinstance(old, Instance) and old.kind == "Tool":
+        properties = json.loads(new.parameters)["properties"]
+        assert old["name"] == new.name
+        assert old["types"] == {name: each.get("type", []) for name, each in properties.items()}
+    elif isinstance(old, Instance):
         assert old.kind == type(new).__name__
         for name, value in old.fields.items():
             if name == "suspect":  # Kept in the header.

@@ -13,7 +13,7 @@ from tests.parallel.conftest import layout, targets  # noqa: F401
 from tests.parallel.test_serving import folder  # noqa: F401
 from tests.recovery.planted import sitecustomize as planted
 from tests.recovery.test_bad_steps import PLANTED, convict
-from tests.support.server import Server, answer, generate_body, wait_until
+from tests.support.server import Server, answer, generate_body, together, wait_until
 from tests.support.streams import INCREMENTAL, Streams
 
 FLAGS = INCREMENTAL, "--context-length", 2048, "--check-invariants", "--chunked-prefill-size", 64
@@ -163,3 +163,17 @@ def test_a_replica_of_several_ranks_rejoins_where_the_experts_have_moved_to(fold
         assert answer(server.generate(PROMPT, routed_dp_rank=1)) == expected
         assert server.pid_of("worker", 0) == survivor
         assert [line["replica"] for line in server.lines("Serving again")] == [1]
+
+
+@pytest.mark.slow
+def test_new_requests_go_round_a_replica_that_hangs(tiny):
+    with Server(tiny, *FLAGS, "--dp-size", 2, "--health-check-timeout", 2) as server:
+        os.kill(pid := server.pid_of("worker", 0), signal.SIGSTOP)
+        with server.send("/generate", generate_body(PROMPT, routed_dp_rank=0)) as pinned:
+            try:
+                wait_until(lambda: server.lines("A step is overdue, so its replica is avoided"))
+                replies = together(lambda _: server.generate(PROMPT), range(8))
+            finally:
+                os.kill(pid, signal.SIGCONT)
+            assert {reply["meta_info"]["dp_rank"] for reply in replies} == {1}
+            assert pinned.getresponse().status == 200

@@ -8,7 +8,7 @@ from outrider.protocol.outputs import Closed, Preempted
 from outrider.protocol.shipments import Destination, Shipment
 from outrider.scheduler.core import Core
 from outrider.scheduler.events import ReplicaJoined, ReplicaLost, ReplicaOverdue
-from outrider.scheduler.shrinking import GROWTH_STEPS, StepSize
+from outrider.scheduler.shrinking import GROWTH_STEPS, TAKEOVER_DIVISOR, StepSize
 from outrider.scheduler.simulator.worker import FakeWorker
 from tests.scheduler.test_core import LIMITS
 from tests.support.messages import submit
@@ -74,7 +74,7 @@ def test_requests_move_at_once_but_a_pinned_one_waits_for_its_replica():
 
 
 def test_moved_requests_are_prefilled_in_small_steps_and_later_prompts_in_full_ones():
-    rig = Replicas(chunk_tokens=160, pages=256)
+    rig = Replicas(chunk_tokens=20 * TAKEOVER_DIVISOR, pages=256)
 
     def prompt_tokens():
         plan = rig.core.plan()[1]
@@ -98,6 +98,45 @@ def test_a_replica_that_is_back_takes_its_share_of_the_queue():
     rig.step()
     rig.join(0)
     assert len(rig.keys(0)) == len(rig.keys(1)) == 4
+
+
+def test_a_long_outage_fails_no_request_that_a_short_one_of_another_replica_left_waiting():
+    rig = Replicas()
+    rig.lose(0)
+    for key in range(8):
+        rig.core.submit(submit(key, [key + 1], dp_groups=BOTH))
+    rig.lose(1)
+    rig.core.apply(ReplicaOverdue(0, "late"))
+    rig.core.submit(submit(8, [9], dp_groups=BOTH))
+    assert not rig.heard(Closed) and rig.keys(1) == list(range(9))
+    rig.core.apply(ReplicaOverdue(1, "late"))
+    assert len(rig.heard(Closed)) == 9
+
+
+def test_requests_avoid_a_replica_whose_step_is_overdue_until_it_ends():
+    rig = Replicas()
+    rig.core.submit(submit(0, [1], 50, dp_groups=(0,)))
+    hung = rig.core.plan()[0]
+    for key, groups in enumerate([BOTH, BOTH, BOTH, (0,)], 1):
+        rig.core.submit(submit(key, [key + 1], 50, dp_groups=groups))
+    assert len(rig.keys(0)) > 2
+    rig.core.apply(ReplicaOverdue(0, "late"))
+    rig.core.submit(submit(5, [6], 50, dp_groups=BOTH))
+    assert (rig.keys(0), rig.keys(1)) == ([0, 4], [1, 2, 3, 5]) and not rig.heard(Closed)
+    rig.core.retire(rig.workers[0].run(hung)[0])
+    rig.core.submit(submit(6, [7], dp_groups=BOTH))
+    assert 6 in rig.keys(0)
+
+
+def test_a_request_that_a_fault_moved_away_is_not_sent_back_while_another_replica_serves():
+    rig = Replicas(max_running=1)
+    rig.core.submit(submit(0, [1], 50, dp_groups=BOTH))
+    rig.core.submit(submit(1, [2], 50, dp_groups=(1,)))
+    rig.step()
+    rig.core.plan()
+    rig.lose(0)
+    rig.join(0)
+    assert (rig.keys(0), rig.keys(1)) == ([], [0, 1])
 
 
 def test_only_those_that_wait_for_an_overdue_replica_fail():

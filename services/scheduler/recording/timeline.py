@@ -110,7 +110,7 @@ class Timeline:
             case ReplicaJoined(replica):
                 return [f"replica {replica} serves again"]
             case ReplicaOverdue(replica):
-                return [f"replica {replica} is overdue, and the requests that wait for it fail"]
+                return [f"replica {replica} is overdue, and its queue moves or fails"]
             case Trimmed():
                 return ["idle workers give memory back"]
             case _:

@@ -289,6 +289,8 @@ class Simulation:
 
     def _rejoin(self) -> None:
         if (replica := self._random.choice(self._core.replicas)).serving:
+            if replica.flights and self._random.random() < 0.05:
+                self.recorder.apply(ReplicaOverdue(replica.number, "why"))
             return
         if self._random.random() < 0.05:
             self.recorder.apply(ReplicaOverdue(replica.number, "why"))

@@ -143,7 +143,11 @@ class Metrics(Collector):
         named = [({"role": p.process.role, "rank": p.process.rank}, p) for p in status.processes]
         for name, (help, value) in measures.items():
             yield self._family(name, help, ((labels, value(each)) for labels, each in named))
-        ups = (({"replica": n}, not each.outage) for n, each in enumerate(status.replicas))
+        limit_s = self.settings.health_check_timeout
+        ups = (
+            ({"replica": number}, not each.outage and each.step_age_s <= limit_s)
+            for number, each in enumerate(status.replicas)
+        )
         yield self._family("replica_up", "1 while the replica's workers take steps.", ups)
         dropped = [(dict[str, str](), status.dropped_messages)]
         yield self._family("dropped_messages_total", "Junk on the services' sockets.", dropped)

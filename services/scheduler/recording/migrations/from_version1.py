@@ -1,5 +1,6 @@
 """From version 1, a graph of the core's objects, to version 2, a snapshot and messages."""
 
+import json
 from collections import defaultdict
 from typing import Any
 
@@ -45,6 +46,12 @@ def _message(value: Any) -> Any:
         case Instance("Markup"):  # Without prompts, its names were digests under a lost key.
             names = value["reasoning"], value["tools_name"]
             return [*(n if n in _MARKUP_NAMES else "none" for n in names), _message(value["tools"])]
+        case Instance("Tool"):  # Its parameters' types are now given as a schema.
+            types = value["types"].items()
+            properties = {name: {"type": kinds} if kinds else {} for name, kinds in types}
+            return [value["name"], json.dumps({"properties": properties})]
+        case Instance("Steering", fields):  # Reasoning had no budget.
+            return [*_message(list(fields.values())), ["NoBudget"]]
         case Instance("OutputRules", fields):
             max_new_tokens, *rest = _message(list(fields.values()))
             return [max_new_tokens, 0, *rest]  # Stop strings waited for no minimum length.
@@ -119,6 +126,7 @@ def _replica(replica: Instance) -> Plain:
     return {
         "epoch": replica["_epoch"],
         "serving": True,
+        "overdue": False,
         "pages": [limits["pages"], *(window["pages"] for window in limits["windows"])],
         "step_size": step_size,
         "table": _table(replica["table"]),
