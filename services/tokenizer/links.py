@@ -10,10 +10,11 @@ from typing import Any
 import structlog
 
 from outrider.protocol.client import Client, Taken, Unanswered
-from outrider.protocol.codec import Message, ProtocolError
+from outrider.protocol.codec import Message, ProtocolError, decode
 from outrider.protocol.control import Process
 from outrider.protocol.settings import Endpoint
 from outrider.protocol.sockets import Context
+from outrider.tokenizer.backlog import Backlog
 from outrider.tokenizer.errors import ApiError
 
 ATTEMPT_S = 2
@@ -32,6 +33,8 @@ class Link:
     ) -> None:
         self._client = client
         self._receive, self._lost, self._broken = receive, lost, broken
+        self._backlog = Backlog()
+        self._next_turn: asyncio.Handle | None = None
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(client.socket.fileno(), self._drain)
         self._loop.add_reader(client.events.fileno(), self._watch)
@@ -46,16 +49,21 @@ class Link:
         for socket in (self._client.socket, self._client.events):
             self._loop.remove_reader(socket.fileno())
         self._client.close()
+        self._backlog.close()
 
     def _drain(self, most_s: float = DRAINING_S) -> None:
         """Takes in what has arrived. A backlog is taken in turns, so that other tasks still run."""
-        deadline = self._loop.time() + most_s
+        client, backlog, deadline = self._client, self._backlog, self._loop.time() + most_s
+        if self._next_turn is not None:
+            self._next_turn.cancel()
         try:
-            while not self._client.socket.closed and self._client.has_message():
+            while not client.socket.closed and (backlog or client.has_message()):
                 if self._loop.time() > deadline:
-                    self._loop.call_soon(self._drain)
+                    while client.has_message():  # ZeroMQ would keep them all in memory.
+                        backlog.add(client.socket.recv())
+                    self._next_turn = self._loop.call_soon(self._drain)
                     return
-                self._receive(self._client.receive())
+                self._receive(decode(backlog.take()) if backlog else client.receive())
         except Exception as error:  # The event loop would only log it, and streams would hang.
             self._broken(error)
 
