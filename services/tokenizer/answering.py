@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from aiohttp import web
 
 from outrider.tokenizer.bodies import Json, typed
+from outrider.tokenizer.body_budget import release_reservations
 from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.generation import Generation
 from outrider.tokenizer.jobs import Job
@@ -23,4 +24,5 @@ def generating(request: web.Request, body: Json, jobs: Sequence[Job]) -> Iterato
         request[KEEP_ALIVE_S] = typed(body, StreamFields).keep_alive_s(default_s)
         jobs, share = within_limits(jobs), front.shares.read(request, body)
         with front.engine.generate(jobs, share, visit) as generation:
+            release_reservations(request)
             yield generation
