@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 
 from outrider.checkpoint.families.common import Fields
@@ -103,10 +102,12 @@ def check_generates(folder: Path, config: Fields, tensors: Collection[str]) -> N
 
 
 def _pools(folder: Path) -> bool:
-    with suppress(UserError, ValueError, TypeError, LookupError):
-        modules = json.loads(read_text(folder / "modules.json"))
-        return any(module["type"].endswith("Pooling") for module in modules)
-    return False
+    if not (path := folder / "modules.json").exists():
+        return False
+    try:
+        return any(module["type"].endswith("Pooling") for module in json.loads(read_text(path)))
+    except (ValueError, TypeError, LookupError, AttributeError):
+        raise UserError(f"{path} is not a JSON list of sentence-transformers modules") from None
 
 
 def _other_contents(folder: Path) -> str | None:

@@ -26,6 +26,8 @@ from tests.support.engine import settings_for
         ({"num_key_value_heads": 4}, "not a multiple"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_scaling": {"type": "longrope"}}, "RoPE scaling 'longrope'"),
+        ({"rope_scaling": {"type": "yarn", "factor": float("inf")}}, "factor"),
+        ({"rope_scaling": {"type": None, "factor": 4}}, "a factor, but its .*type is empty"),
         ({"is_causal": False}, "is_causal"),
         ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
     ],

@@ -18,7 +18,7 @@ from outrider.protocol.models import (
 )
 
 Fields = Mapping[str, Any]
-PositiveFloat = Annotated[float, msgspec.Meta(gt=0)]
+PositiveFloat = Annotated[float, msgspec.Meta(gt=0, le=1e30)]  # JSON readers take Infinity.
 
 _DTYPES: dict[str, DType] = {
     "float32": "float32",

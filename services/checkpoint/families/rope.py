@@ -89,6 +89,9 @@ def read_rope(config: Common, layer_type: str = "full_attention", **own: Any) ->
         # It replaces the newer spelling. transformers would lose the base too, and use 10,000.
         newer = {key: newer[key] for key in ("rope_theta", "partial_rotary_factor") if key in newer}
     given = newer | older | own
+    named = {"rope_type", "type"} & {*config.rope_scaling, *config.rope_parameters}
+    if named and "factor" in given and not (given.get("rope_type") or given.get("type")):
+        raise UserError(f"RoPE scaling has a factor, but its {min(named)} is empty")
     if config.original_max_position_embeddings:
         given["original_max_position_embeddings"] = config.original_max_position_embeddings
     inherited = {
