@@ -17,6 +17,7 @@ from tests.api.test_dialects import (
     TOOLS,
     calls_of,
     saying,
+    streamed_calls,
 )
 from tests.markup.test_granite import GRANITE
 from tests.support.checkpoints import write_checkpoint
@@ -41,11 +42,6 @@ def granite(tmp_path_factory):
         with server.anthropic:
             yield server
         server.check_well()
-
-
-def streamed_calls(chunks):
-    calls = (call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ())
-    return [(call.function.name, json.loads(call.function.arguments)) for call in calls]
 
 
 def test_several_calls_in_every_dialect_streamed_or_not(granite):

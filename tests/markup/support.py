@@ -12,7 +12,7 @@ from outrider.markup.chats import Chat, ChatFormat, Function
 from outrider.markup.conversion import tool_of
 from outrider.markup.parsing import Parser, joined
 from outrider.markup.syntaxes import END_THINK, THINK, syntax_of
-from outrider.protocol.markup import Call, CallArguments, CallEnd, CallStart, Markup
+from outrider.protocol.markup import CallArguments, CallEnd, CallStart, Markup
 
 NAMES = ("hermes", "llama", "mimo", "glm", "deepseek_v3", "deepseek_v32", "granite", "pythonic")
 MARKERS = sorted({THINK, END_THINK, *(token for name in NAMES for token in syntax_of(name).tokens)})
@@ -106,6 +106,12 @@ def write_vocabulary(folder, special=(), plain=()):
 def markup_of(name, reasoning="none", functions=(WEATHER, NOW)):
     tools = tuple(tool_of(each.name, each.parameters) for each in functions)
     return Markup(reasoning, name.split()[0], tools)
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: str
 
 
 @dataclass(frozen=True)
