@@ -8,10 +8,14 @@ from typing import Any, Literal
 from outrider.markup.conversion import tool_of
 from outrider.markup.errors import Rejected
 from outrider.markup.syntaxes import END_THINK, THINK, syntax_of
+from outrider.markup.template_traits import Message, TemplateTraits, probe_traits
 from outrider.markup.templates import ChatTemplate
-from outrider.markup.tooling import Message, Tooling
+from outrider.markup.tooling import Tooling
+from outrider.markup.turns import as_plain_text, fit_turns
 from outrider.protocol.markup import Markup
 from outrider.protocol.settings import Settings
+
+_Reasoning = Literal["none", "possible", "open"]
 
 _SWITCHES = "enable_thinking", "thinking"
 _CUT = "OUTRIDER_CONTINUES_HERE "  # Its space shows whether the template trims.
@@ -23,6 +27,7 @@ class Function:
     description: str
     parameters: dict[str, Any]
     strict: bool
+    input_grammar: str = ""  # In Lark, for a custom tool's one parameter, `input`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,19 +72,14 @@ class ChatFormat:
         self._reasoning_name = settings.reasoning_parser
         self._template = ChatTemplate(source, special_tokens)
         self._syntax = syntax_of(self._tools_name, source)
-        self._tooling = Tooling(self._template, source, self._syntax)
+        self._traits = probe_traits(self._template, source)
 
     def render(self, chat: Chat) -> Rendered:
         self._check(chat)
-        shown = chat.functions if chat.callable else ()
-        messages, tools = self._tooling.adapt(chat.messages, [_described(f) for f in shown])
-        variables = _variables(chat) | {"tools": tools}
-        if chat.continue_final_message:
-            text = self._continued(messages, variables | {"add_generation_prompt": False})
-            reasoning = self._reasoning_within(text, messages[-1]["content"])
-        else:
-            text = self._template.render(messages, variables)
-            reasoning = self.markup_after(text).reasoning
+        try:
+            text, reasoning = self._prompt(chat, self._traits, plain=False)
+        except Rejected as error:
+            text, reasoning = self._plain_prompt(chat, error)
         known = tuple(tool_of(each.name, each.parameters) for each in chat.callable)
         written = Markup(reasoning, self._tools_name if known else "none", known)
         parsed = written if chat.separate_reasoning else Markup("none", written.tools_name, known)
@@ -91,6 +91,32 @@ class ChatFormat:
             return Markup.none()
         begun = self._reasoning_name == "always_think" or end.endswith(THINK)
         return Markup("open" if begun else "possible", "none", ())
+
+    def _prompt(self, chat: Chat, traits: TemplateTraits, plain: bool) -> tuple[str, _Reasoning]:
+        shown = [_described(function) for function in chat.functions if chat.callable]
+        generates = chat.add_generation_prompt and not chat.continue_final_message
+        messages, tools = Tooling(traits, self._syntax).adapt(chat.messages, shown, generates)
+        if plain:
+            messages = list(map(as_plain_text, messages))
+        messages = fit_turns(messages, traits, generates)
+        variables = _variables(chat) | {"tools": tools}
+        if chat.continue_final_message:
+            text = self._continued(messages, variables | {"add_generation_prompt": False})
+            return text, self._reasoning_within(text, chat.messages[-1]["content"] or "")
+        text = self._template.render(messages, variables)
+        return text, self.markup_after(text).reasoning
+
+    def _plain_prompt(self, chat: Chat, error: Rejected) -> tuple[str, _Reasoning]:
+        """For a template that objects to something which no probe foresaw, such as an id's form.
+
+        It gets turns of plain text that alternate. If it fails on those too, `error` is raised.
+        """
+        own = self._traits
+        traits = TemplateTraits(describes_tools=own.describes_tools, system_role=own.system_role)
+        try:
+            return self._prompt(chat, traits, plain=True)
+        except Rejected:
+            raise error from None
 
     def _check(self, chat: Chat) -> None:
         names = [function.name for function in chat.functions]
@@ -116,7 +142,7 @@ class ChatFormat:
             raise Rejected("messages", "the chat template leaves out the message to continue")
         return text[:at] if text.startswith(_CUT, at) else text[:at].rstrip()
 
-    def _reasoning_within(self, text: str, content: str) -> Literal["none", "possible", "open"]:
+    def _reasoning_within(self, text: str, content: str) -> _Reasoning:
         """For a message that has been begun."""
         if not content.strip():
             return self.markup_after(text).reasoning

@@ -44,3 +44,8 @@ def describe(functions: Sequence[Mapping[str, Any]], syntax: Syntax) -> str:
     tools = "\n".join(to_json({"type": "function", "function": each}) for each in functions)
     example = syntax.write([("function_name", {"argument_name": "value"})])
     return _HERMES.format(tools=tools, example=example)
+
+
+def describe_results(results: Sequence[tuple[str, str]], syntax: Syntax) -> str:
+    """A user turn's text. Each result is its function's name, which may be empty, and its text."""
+    return syntax.write_results([text for _, text in results])

@@ -1,90 +1,105 @@
 """Giving a template the tools, earlier calls and results, or writing them in where it cannot."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from outrider.markup.descriptions import describe
-from outrider.markup.errors import Rejected
+from outrider.markup.descriptions import describe, describe_results
 from outrider.markup.syntaxes import Syntax
-from outrider.markup.templates import ChatTemplate
-from outrider.markup.values import to_json
-
-Message = Mapping[str, Any]
-
-_QUESTION = {"role": "user", "content": "?"}
+from outrider.markup.template_traits import Message, TemplateTraits, as_tool, with_text_arguments
+from outrider.markup.tool_results import Exchange, exchanges
+from outrider.markup.turns import paragraphs
 
 
 class Tooling:
-    """What a template can do is found by trying it."""
-
-    def __init__(self, template: ChatTemplate, source: str, syntax: Syntax) -> None:
-        self._template, self._syntax = template, syntax
-        parameters = {"type": "object", "properties": {}}
-        tool = _wrapped({"name": "probe_name", "description": "", "parameters": parameters})
-        self._describes = "probe_name" in self._try([_QUESTION], [tool])
-        self._wants_text = not self._shows(1, as_text=False)
-        self._shows_one = self._shows(1, self._wants_text)
-        self._shows_many = self._shows(2, self._wants_text)
-        # Many templates print any role's name, whether or not the model has seen it.
-        self._shows_results = re.search(r"""["']tool["']""", source) is not None
+    def __init__(self, traits: TemplateTraits, syntax: Syntax) -> None:
+        self._traits, self._syntax = traits, syntax
 
     def adapt(
-        self, messages: Sequence[Message], functions: Sequence[Mapping[str, Any]]
+        self, messages: Sequence[Message], functions: Sequence[Mapping[str, Any]], generates: bool
     ) -> tuple[list[Message], list[Mapping[str, Any]] | None]:
-        """The template's `messages` and `tools`."""
-        adapted: list[Message] = []
-        for role, run in groupby(messages, lambda message: message["role"]):
-            if role == "tool" and not self._shows_results:
-                adapted += self._as_messages([message["content"] for message in run])
-            else:
-                adapted += map(self._with_calls, run)
-        tools = [_wrapped(function) for function in functions]
-        if not tools or self._describes:
+        """The template's `messages` and `tools`. With `generates`, a new answer follows."""
+        *earlier, last = exchanges(list(map(_well_typed, messages)), self._traits, generates)
+        if not self._traits.text_before_last_results:
+            last = _with_text_as_reasoning(last)
+        adapted = [message for each in (*earlier, last) for message in self._messages(each)]
+        tools = [as_tool(function) for function in functions]
+        if not tools or self._traits.describes_tools:
             return adapted, tools or None
         text = describe(functions, self._syntax)
         if adapted and adapted[0]["role"] == "system":
-            text = _paragraphs(adapted.pop(0)["content"], text)
+            text = paragraphs(adapted.pop(0)["content"], text)
         return [{"role": "system", "content": text}, *adapted], None
 
-    def _as_messages(self, results: Sequence[str]) -> list[Message]:
+    def _messages(self, exchange: Exchange) -> Iterator[Message]:
+        if exchange.turn:
+            yield from self._calls_and_results(exchange.turn, exchange.results)
+        follows_turn = exchange.turn is not None
+        for role, run in groupby(exchange.rest, lambda message: message["role"]):
+            if role != "tool" or (follows_turn and self._traits.results_without_calls):
+                yield from run
+            else:
+                yield from self._written_results([("", message["content"]) for message in run])
+            follows_turn = False
+
+    def _calls_and_results(self, turn: Message, results: Sequence[Message]) -> Iterator[Message]:
+        traits, calls = self._traits, turn.get("tool_calls", ())
+        plain = {key: value for key, value in turn.items() if key != "tool_calls"}
+        given = list(map(with_text_arguments, calls)) if traits.arguments_as_text else calls
+        takes_results = traits.results
+        if not calls:
+            yield plain
+        elif traits.one_call if len(calls) == 1 else traits.parallel_calls:
+            yield plain | {"tool_calls": given}
+        elif traits.one_call and traits.results and not traits.results_without_calls:
+            for index, call in enumerate(given):
+                yield (plain if not index else {"role": "assistant", "content": ""}) | {
+                    "tool_calls": [call]
+                }
+                yield from results[index : index + 1]
+            return
+        else:
+            pairs = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+            yield plain | {"content": paragraphs(plain["content"], self._syntax.write(pairs))}
+            takes_results = traits.results_without_calls
+        if takes_results:
+            yield from results
+        elif results:
+            answered = zip(calls, results, strict=True)
+            yield from self._written_results(
+                [(call["function"]["name"], result["content"]) for call, result in answered]
+            )
+
+    def _written_results(self, results: Sequence[tuple[str, str]]) -> list[Message]:
         if role := self._syntax.result_role:
-            return [{"role": role, "content": result} for result in results]
-        return [{"role": "user", "content": self._syntax.write_results(results)}]
-
-    def _with_calls(self, message: Message) -> Message:
-        plain = {key: value for key, value in message.items() if key != "tool_calls"}
-        if not (calls := message.get("tool_calls")):
-            return plain
-        if self._shows_one if len(calls) == 1 else self._shows_many:
-            return plain | {"tool_calls": [_as_text(c) if self._wants_text else c for c in calls]}
-        pairs = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
-        return plain | {"content": _paragraphs(plain["content"], self._syntax.write(pairs))}
-
-    def _shows(self, count: int, as_text: bool) -> bool:
-        function = {"name": "probe_name", "arguments": {"key": "probe_value"}}
-        call = {"id": "123456789", **_wrapped(function)}
-        calls = [_as_text(call) if as_text else call] * count
-        text = self._try([_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}])
-        garbled = "'probe_value'" in text or '\\"probe_value' in text
-        return text.count("probe_value") >= count and not garbled
-
-    def _try(self, messages: Sequence[Message], tools: Sequence[object] = ()) -> str:
-        try:
-            return self._template.render(messages, {"tools": tools or None})
-        except Rejected:
-            return ""
+            return [{"role": role, "content": text} for _, text in results]
+        return [{"role": "user", "content": describe_results(results, self._syntax)}]
 
 
-def _wrapped(function: Mapping[str, Any]) -> Mapping[str, Any]:
-    return {"type": "function", "function": function}
+def _well_typed(message: Message) -> Message:
+    """With content that is text, and calls whose arguments are objects."""
+    typed: dict[str, Any] = {"content": ""} | {
+        key: value for key, value in message.items() if value is not None
+    }
+    calls = typed.pop("tool_calls", ())
+    if not calls or message["role"] != "assistant":
+        return typed
+    return typed | {"tool_calls": [_with_object_arguments(call) for call in calls]}
 
 
-def _as_text(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    function = call["function"]
-    return {**call, "function": {**function, "arguments": to_json(function["arguments"])}}
+def _with_object_arguments(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Arguments that were cut short or broken are shown, since the result may complain of them."""
+    arguments = call["function"].get("arguments")
+    if isinstance(arguments, Mapping):
+        return call
+    wrapped = {"raw_arguments": arguments} if arguments else {}
+    return {**call, "function": {**call["function"], "arguments": wrapped}}
 
 
-def _paragraphs(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
+def _with_text_as_reasoning(exchange: Exchange) -> Exchange:
+    turn = exchange.turn
+    if not (turn and turn["content"] and exchange.results) or exchange.rest:
+        return exchange
+    reasoning = paragraphs(turn.get("reasoning_content", ""), turn["content"])
+    turn = {**turn, "content": "", "reasoning": reasoning, "reasoning_content": reasoning}
+    return Exchange(turn=turn, results=exchange.results, rest=[])
