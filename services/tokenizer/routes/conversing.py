@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Container, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from outrider.markup.chats import Chat, Function, Named
 from outrider.tokenizer.bodies import Json, decoded, typed_as_named
 from outrider.tokenizer.errors import invalid
+from outrider.tokenizer.fields import note_passed_over
 
 MAX_MESSAGES = 8192
 MAX_PARTS = 1024  # Of one message.
@@ -81,6 +82,20 @@ class EarlierCalls:
 
 def earlier_call(call_id: str, name: str, arguments: Json | str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def is_hosted(tool: Json, known: Container[str]) -> bool:
+    """Whether the tool is one that only its API's own servers define, such as a web search.
+
+    One that has a name and a schema is a function with a wrong type, and is refused as such.
+    """
+    kind = tool.get("type")
+    if not isinstance(kind, str) or not kind or kind.lower() in known:
+        return False
+    if "function" in tool or ("name" in tool and tool.keys() & {"parameters", "input_schema"}):
+        return False
+    note_passed_over("tools", "hosted tools are left out, since this server runs none")
+    return True
 
 
 def chat_of(

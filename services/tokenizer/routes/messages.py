@@ -23,7 +23,9 @@ from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.jobs import Length, Logprobs, Prompt, RequestId, SamplingFields, StopString
 from outrider.tokenizer.replies import event_stream, json_reply, lazy_json_reply
 from outrider.tokenizer.routes import conversing
-from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, Text, ToolName
+from outrider.tokenizer.routes.content_parts import Content, text_of
+from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_TOOLS, ToolName
+from outrider.tokenizer.routes.history import History
 from outrider.tokenizer.routes.messages_out import MessageWriter
 from outrider.tokenizer.shapes import Format, read_shape
 from outrider.tokenizer.sharing import Name
@@ -32,39 +34,9 @@ from outrider.tokenizer.sharing import Name
 _BILLING = "x-anthropic-billing-header:"
 
 
-_TEXTS = {"text": Text}
-_Texts = Annotated[list[Annotated[Json, shaped_like(_TEXTS)]], Meta(max_length=MAX_PARTS)]
-
-
-class _Thought(Struct):
-    thinking: str = ""
-
-
-class _ToolUse(Struct):
-    id: str
-    name: str
-    input: Json = {}
-
-
-class _ToolResult(Struct):
-    tool_use_id: str
-    content: str | _Texts = ""
-
-
-_BLOCKS: dict[str, type[Text | _Thought | _ToolUse | _ToolResult]] = {
-    "text": Text,
-    "thinking": _Thought,
-    "redacted_thinking": _Thought,
-    "tool_use": _ToolUse,
-    "tool_result": _ToolResult,
-}
-
-
 class _Message(Struct):
     role: Annotated[str, Meta(examples=["user", "assistant"])]
-    content: (
-        str | Annotated[list[Annotated[Json, shaped_like(_BLOCKS)]], Meta(max_length=MAX_PARTS)]
-    )
+    content: Content | None = None
 
 
 class _Tool(Struct):
@@ -101,7 +73,7 @@ class ConversationFields(conversing.TemplateFields, kw_only=True):
     messages: Annotated[
         list[Annotated[Json, shaped_like(_Message)]], Meta(min_length=1, max_length=MAX_MESSAGES)
     ]
-    system: str | _Texts = ""
+    system: Content = ""
     tools: Annotated[list[Annotated[Json, shaped_like(_TOOLS)]], Meta(max_length=MAX_TOOLS)] = []  # noqa: RUF012
     tool_choice: Annotated[Json, shaped_like(_Choice)] = {}  # noqa: RUF012
     thinking: Annotated[Json, shaped_like(_Thinking)] = {}  # noqa: RUF012
@@ -158,16 +130,16 @@ async def count_tokens(request: web.Request) -> web.Response:
 
 async def _conversation(body: Json) -> Conversation:
     fields = typed(body, ConversationFields)
-    system = conversing.text_of(fields.system, _TEXTS, "system")
+    system = text_of(fields.system, "system")
     if system.startswith(_BILLING):
         system = system.partition("\n")[2]
-    messages: list[Json] = [{"role": "system", "content": system}] if system else []
-    async for path, message in conversing.numbered(fields.messages, "messages"):
-        messages += _turns(typed(message, _Message, path), path)
-    functions = []
-    async for path, given in conversing.numbered(fields.tools, "tools"):
-        tool = typed_as_named(given, _TOOLS, path, "custom")
-        functions.append(Function(tool.name, tool.description, tool.input_schema, tool.strict))
+    history = History("messages")
+    if system:
+        history.add("system", system, "system")
+    async for path, given in conversing.numbered(fields.messages, "messages"):
+        message = typed(given, _Message, path)
+        role = conversing.role_of(message.role, ("user", "assistant", "system", "developer"), path)
+        history.add(role, message.content, f"{path}.content")
     choice = typed(fields.tool_choice, _Choice, "tool_choice")
     choices: dict[str, str | Named] = {"auto": "auto", "none": "none", "any": "required"}
     choices["tool"] = Named(choice.name)
@@ -177,40 +149,28 @@ async def _conversation(body: Json) -> Conversation:
     if (mode := typed(fields.thinking, _Thinking, "thinking").type.lower()) not in modes:
         raise invalid("thinking.type", "expected enabled, adaptive or disabled")
     effort = typed(fields.output_config, _Output, "output_config").effort
-    last = messages[-1]
+    last = history.messages[-1]
+    continues = last["role"] == "assistant" and "tool_calls" not in last
     chat = conversing.chat_of(
-        messages,
-        functions,
+        history.checked(continues),
+        await _functions(fields.tools),
         choices[choice.type.lower()],
         fields,
         parallel=not choice.disable_parallel_tool_use,
         effort=effort * (mode != "disabled"),
         thinking=modes[mode],
-        continues=last["role"] == "assistant" and "tool_calls" not in last,
+        continues=continues,
     )
     return Conversation(chat, "messages", fields.add_special_tokens, fields.include_reasoning)
 
 
-def _turns(message: _Message, path: str) -> list[Json]:
-    """Each tool result is a turn of its own, before the rest."""
-    role = conversing.role_of(message.role, ("user", "assistant", "system"), path)
-    if isinstance(message.content, str):
-        return [{"role": role, "content": message.content}]
-    turns: list[Json] = []
-    turn: Json = {"role": role}
-    texts = []
-    for index, given in enumerate(message.content):
-        match typed_as_named(given, _BLOCKS, place := f"{path}.content[{index}]"):
-            case Text(text):
-                texts.append(text)
-            case _Thought(thinking):
-                turn["reasoning_content"] = turn.get("reasoning_content", "") + thinking
-            case _ToolUse(call_id, name, arguments):
-                call = conversing.earlier_call(call_id, name, arguments)
-                turn.setdefault("tool_calls", []).append(call)
-            case _ToolResult(call_id, content):
-                result = conversing.text_of(content, _TEXTS, f"{place}.content")
-                turns.append({"role": "tool", "tool_call_id": call_id, "content": result})
-    if texts or len(turn) > 1 or not turns:
-        turns.append(turn | {"content": "\n".join(texts)})
-    return turns
+async def _functions(tools: list[Json]) -> list[Function]:
+    functions = []
+    async for path, given in conversing.numbered(tools, "tools"):
+        if not conversing.is_hosted(given, _TOOLS):
+            tool = typed_as_named(given, _TOOLS, path, "custom")
+            functions.append(Function(tool.name, tool.description, tool.input_schema, tool.strict))
+    if tools and not functions:
+        # Claude Code searches the web so, and would take an invented answer for the findings.
+        raise invalid("tools[0].type", "every tool is a hosted one, and this server runs none")
+    return functions

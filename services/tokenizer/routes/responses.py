@@ -18,44 +18,11 @@ from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.jobs import Length, Logprobs, Prompt, RequestId, SamplingFields
 from outrider.tokenizer.replies import event_stream, lazy_json_reply
 from outrider.tokenizer.routes import conversing
-from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, Text
+from outrider.tokenizer.routes.conversing import MAX_TOOLS
+from outrider.tokenizer.routes.responses_items import Items, read_items
 from outrider.tokenizer.routes.responses_out import ResponseWriter
-from outrider.tokenizer.routes.responses_tools import FUNCTIONS, TOOLS, Tools, qualified
+from outrider.tokenizer.routes.responses_tools import FUNCTIONS, TOOLS, Tools
 from outrider.tokenizer.shapes import Format, read_shape
-
-_TEXTS = dict.fromkeys(
-    ("input_text", "output_text", "text", "reasoning_text", "summary_text"), Text
-)
-_Texts = Annotated[list[Annotated[Json, shaped_like(_TEXTS)]], Meta(max_length=MAX_PARTS)]
-
-
-class _Message(Struct):
-    role: Annotated[str, Meta(examples=["user", "assistant", "developer"])]
-    content: str | _Texts
-
-
-class _Call(Struct):
-    call_id: str
-    name: str
-    arguments: str = ""
-    namespace: str = ""
-
-
-class _CustomCall(Struct):
-    call_id: str
-    name: str
-    input: str = ""
-    namespace: str = ""
-
-
-class _CallOutput(Struct):
-    call_id: str
-    output: str | _Texts
-
-
-class _Thought(Struct):
-    content: _Texts = []
-    summary: _Texts = []
 
 
 class _Effort(Struct):
@@ -66,21 +33,8 @@ class _TextOptions(Struct):
     format: Format = {}
 
 
-_ITEMS: dict[str, type[_Message | _Call | _CustomCall | _CallOutput | _Thought]] = {
-    "message": _Message,
-    "function_call": _Call,
-    "function_call_output": _CallOutput,
-    "custom_tool_call": _CustomCall,
-    "custom_tool_call_output": _CallOutput,
-    "reasoning": _Thought,
-}
-_Items = Annotated[
-    list[Annotated[Json, shaped_like(_ITEMS)]], Meta(min_length=1, max_length=MAX_MESSAGES)
-]
-
-
 class ConversationFields(conversing.TemplateFields, kw_only=True):
-    input: str | _Items
+    input: str | Items
     instructions: str = ""
     tools: Annotated[list[Annotated[Json, shaped_like(TOOLS)]], Meta(max_length=MAX_TOOLS)] = []  # noqa: RUF012
     tool_choice: str | Annotated[Json, shaped_like(FUNCTIONS)] = "auto"
@@ -135,16 +89,7 @@ async def stored(request: web.Request) -> web.Response:
 
 
 async def _conversation(fields: ConversationFields, tools: Tools) -> Conversation:
-    system = fields.instructions
-    messages: list[Json] = [{"role": "system", "content": system}] if system else []
-    items = (
-        [{"role": "user", "content": fields.input}]
-        if isinstance(fields.input, str)
-        else fields.input
-    )
-    calls = conversing.EarlierCalls("input")
-    async for path, item in conversing.numbered(items, "input"):
-        _add(messages, item, path, calls)
+    messages = await read_items(fields.instructions, fields.input, tools)
     choice = fields.tool_choice
     chat = conversing.chat_of(
         messages,
@@ -157,38 +102,3 @@ async def _conversation(fields: ConversationFields, tools: Tools) -> Conversatio
         effort=typed(fields.reasoning, _Effort, "reasoning").effort,
     )
     return Conversation(chat, "input", fields.add_special_tokens, fields.include_reasoning)
-
-
-def _add(messages: list[Json], given: Json, path: str, calls: conversing.EarlierCalls) -> None:
-    """An assistant's reasoning, text and calls are items apart, but one turn."""
-
-    def turn(without: set[str]) -> Json:
-        last = messages[-1] if messages else {}
-        if last.get("role") != "assistant" or any(last.get(name) for name in without):
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
-    match typed_as_named(given, _ITEMS, path, "message"):
-        case _Message(named, content):
-            role = conversing.role_of(named, ("user", "assistant", "system", "developer"), path)
-            text = conversing.text_of(content, _TEXTS, f"{path}.content")
-            if role == "assistant":
-                turn({"content"})["content"] = text
-            elif role == "system" and len(messages) == 1 and messages[0]["role"] == role:
-                messages[0]["content"] += f"\n\n{text}"  # Templates expect one.
-            else:
-                messages.append({"role": role, "content": text})
-        case _Thought(content, summary):
-            text = conversing.text_of(content, _TEXTS, f"{path}.content") or conversing.text_of(
-                summary, _TEXTS, f"{path}.summary"
-            )
-            turn({"reasoning_content", "content", "tool_calls"})["reasoning_content"] = text
-        case _Call(call_id, name, arguments, namespace):
-            call = calls.read(call_id, qualified(namespace, name), arguments)
-            turn(set()).setdefault("tool_calls", []).append(call)
-        case _CustomCall(call_id, name, text, namespace):
-            call = conversing.earlier_call(call_id, qualified(namespace, name), {"input": text})
-            turn(set()).setdefault("tool_calls", []).append(call)
-        case _CallOutput(call_id, output):
-            text = conversing.text_of(output, _TEXTS, f"{path}.output")
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": text})

@@ -10,7 +10,7 @@ from outrider.protocol.markup import Call
 from outrider.tokenizer.bodies import Json, shaped_like, typed, typed_as_named
 from outrider.tokenizer.errors import invalid
 from outrider.tokenizer.routes.chat import FunctionFields
-from outrider.tokenizer.routes.conversing import MAX_TOOLS, ToolName, numbered
+from outrider.tokenizer.routes.conversing import MAX_TOOLS, ToolName, is_hosted, numbered
 
 
 class _Format(Struct):
@@ -32,9 +32,10 @@ class _Custom(Struct):
         if strict := bool(form.definition) and form.syntax.lower() == "regex":
             text["pattern"] = f"^(?:{form.definition})$"
         parameters: Json = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        if strict:
+        lark = form.definition if form.syntax.lower() == "lark" else ""
+        if strict or lark:
             parameters["additionalProperties"] = False
-        return Function(self.name, self.description, parameters, strict)
+        return Function(self.name, self.description, parameters, strict or bool(lark), lark)
 
 
 FUNCTIONS: dict[str, type[FunctionFields | _Custom]] = {
@@ -64,15 +65,15 @@ class Tools:
 
     async def read(self, tools: list[Json]) -> None:
         async for path, given in numbered(tools, "tools"):
-            if given.get("type") == "web_search" and given.get("external_web_access") is False:
-                continue  # Codex offers OpenAI's own index unasked.
-            self.offered.append(given)
-            if isinstance(tool := typed_as_named(given, TOOLS, path), _Namespace):
-                self._add_all(tool, path)
-            else:
-                self._add(tool, "", "")
-            if len(self.functions) > MAX_TOOLS:
-                raise invalid("tools", f"may have at most {MAX_TOOLS} functions")
+            if self._read_one(given, path):
+                self.offered.append(given)
+
+    async def read_more(self, tools: list[Json], field: str) -> list[str]:
+        """Adds the tools of an input item, unless they are known. Returns their names."""
+        names = []
+        async for path, given in numbered(tools, field):
+            names += self._read_one(given, path, may_repeat=True)
+        return names
 
     def identify(self, name: str) -> Json:
         """The type, name and namespace by which the client knows the function that was called."""
@@ -88,18 +89,36 @@ class Tools:
         text = text if isinstance(text, str) else call.arguments
         return {"type": "custom_tool_call", **names, "input": text}
 
-    def _add_all(self, space: _Namespace, path: str) -> None:
-        for index, given in enumerate(space.tools):
-            tool = typed_as_named(given, FUNCTIONS, f"{path}.tools[{index}]")
-            self._add(tool, space.name, "" if index else space.description)
+    def _read_one(self, given: Json, path: str, may_repeat: bool = False) -> list[str]:
+        """Returns the names of its functions. A hosted tool has none."""
+        if is_hosted(given, TOOLS):
+            return []
+        if not isinstance(tool := typed_as_named(given, TOOLS, path), _Namespace):
+            return [self._add(tool, "", "", may_repeat)]
+        return [
+            self._add(
+                typed_as_named(member, FUNCTIONS, f"{path}.tools[{index}]"),
+                tool.name,
+                "" if index else tool.description,
+                may_repeat,
+            )
+            for index, member in enumerate(tool.tools)
+        ]
 
-    def _add(self, tool: FunctionFields | _Custom, namespace: str, preface: str) -> None:
+    def _add(
+        self, tool: FunctionFields | _Custom, namespace: str, preface: str, may_repeat: bool
+    ) -> str:
         name = qualified(namespace, tool.name)
+        if may_repeat and name in self._names:
+            return name
+        if len(self.functions) == MAX_TOOLS:
+            raise invalid("tools", f"may have at most {MAX_TOOLS} functions")
         description = "\n\n".join(filter(None, (preface, tool.description)))
         self.functions.append(replace(tool.function(), name=name, description=description))
         self._names[name] = {"name": tool.name} | ({"namespace": namespace} if namespace else {})
         if isinstance(tool, _Custom):
             self._custom.add(name)
+        return name
 
 
 def qualified(namespace: str, name: str) -> str:
