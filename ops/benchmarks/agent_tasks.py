@@ -33,7 +33,7 @@ def read_file(path: str) -> str:
 
 def count_stock(item: str, color: str) -> int:
     """Counts the items of one color in stock."""
-    return _STOCK.get((item.lower().removesuffix("s"), color.lower()), 0)
+    return sum(n for (kind, hue), n in _STOCK.items() if kind in item.lower() and hue == color)
 
 
 def find_phone(name: str) -> str:
