@@ -66,20 +66,29 @@ class Rendered:
 
 
 class ChatFormat:
-    def __init__(self, settings: Settings, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        special_tokens: Mapping[str, str],
+        default_variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._defaults = default_variables or {}
         source = settings.chat_template
         self._tools_name = settings.tool_call_parser
         self._reasoning_name = settings.reasoning_parser
         self._template = ChatTemplate(source, special_tokens)
         self._syntax = syntax_of(self._tools_name, source)
-        self._traits = probe_traits(self._template, source)
+        self._traits = probe_traits(self._template, source, with_tools=False)
+        with_tools = probe_traits(self._template, source, with_tools=True)
+        self._tool_traits = with_tools if with_tools.describes_tools else self._traits
 
     def render(self, chat: Chat) -> Rendered:
         self._check(chat)
+        traits = self._tool_traits if chat.callable else self._traits
         try:
-            text, reasoning = self._prompt(chat, self._traits, plain=False)
+            text, reasoning = self._prompt(chat, traits, plain=False)
         except Rejected as error:
-            text, reasoning = self._plain_prompt(chat, error)
+            text, reasoning = self._plain_prompt(chat, traits, error)
         known = tuple(tool_of(each.name, each.parameters) for each in chat.callable)
         written = Markup(reasoning, self._tools_name if known else "none", known)
         parsed = written if chat.separate_reasoning else Markup("none", written.tools_name, known)
@@ -99,19 +108,20 @@ class ChatFormat:
         if plain:
             messages = list(map(as_plain_text, messages))
         messages = fit_turns(messages, traits, generates)
-        variables = _variables(chat) | {"tools": tools}
+        variables = _variables(chat, self._defaults) | {"tools": tools}
         if chat.continue_final_message:
             text = self._continued(messages, variables | {"add_generation_prompt": False})
             return text, self._reasoning_within(text, chat.messages[-1]["content"] or "")
         text = self._template.render(messages, variables)
         return text, self.markup_after(text).reasoning
 
-    def _plain_prompt(self, chat: Chat, error: Rejected) -> tuple[str, _Reasoning]:
+    def _plain_prompt(
+        self, chat: Chat, own: TemplateTraits, error: Rejected
+    ) -> tuple[str, _Reasoning]:
         """For a template that objects to something which no probe foresaw, such as an id's form.
 
         It gets turns of plain text that alternate. If it fails on those too, `error` is raised.
         """
-        own = self._traits
         traits = TemplateTraits(describes_tools=own.describes_tools, system_role=own.system_role)
         try:
             return self._prompt(chat, traits, plain=True)
@@ -156,9 +166,10 @@ def _described(function: Function) -> dict[str, Any]:
     return {key: getattr(function, key) for key in ("name", "description", "parameters")}
 
 
-def _variables(chat: Chat) -> dict[str, Any]:
-    """Templates have two names for the switch, and either sets both."""
-    given = [chat.variables[name] for name in _SWITCHES if name in chat.variables]
-    thinking = given[0] if given else chat.thinking
+def _variables(chat: Chat, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates have two names for the switch, and either sets both. The request's wish wins."""
+    wishes = [*map(chat.variables.get, _SWITCHES), chat.thinking, *map(defaults.get, _SWITCHES)]
+    thinking = next((wish for wish in wishes if wish is not None), None)
     switches = {} if thinking is None else dict.fromkeys(_SWITCHES, thinking)
-    return {"add_generation_prompt": chat.add_generation_prompt, **switches, **chat.variables}
+    prompting = {"add_generation_prompt": chat.add_generation_prompt}
+    return {**defaults, **prompting, **switches, **chat.variables}

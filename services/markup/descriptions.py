@@ -48,4 +48,6 @@ def describe(functions: Sequence[Mapping[str, Any]], syntax: Syntax) -> str:
 
 def describe_results(results: Sequence[tuple[str, str]], syntax: Syntax) -> str:
     """A user turn's text. Each result is its function's name, which may be empty, and its text."""
-    return syntax.write_results([text for _, text in results])
+    if all(name for name, _ in results):
+        return syntax.write_results([text for _, text in results])
+    return "\n\n".join(f"Result: {text}" for _, text in results)

@@ -29,12 +29,16 @@ class TemplateTraits:
     parallel_calls: bool = False
     results: bool = False
     results_without_calls: bool = False
+    thinking_beside_text_and_calls: bool = False  # gpt-oss raises.
     # Gemma 4 writes a turn's text after its results, and then does not begin the next turn.
     text_before_last_results: bool = True
 
 
-def probe_traits(template: ChatTemplate, source: str) -> TemplateTraits:
-    probe = _Probe(template)
+def probe_traits(template: ChatTemplate, source: str, with_tools: bool) -> TemplateTraits:
+    """A checkpoint may have one template for chats with tools, and another for those without."""
+    parameters = {"type": "object", "properties": {}}
+    tool = as_tool({"name": "probe_name", "description": "", "parameters": parameters})
+    probe = _Probe(template, [tool] if with_tools else None)
     as_text = not probe.shows_calls(1, as_text=False)
     one_call = probe.shows_calls(1, as_text)
     # Many templates print any role's name, whether or not the model has seen it.
@@ -43,7 +47,7 @@ def probe_traits(template: ChatTemplate, source: str) -> TemplateTraits:
     silent = _calling(1, as_text)
     ending = probe.text_after([question, silent, result])
     return TemplateTraits(
-        describes_tools=probe.describes_tools(),
+        describes_tools="probe_name" in probe.render([question]),
         system_role=probe.accepts("system user"),
         later_system_messages=probe.accepts("system user system")
         and probe.accepts("system system user assistant system user"),
@@ -58,6 +62,9 @@ def probe_traits(template: ChatTemplate, source: str) -> TemplateTraits:
         results=results,
         results_without_calls=results
         and result["content"] in probe.render([question, answer, result]),
+        thinking_beside_text_and_calls=bool(
+            probe.render([question, {**silent, **answer, "thinking": "Hm."}, result])
+        ),
         text_before_last_results=not one_call
         or ending == probe.text_after([question, {**silent, **answer}, result]),
     )
@@ -73,8 +80,8 @@ def with_text_arguments(call: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 class _Probe:
-    def __init__(self, template: ChatTemplate) -> None:
-        self._template = template
+    def __init__(self, template: ChatTemplate, tools: Sequence[object] | None) -> None:
+        self._template, self._tools = template, tools
         question, answer, again = _turns("user assistant user")
         prompt, bare = self.render([question]), self.render([question], generates=False)
         self._shows_turns = question["content"] in prompt
@@ -95,11 +102,6 @@ class _Probe:
             and (not self._header or text.count(self._header) == headers)
         )
 
-    def describes_tools(self) -> bool:
-        parameters = {"type": "object", "properties": {}}
-        tool = as_tool({"name": "probe_name", "description": "", "parameters": parameters})
-        return "probe_name" in self.render(_turns("user"), [tool])
-
     def shows_calls(self, count: int, as_text: bool) -> bool:
         text = self.render([*_turns("user"), _calling(count, as_text)])
         garbled = "'probe_value'" in text or '\\"probe_value' in text
@@ -109,11 +111,9 @@ class _Probe:
         """What follows the last message's content."""
         return self.render(messages).partition(messages[-1]["content"])[2]
 
-    def render(
-        self, messages: Sequence[Message], tools: Sequence[object] = (), generates: bool = True
-    ) -> str:
+    def render(self, messages: Sequence[Message], generates: bool = True) -> str:
         """Empty if the template fails."""
-        variables = {"tools": tools or None, "add_generation_prompt": generates}
+        variables = {"tools": self._tools, "add_generation_prompt": generates}
         try:
             return self._template.render(messages, variables)
         except Rejected:

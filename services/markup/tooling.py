@@ -77,10 +77,17 @@ class Tooling:
 
 
 def _well_typed(message: Message) -> Message:
-    """With content that is text, and calls whose arguments are objects."""
+    """With text as content, reasoning under one name, and objects as its calls' arguments."""
     typed: dict[str, Any] = {"content": ""} | {
         key: value for key, value in message.items() if value is not None
     }
+    names = (
+        typed.pop("reasoning_content", None),
+        typed.get("reasoning"),
+        typed.pop("thinking", None),
+    )
+    if reasonings := [text for text in names if isinstance(text, str)]:
+        typed["reasoning_content"] = reasonings[0]
     calls = typed.pop("tool_calls", ())
     if not calls or message["role"] != "assistant":
         return typed

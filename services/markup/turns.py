@@ -29,7 +29,7 @@ def fit_turns(
     for role, run in groupby(turns, lambda turn: turn["role"]):
         alike = list(run)
         fitted += alike if repeats.get(role, True) else [merged(alike)]
-    return fitted
+    return [_with_thinking(turn, traits) for turn in fitted]
 
 
 def merged(messages: Sequence[Message]) -> Message:
@@ -72,6 +72,14 @@ def _with_one_system_message(turns: list[Message], traits: TemplateTraits) -> li
         return [system, *rest]
     joins = int(bool(rest) and rest[0]["role"] == "user")
     return [merged([_as_user(system), *rest[:joins]]), *rest[joins:]]
+
+
+def _with_thinking(turn: Message, traits: TemplateTraits) -> Message:
+    """Gives the reasoning its other name too, as transformers does."""
+    crowded = turn["content"] and "tool_calls" in turn
+    if "reasoning_content" not in turn or (crowded and not traits.thinking_beside_text_and_calls):
+        return turn
+    return {**turn, "thinking": turn["reasoning_content"]}
 
 
 def _as_user(message: Message) -> Message:

@@ -228,3 +228,11 @@ def test_tools_that_an_item_brings_are_offered(agent_server, known):
 def test_what_cannot_be_left_out_is_refused(agent_server, items, fields, reason):
     reply = send(agent_server, RESPONSES, items, **fields)
     assert reply.status == 400 and reason in reply.body
+
+
+def test_responses_show_only_the_allowed_tools(agent_server):
+    tools = [*RESPONSES_TOOLS, {"type": "function", "name": "other"}, {"type": "web_search"}]
+    allowed = [{"type": "function", "name": "count"}, {"type": "web_search"}]
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": allowed}
+    expected = prompt_tokens(agent_server, CHAT, HI, tools=TOOLS)
+    assert prompt_tokens(agent_server, RESPONSES, HI, tools=tools, tool_choice=choice) == expected

@@ -4,7 +4,8 @@ import re
 import pytest
 from transformers import AutoTokenizer
 
-from outrider.checkpoint.generation import checkpoint_template, special_tokens
+from outrider.checkpoint.chat_templates import checkpoint_template
+from outrider.checkpoint.generation import special_tokens
 from outrider.markup import deepseek_v32
 from outrider.markup.chats import Function, Named
 from outrider.markup.conversion import tool_of
@@ -23,6 +24,7 @@ def call(name, **arguments):
 
 
 CALLS = [call("weather", city="Zürich", days=3), call("now")]
+EXAMPLE = [("function_name", {"argument_name": "value"})]
 HISTORY = [
     said("system", "Be brief."),
     said("user", "Rain?"),
@@ -43,7 +45,8 @@ def test_a_template_that_ignores_tools_has_them_written_in(name):
     rendered = format_of(CHATML, name).render(chat_of(HISTORY, functions=(WEATHER, NOW)))
     system, question, calls, results, start = rendered.text.split("</>")
     assert re.match(r"<system>Be brief.\n\n#+ Tools", system)
-    assert json.dumps(WEATHER.parameters) in system and syntax_of(name).closer in system
+    assert json.dumps(WEATHER.parameters) in system
+    assert "tool_call_name" in system or syntax_of(name).write(EXAMPLE) in system
     assert (question, calls, start) == ("<user>Rain?", f"<assistant>{SAMPLES[name]}", "<assistant>")
     assert results.startswith("<user>") and results.index("Yes") < results.index("Noon")
     tools = tool_of("weather", WEATHER.parameters), tool_of("now", {})

@@ -205,3 +205,18 @@ def test_special_tokens_in_an_earlier_answer_do_not_fail_the_template():
 def test_a_template_that_fails_on_plain_turns_too_gives_its_reason():
     with pytest.raises(Rejected, match="the chat template failed: refused"):
         format_of(template(check=raising("m.content == 'Q'"))).render(chat_of([USER]))
+
+
+def test_a_template_for_chats_with_tools_is_probed_apart():
+    source = "{% if tools %}" + template() + "{% else %}" + CHATML + "{% endif %}"
+    chats, messages = format_of(source), (USER, calling(ONE), result("one", "1"))
+    assert "<assistant>(one)</>" in chats.render(chat_of(messages, functions=(WEATHER,))).text
+    assert '"name": "one"' in chats.render(chat_of(messages)).text
+
+
+def test_reasoning_is_also_thinking_unless_the_template_would_raise():
+    check = raising("m.thinking and m.content and m.tool_calls") + "{{ m.thinking }}"
+    chats = format_of(template(check=check))
+    for content, expected in ("", "Hm.<assistant>(one)"), ("A", "</><assistant>A(one)"):
+        turn = calling(ONE) | {"content": content, "reasoning_content": "Hm."}
+        assert expected in chats.render(chat_of([USER, turn, result("one", "1")])).text

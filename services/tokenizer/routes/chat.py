@@ -6,7 +6,6 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from outrider.checkpoint.files import without_nulls
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.markup.chats import Function, Named
 from outrider.protocol.base import Count
@@ -23,41 +22,9 @@ from outrider.tokenizer.jobs import Length, Prompt, TopCount
 from outrider.tokenizer.lazy_json import concatenated
 from outrider.tokenizer.part_column import Passage, ToolCall
 from outrider.tokenizer.routes import conversing, openai
-from outrider.tokenizer.routes.conversing import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, Text, ToolName
+from outrider.tokenizer.routes.chat_messages import Messages, read_messages
+from outrider.tokenizer.routes.conversing import MAX_TOOLS, ToolName
 from outrider.tokenizer.shapes import read_shape
-
-ROLES = ("system", "developer", "user", "assistant", "tool")
-
-
-class _Refusal(Struct):
-    refusal: str
-
-
-class _Called(Struct):
-    name: str
-    arguments: Json | str = ""
-
-
-class _EarlierCall(Struct):
-    function: Annotated[Json, shaped_like(_Called)]
-    id: str = ""
-
-
-_PARTS: dict[str, type[Text | _Refusal]] = {"text": Text, "refusal": _Refusal}
-
-
-class _Message(Struct):
-    role: Annotated[str, Meta(examples=list(ROLES))]
-    content: (
-        str | Annotated[list[Annotated[Json, shaped_like(_PARTS)]], Meta(max_length=MAX_PARTS)]
-    ) = ""
-    tool_calls: Annotated[
-        list[Annotated[Json, shaped_like(_EarlierCall)]], Meta(max_length=MAX_PARTS)
-    ] = []
-    name: str = ""
-    tool_call_id: str = ""
-    reasoning_content: str = ""
-    reasoning: str = ""  # vLLM's name.
 
 
 class FunctionFields(Struct):
@@ -90,9 +57,7 @@ _CHOICES: dict[str, type[_Tool | _AllowedChoice]] = {**_TOOLS, "allowed_tools": 
 
 
 class ConversationFields(conversing.TemplateFields, kw_only=True):
-    messages: Annotated[
-        list[Annotated[Json, shaped_like(_Message)]], Meta(min_length=1, max_length=MAX_MESSAGES)
-    ]
+    messages: Messages
     tools: Annotated[list[Annotated[Json, shaped_like(_TOOLS)]], Meta(max_length=MAX_TOOLS)] = []  # noqa: RUF012
     tool_choice: str | Annotated[Json, shaped_like(_CHOICES)] = "auto"
     parallel_tool_calls: bool = True
@@ -131,10 +96,7 @@ async def create(request: web.Request) -> web.StreamResponse:
 
 async def conversation(body: Json) -> Conversation:
     fields = typed(body, ConversationFields)
-    calls = conversing.EarlierCalls("messages")
-    messages = [
-        _plain(m, path, calls) async for path, m in conversing.numbered(fields.messages, "messages")
-    ]
+    messages = await read_messages(fields.messages, fields.continue_final_message)
     functions = [_function(t, path) async for path, t in conversing.numbered(fields.tools, "tools")]
     functions, choice = _chosen(functions, fields.tool_choice)
     chat = conversing.chat_of(
@@ -177,35 +139,6 @@ def only_allowed(
 def _function(given: Json, path: str) -> Function:
     tool = typed_as_named(given, _TOOLS, path, "function")
     return typed(tool.function, FunctionFields, f"{path}.function").function()
-
-
-def _plain(given: Json, path: str, calls: conversing.EarlierCalls) -> Json:
-    """The message as templates expect it: content is one string, and never None."""
-    given = without_nulls(given)
-    message = typed(given, _Message, path)
-    role, content = conversing.role_of(message.role, ROLES, path), message.content
-    if "content" not in given and role != "assistant":
-        raise invalid(f"{path}.content", "is required")
-    if isinstance(content, list):
-        content = "\n".join(_text(part, f"{path}.content[{i}]") for i, part in enumerate(content))
-    plain = given | {"role": role, "content": content}
-    if plain.pop("tool_calls", ()):
-        made = enumerate(message.tool_calls)
-        plain["tool_calls"] = [_call(call, f"{path}.tool_calls[{i}]", calls) for i, call in made]
-    if reasoning := message.reasoning_content or message.reasoning:
-        plain["reasoning_content"] = reasoning
-    return plain
-
-
-def _text(given: Json, path: str) -> str:
-    part = typed_as_named(given, _PARTS, path)
-    return part.text if isinstance(part, Text) else part.refusal
-
-
-def _call(given: Json, path: str, calls: conversing.EarlierCalls) -> Json:
-    call = typed(given, _EarlierCall, path)
-    called = typed(call.function, _Called, f"{path}.function")
-    return calls.read(call.id, called.name, called.arguments)
 
 
 class _ChatDialect:

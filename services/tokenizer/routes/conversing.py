@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Container, Mapping, Sequence
+from collections.abc import AsyncIterator, Container, Sequence
 from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
 from outrider.markup.chats import Chat, Function, Named
-from outrider.tokenizer.bodies import Json, decoded, typed_as_named
+from outrider.tokenizer.bodies import Json
 from outrider.tokenizer.errors import invalid
 from outrider.tokenizer.fields import note_passed_over
 
@@ -20,10 +20,6 @@ _TURN_S = 0.002
 
 T = TypeVar("T")
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
-
-
-class Text(Struct):
-    text: str
 
 
 class TemplateFields(Struct, kw_only=True):
@@ -47,41 +43,6 @@ def role_of(given: str, roles: Sequence[str], path: str) -> str:
     if (role := given.lower()) not in roles:
         raise invalid(f"{path}.role", f"expected one of {', '.join(roles)}")
     return "system" if role == "developer" else role
-
-
-def text_of(given: str | list[Json], kinds: Mapping[str, type[Text]], path: str) -> str:
-    """Of content that may come in parts, each with one of these as its `type`."""
-    if isinstance(given, str):
-        return given
-    return "\n".join(typed_as_named(p, kinds, f"{path}[{i}]").text for i, p in enumerate(given))
-
-
-class EarlierCalls:
-    """Of one conversation. The limits on a body do not see the JSON within its strings."""
-
-    def __init__(self, field: str) -> None:
-        self._field = field
-        self._marks = 0
-
-    def read(self, call_id: str, name: str, arguments: str | Json) -> Json:
-        given = self._parsed(arguments) if isinstance(arguments, str) else arguments
-        return earlier_call(call_id, name, given)
-
-    def _parsed(self, text: str) -> Json | str:
-        """Templates take arguments as an object. Other text is theirs to show as it is."""
-        self._marks += sum(map(text.count, ",[{"))
-        if self._marks > MAX_ARGUMENT_MARKS:
-            limit = f"{MAX_ARGUMENT_MARKS} commas and opening brackets"
-            raise invalid(self._field, f"the calls' arguments have more than {limit}")
-        try:
-            parsed = decoded(text.encode() or b"{}")
-        except ValueError:
-            return text
-        return parsed if isinstance(parsed, dict) else text
-
-
-def earlier_call(call_id: str, name: str, arguments: Json | str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def is_hosted(tool: Json, known: Container[str]) -> bool:

@@ -7,7 +7,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from outrider.markup.chats import Function, Named
-from outrider.protocol.base import Positive
+from outrider.protocol.base import Count, Positive
 from outrider.tokenizer.answering import generating
 from outrider.tokenizer.bodies import (
     Json,
@@ -17,7 +17,7 @@ from outrider.tokenizer.bodies import (
     typed_as_named,
 )
 from outrider.tokenizer.errors import invalid
-from outrider.tokenizer.fields import EVERY_DIALECT, RouteFields, note_passed_over
+from outrider.tokenizer.fields import EVERY_DIALECT, RouteFields
 from outrider.tokenizer.forms import Conversation
 from outrider.tokenizer.frontend import frontend
 from outrider.tokenizer.jobs import Length, Logprobs, Prompt, RequestId, SamplingFields, StopString
@@ -54,7 +54,7 @@ class _Choice(Struct):
 
 class _Thinking(Struct):
     type: Annotated[str, Meta(examples=["enabled", "adaptive", "disabled"])] = ""
-    budget_tokens: int | None = None
+    budget_tokens: Count | None = None
 
 
 class _Output(Struct):
@@ -110,11 +110,11 @@ async def create(request: web.Request) -> web.StreamResponse:
     rid, prompt = fields.rid or f"msg_{uuid.uuid4().hex}", Prompt(tokens, "messages", len(tokens))
     # Agents state the most that their usual model can write, whatever room there is.
     length = Length("max_tokens", None, fields.max_tokens)
+    budget = typed(body.get("thinking", {}), _Thinking, "thinking").budget_tokens
+    if budget is not None:
+        fields.thinking_token_budget = budget
     jobs = front.maker.jobs(rid, prompt, fields, length, Logprobs(), form)
     user = typed(fields.metadata, _Metadata, "metadata").user_id
-    if typed(body.get("thinking", {}), _Thinking, "thinking").budget_tokens is not None:
-        # Claude Code always sends one, so it cannot be refused.
-        note_passed_over("thinking.budget_tokens", "only max_tokens limits the reasoning")
     with generating(request, {"user": user} | body, jobs) as generation:
         writer = MessageWriter(front.settings.served_model_name, generation.choices[0])
         if fields.stream:

@@ -3,10 +3,9 @@
 from dataclasses import replace
 from typing import Annotated
 
-from msgspec import Meta, Struct, json
+from msgspec import Meta, Struct
 
 from outrider.markup.chats import Function
-from outrider.protocol.markup import Call
 from outrider.tokenizer.bodies import Json, shaped_like, typed, typed_as_named
 from outrider.tokenizer.errors import invalid
 from outrider.tokenizer.routes.chat import FunctionFields
@@ -79,15 +78,6 @@ class Tools:
         """The type, name and namespace by which the client knows the function that was called."""
         kind = "custom_tool_call" if name in self._custom else "function_call"
         return {"type": kind, **self._names[name]}
-
-    def item(self, call: Call) -> Json:
-        """The call as the client knows it."""
-        names = self._names[call.name]
-        if call.name not in self._custom:
-            return {"type": "function_call", **names, "arguments": call.arguments}
-        text = json.decode(call.arguments).get("input") if call.arguments else ""
-        text = text if isinstance(text, str) else call.arguments
-        return {"type": "custom_tool_call", **names, "input": text}
 
     def _read_one(self, given: Json, path: str, may_repeat: bool = False) -> list[str]:
         """Returns the names of its functions. A hosted tool has none."""
