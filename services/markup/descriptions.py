@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from outrider.markup.syntaxes import DeepSeekV3, Syntax
+from outrider.markup.syntaxes import DeepSeekV3, Hermes, Llama, Pythonic, Syntax
 from outrider.markup.values import to_json
 
 _HERMES = """\
@@ -18,6 +18,10 @@ You are provided with function signatures within <tools></tools> XML tags:
 
 To call a function, write its name and arguments in exactly this form:
 {example}"""
+
+# A model that was not trained on results copies any tags around them, and calls again if the text
+# so much as mentions a function. Check a new wording with ops/benchmarks/agents.py.
+_AFTER_RESULTS = "If that is enough, tell me the answer in your own words."
 
 # As in the model card of V3.1.
 _DEEPSEEK = """\
@@ -46,8 +50,11 @@ def describe(functions: Sequence[Mapping[str, Any]], syntax: Syntax) -> str:
     return _HERMES.format(tools=tools, example=example)
 
 
-def describe_results(results: Sequence[tuple[str, str]], syntax: Syntax) -> str:
-    """A user turn's text. Each result is its function's name, which may be empty, and its text."""
-    if all(name for name, _ in results):
-        return syntax.write_results([text for _, text in results])
-    return "\n\n".join(f"Result: {text}" for _, text in results)
+def describe_results(results: Sequence[str], syntax: Syntax, answer_calls: bool) -> str:
+    """The text of a user turn that stands for these results."""
+    plain = "\n\n".join(f"Result: {result}" for result in results)
+    if not answer_calls:
+        return plain
+    if isinstance(syntax, Hermes | Llama | Pythonic):
+        return f"{plain}\n\n{_AFTER_RESULTS}"
+    return syntax.write_results(results)  # Only models that know its tags have such a syntax.

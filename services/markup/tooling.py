@@ -39,7 +39,7 @@ class Tooling:
             if role != "tool" or (follows_turn and self._traits.results_without_calls):
                 yield from run
             else:
-                yield from self._written_results([("", message["content"]) for message in run])
+                yield from self._written_results(list(run), answer_calls=False)
             follows_turn = False
 
     def _calls_and_results(self, turn: Message, results: Sequence[Message]) -> Iterator[Message]:
@@ -65,15 +65,13 @@ class Tooling:
         if takes_results:
             yield from results
         elif results:
-            answered = zip(calls, results, strict=True)
-            yield from self._written_results(
-                [(call["function"]["name"], result["content"]) for call, result in answered]
-            )
+            yield from self._written_results(results, answer_calls=True)
 
-    def _written_results(self, results: Sequence[tuple[str, str]]) -> list[Message]:
+    def _written_results(self, results: Sequence[Message], answer_calls: bool) -> list[Message]:
+        texts = [result["content"] for result in results]
         if role := self._syntax.result_role:
-            return [{"role": role, "content": text} for _, text in results]
-        return [{"role": "user", "content": describe_results(results, self._syntax)}]
+            return [{"role": role, "content": text} for text in texts]
+        return [{"role": "user", "content": describe_results(texts, self._syntax, answer_calls)}]
 
 
 def _well_typed(message: Message) -> Message:

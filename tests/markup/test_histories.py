@@ -220,3 +220,10 @@ def test_reasoning_is_also_thinking_unless_the_template_would_raise():
     for content, expected in ("", "Hm.<assistant>(one)"), ("A", "</><assistant>A(one)"):
         turn = calling(ONE) | {"content": content, "reasoning_content": "Hm."}
         assert expected in chats.render(chat_of([USER, turn, result("one", "1")])).text
+
+
+def test_the_fallback_prompt_gives_results_no_tags_to_copy_and_asks_for_the_answer():
+    text = prompt("knows no tools", USER, calling(ONE, TWO), result("one", "1"), result("two", "2"))
+    last_turn = text.split("</>")[-2].removeprefix("<user>")
+    assert last_turn.startswith("Result: 1\n\nResult: 2\n\n")
+    assert "the answer" in last_turn and "<" not in last_turn
