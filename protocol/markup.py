@@ -34,11 +34,6 @@ class Content(Tagged, frozen=True):
     text: str
 
 
-class Call(Record, frozen=True):
-    name: str
-    arguments: str
-
-
 class CallStart(Tagged, frozen=True):
     """Begins a call. Only `CallArguments` follow, and then one `CallEnd`."""
 

@@ -5,7 +5,7 @@ from outrider.markup.conversion import tool_of
 from outrider.markup.errors import Rejected
 from outrider.markup.parsing import READERS, Parser, joined
 from outrider.markup.syntaxes import syntax_of
-from outrider.markup.tooling import Message
+from outrider.markup.template_traits import Message
 from outrider.markup.values import to_json
 from outrider.protocol.markup import CallArguments, CallEnd, CallStart, Markup, ToolsName
 
