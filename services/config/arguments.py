@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, cast
 
 from outrider.checkpoint.files import user_path
 from outrider.config import flags, foreign
@@ -34,11 +34,7 @@ class Arguments:
     def __getitem__(self, flag: Flag[T]) -> T:
         return cast(T, self.given.get(flag.name, flag.default))
 
-    @overload
-    def get(self, flag: OptionalFlag[T], derived: T) -> T: ...
-    @overload
-    def get(self, flag: Flag[T], derived: T) -> T: ...
-    def get(self, flag: Flag[Any], derived: T) -> T:
+    def get(self, flag: OptionalFlag[T], derived: T) -> T:
         """Returns an optional flag's value, or else the one that the caller has derived."""
         return derived if (value := self.given.get(flag.name)) is None else cast(T, value)
 

@@ -32,7 +32,6 @@ SERVED_MODEL_NAMES = optional(
     "Its names in the API. Replies and metrics carry the first.",
     "list",
 )
-SERVED_MODEL_NAME: Flag[Any] = SERVED_MODEL_NAMES
 _FILE_LOADERS = "auto", "pt", "hf", "fastsafetensors", "instanttensor", "runai_streamer"
 LOAD_FORMAT = fixed(
     "--load-format",

@@ -32,7 +32,7 @@ def test_the_command_line_overrides_variables_which_override_the_file(tmp_path):
 @pytest.mark.parametrize(("value", "on"), [("1", True), ("True ", True), ("0", False), ("", False)])
 def test_vllms_variable_for_batch_invariance_sets_the_flag(value, on):
     variables = {"VLLM_BATCH_INVARIANT": value}
-    assert parse([], variables=variables).get(flags.DETERMINISTIC, False) == on
+    assert parse([], variables=variables)[flags.DETERMINISTIC] == on
     assert not list(unknown_variables(variables))
 
 
