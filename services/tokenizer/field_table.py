@@ -41,7 +41,8 @@ def _thinking(given: Any) -> Json:
     variables: Json = {} if on is None else {"enable_thinking": on}
     if effort and on is not False:
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    return {"chat_template_kwargs": variables}
+    hidden = {"include_reasoning": False} if given.get("exclude") else {}  # OpenRouter's.
+    return {"chat_template_kwargs": variables} | hidden
 
 
 def _budgeted_thinking(given: Any) -> Json:
@@ -50,6 +51,13 @@ def _budgeted_thinking(given: Any) -> Json:
         given.get("budget_tokens", given.get("max_tokens")) if isinstance(given, dict) else None
     )
     return _thinking(given) | ({} if budget is None else {"thinking_token_budget": budget})
+
+
+def _chat_thinking(given: Any) -> Json:
+    """With the effort under a chat's own name too, so that a conflict between the two shows."""
+    fields = _budgeted_thinking(given)
+    effort = isinstance(given, dict) and fields["chat_template_kwargs"].get("reasoning_effort")
+    return fields | ({"reasoning_effort": effort} if effort else {})
 
 
 def _reasoning_format(name: Any) -> Json:
@@ -108,7 +116,8 @@ _OTHER_NAMES: dict[str, Rule] = {
         shapes_prompt=True,
     ),
     **_each(
-        "thinking reasoning", Translated((_budgeted_thinking, _thinking), ({},), shapes_prompt=True)
+        "thinking reasoning",
+        Translated((_chat_thinking, _budgeted_thinking, _thinking), ({},), shapes_prompt=True),
     ),
     "reasoning_format": Translated((_reasoning_format, lambda _: {}), ("auto", "deepseek")),
     "parallel_tool_calls": Translated(

@@ -47,3 +47,14 @@ def test_only_allowed_tools_are_called(agent):
 def test_allowed_tools_that_cannot_be_obeyed_are_refused(agent, choice):
     reply = agent.call(CHAT, allowing(*choice))
     assert (reply.status, reply.json()["error"]["param"]) == (400, "tool_choice")
+
+
+def test_a_chats_reasoning_object_is_obeyed(agent):
+    def reasoning(**fields):
+        body = {"messages": HI, **saying("<think>Hm.</think>Yes")["extra_body"], **fields}
+        return agent.json(CHAT, body)["choices"][0]["message"]["reasoning_content"]
+
+    assert reasoning(reasoning={"effort": "low"}, reasoning_effort="low") == "Hm."
+    assert reasoning(reasoning={"exclude": True}) is None
+    both = {"messages": HI, "reasoning": {"effort": "low"}, "reasoning_effort": "high"}
+    assert "conflicts" in agent.call(CHAT, both).json()["error"]["message"]

@@ -60,7 +60,8 @@ class Traffic:
             *lines, last = response.read().split(b"\n\n")[:-1] or [b""]
         if last != b"data: [DONE]":
             raise CutStream
-        assert joined([json.loads(line[6:]) for line in lines]) == self._expected[number]
+        events = [json.loads(line[6:]) for line in lines if not line.startswith(b":")]
+        assert joined(events) == self._expected[number]
 
     def whole(self, _, number):
         assert joined([self._server.json("/generate", BODIES[number])]) == self._expected[number]
