@@ -34,7 +34,9 @@ class Counting:
 
 
 def test_a_text_far_too_long_is_not_tokenized_whole():
-    prompts = Prompts(SimpleNamespace(tokenizer=(tokenizer := Counting())), 2, CONTEXT)
+    prompts = Prompts(
+        SimpleNamespace(tokenizer=(tokenizer := Counting()), drops_first_space=False), 2, CONTEXT
+    )
     text = "a " * 900_000
     with pytest.raises(ApiError, match=f"maximum context length is {CONTEXT} tokens"):
         asyncio.run(prompts.from_text(text, "prompt", False))
@@ -46,7 +48,11 @@ def test_a_text_far_too_long_is_not_tokenized_whole():
 
 
 def test_a_text_of_only_the_longest_tokens_is_limited_by_its_characters():
-    prompts = Prompts(SimpleNamespace(tokenizer=(tokenizer := Counting())), 2, MIN_COUNTED)
+    prompts = Prompts(
+        SimpleNamespace(tokenizer=(tokenizer := Counting()), drops_first_space=False),
+        2,
+        MIN_COUNTED,
+    )
     with pytest.raises(ApiError, match="characters"):
         asyncio.run(prompts.from_text(" " * (MIN_COUNTED * MAX_MEAN_CHARS + 1), "prompt", False))
     assert not tokenizer.read
