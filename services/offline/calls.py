@@ -71,7 +71,7 @@ async def async_stream(server: PrivateServer, path: str, body: Json) -> AsyncGen
 def _reply(server: PrivateServer, path: str, body: Json) -> Iterator[http.client.HTTPResponse]:
     data = _encoded(body)
     try:
-        with closing(connection_to(unix_url(server.path), None)) as connection:
+        with closing(connection_to(unix_url(server.address), None)) as connection:
             with suppress(BrokenPipeError):  # A body that is too large is answered early.
                 connection.request("POST", path, data, server.headers)
             with connection.getresponse() as reply:
@@ -88,7 +88,7 @@ async def _async_reply(
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     method = "GET" if body is None else "POST"
     data = None if body is None else aiohttp.BytesIOPayload(io.BytesIO(_encoded(body)))
-    connector, for_ever = aiohttp.UnixConnector(server.path), aiohttp.ClientTimeout()
+    connector, for_ever = aiohttp.UnixConnector(server.address), aiohttp.ClientTimeout()
     try:
         async with (
             aiohttp.ClientSession(

@@ -53,9 +53,19 @@ class PrivateServer:
                 raise EngineError(
                     self._news.failure or f"the server exited with status {process.wait()}"
                 )
+            self.address = self._held_open(self.path)
         except BaseException:
             self.stop()
             raise
+
+    def _held_open(self, path: str) -> str:
+        """Returns a name for the socket that still works if its temporary folder is removed."""
+        if not hasattr(os, "O_PATH") or not os.path.isdir("/proc/self/fd"):
+            return path
+        descriptor = os.open(path, os.O_PATH)
+        # Not closed by `stop`: a late call would then reach whatever has got that number.
+        weakref.finalize(self, os.close, descriptor)
+        return f"/proc/self/fd/{descriptor}"
 
     def stop(self) -> None:
         self._stop()

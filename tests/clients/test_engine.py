@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -186,3 +187,15 @@ def test_importing_the_package_loads_nothing_more():
 def test_a_keyword_needs_a_flags_full_name(tiny):
     with pytest.raises(EngineError, match="unknown flag '--mem'; did you mean --mem-fraction"):
         Engine(tiny, mem=0.5)
+
+
+def test_calls_go_on_after_the_sockets_folder_is_removed(engine, tmp_path):
+    folder, before = Path(engine._server.path).parent, engine.generate("Hi", GREEDY)["text"]
+    os.link(engine._server.path, kept := tmp_path / "http")  # Other tests use the path.
+    shutil.rmtree(folder)
+    try:
+        assert engine.generate("Hi", GREEDY)["text"] == before
+        assert asyncio.run(engine.async_generate("Hi", GREEDY))["text"] == before
+    finally:
+        folder.mkdir(0o700)
+        os.link(kept, engine._server.path)
