@@ -12,6 +12,7 @@ from outrider.markup.chats import Chat, Function, Named
 from outrider.markup.depths import check_grammar, check_schema
 from outrider.markup.errors import Rejected
 from outrider.markup.lark import ANY, SPACED, Lark, one_of, quoted, regex
+from outrider.markup.lark_patterns import lark_pattern
 from outrider.markup.lenient_schemas import ANY_OBJECT, enforceable, loosened
 from outrider.markup.schema_rewrites import rewrite_schema
 from outrider.markup.schemas import Schema
@@ -102,7 +103,9 @@ def _prepared(functions: Sequence[Function]) -> tuple[Function, ...]:
     """Returns them with the schemas that their grammars are written from."""
     prepared, room = [], MAX_LENIENT_CHARS
     for function in functions:
-        if function.strict:
+        if function.input_grammar:
+            parameters = _input_parameters(function)
+        elif function.strict:
             parameters = rewrite_schema(function.parameters)
         elif (size := len(to_json(function.parameters))) <= room:
             parameters, room = enforceable(function.parameters), room - size
@@ -110,6 +113,15 @@ def _prepared(functions: Sequence[Function]) -> tuple[Function, ...]:
             parameters = dict(ANY_OBJECT)
         prepared.append(replace(function, parameters=parameters))
     return tuple(prepared)
+
+
+def _input_parameters(function: Function) -> dict[str, object]:
+    try:
+        text = {"type": "string", "pattern": lark_pattern(function.input_grammar)}
+    except ValueError as error:
+        problem = f"the grammar of {function.name} cannot be enforced: {error}"
+        raise Rejected("tools", problem) from None
+    return {"properties": {"input": text}, "required": ["input"]}
 
 
 def _with_calls(lark: Lark, shape: Shape, markup: Markup, chat: Chat) -> str:

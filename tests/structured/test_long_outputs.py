@@ -1,0 +1,82 @@
+"""No bound on a length or a count makes a valid output fail on its way, with a real vocabulary."""
+
+import pytest
+
+from outrider.checkpoint.matching import ll_tokenizer
+from outrider.checkpoint.vocabulary import Vocabulary
+from outrider.markup.chats import Function
+from outrider.markup.errors import Rejected
+from outrider.markup.grammars import Grammars
+from outrider.markup.shapes import Free
+from outrider.markup.syntaxes import syntax_of
+from outrider.protocol.markup import Markup
+from outrider.worker.steering.matchers import allows, compile_grammar, mask_of
+from tests.markup.support import NAMES, chat_of
+from tests.markup.test_custom_tools import PATCH, PATCH_GRAMMAR, custom
+from tests.markup.test_real_schemas import TEXT, WHOLE, holding
+from tests.structured.conftest import END
+from tests.structured.test_grammar_budget import VOCAB_SIZE
+
+LINE = 'Some <b>"text"</b> about </param and Zürich.\n'
+
+
+def text(length):
+    return (LINE * (1 + length // len(LINE)))[: length - 1] + "."
+
+
+@pytest.fixture(scope="module")
+def follow(smol_folder):
+    vocabulary = Vocabulary(smol_folder)
+    tokenizer, grammars = ll_tokenizer(vocabulary, VOCAB_SIZE, [END]), Grammars(vocabulary)
+
+    def follow(name, function, arguments, masks=40):
+        """As the worker does, with a mask for about so many tokens at each end of the call."""
+        chat = chat_of(functions=(function,), choice="required")
+        matcher = compile_grammar(tokenizer, grammars.of(Free(), Markup("none", name, ()), chat))
+        tokens = vocabulary.tokenizer.encode(
+            syntax_of(name).write([(function.name, arguments)])
+        ).ids
+        for at, token in enumerate([*tokens, END]):
+            if min(at, len(tokens) - at) < masks:
+                matcher.fill(mask := mask_of([], VOCAB_SIZE))
+                assert not matcher.problem, f"at token {at} of {len(tokens)}"
+                assert token != END or allows(mask, END)
+            matcher.commit([token])
+
+    return follow
+
+
+def cases(size):
+    return [
+        (TEXT | {"minLength": size}, text(size + 50)),
+        (TEXT | {"minLength": size, "maxLength": size}, text(size)),
+        (TEXT | {"maxLength": 10 * size}, text(size)),
+        (TEXT | {"minLength": 200, "maxLength": 1 << 20, "pattern": "^[^@]*$"}, text(size)),
+        ({"type": "array", "items": WHOLE, "minItems": size, "maxItems": size}, [1] * size),
+        ({"type": "object", "maxProperties": size}, {f"k{n}": n for n in range(size // 10)}),
+    ]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_call_with_large_bounds_reaches_its_end(follow, name):
+    for schema, value in cases(2000):
+        follow(name, Function("f", "", holding(schema), True), {"a": value})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["hermes", "mimo", "glm", "deepseek_v32"])
+@pytest.mark.parametrize("case", range(len(cases(1))))
+def test_every_token_of_a_long_call_gets_its_mask(follow, name, case):
+    schema, value = cases(30_000)[case]
+    follow(name, Function("f", "", holding(schema), False), {"a": value}, masks=1 << 30)
+
+
+@pytest.mark.parametrize("name", ["hermes", "mimo"])
+def test_every_token_of_a_long_patch_gets_its_mask(follow, name):
+    patch = PATCH.replace("+</p>\n", f"+{LINE}" * 40)
+    follow(name, custom(PATCH_GRAMMAR), {"input": patch}, masks=1 << 30)
+
+
+def test_a_length_past_the_matchers_reach_is_refused_at_once_if_strict(follow):
+    with pytest.raises(Rejected, match="minLength"):
+        follow("mimo", Function("f", "", holding(TEXT | {"minLength": 10**6}), True), {})
