@@ -1,6 +1,7 @@
 """No bound on a length or a count makes a valid output fail on its way, with a real vocabulary."""
 
 import pytest
+from llguidance import LLParserLimits
 
 from outrider.checkpoint.matching import ll_tokenizer
 from outrider.checkpoint.vocabulary import Vocabulary
@@ -10,6 +11,7 @@ from outrider.markup.grammars import Grammars
 from outrider.markup.shapes import Free
 from outrider.markup.syntaxes import syntax_of
 from outrider.protocol.markup import Markup
+from outrider.worker.steering import matchers
 from outrider.worker.steering.matchers import allows, compile_grammar, mask_of
 from tests.markup.support import NAMES, chat_of
 from tests.markup.test_custom_tools import PATCH, PATCH_GRAMMAR, custom
@@ -64,11 +66,18 @@ def test_a_call_with_large_bounds_reaches_its_end(follow, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["hermes", "mimo", "glm", "deepseek_v32"])
-@pytest.mark.parametrize("case", range(len(cases(1))))
-def test_every_token_of_a_long_call_gets_its_mask(follow, name, case):
-    schema, value = cases(30_000)[case]
-    follow(name, Function("f", "", holding(schema), False), {"a": value}, masks=1 << 30)
+@pytest.mark.parametrize("name", ["hermes", "mimo"])
+def test_every_token_of_a_very_long_string_gets_its_mask(follow, name):
+    function = Function("f", "", holding(TEXT | {"maxLength": 100_000}), True)
+    follow(name, function, {"a": text(50_000)}, masks=1 << 30)
+
+
+@pytest.mark.parametrize("name", ["hermes", "mimo"])
+def test_a_string_goes_on_when_its_masks_have_filled_the_lexer(follow, name, monkeypatch):
+    limits = LLParserLimits(max_lexer_states=2500)
+    monkeypatch.setattr(matchers, "parser_limits", lambda _: limits)
+    function = Function("f", "", holding(TEXT | {"maxLength": 5000}), True)
+    follow(name, function, {"a": text(700)}, masks=1 << 30)
 
 
 @pytest.mark.parametrize("name", ["hermes", "mimo"])

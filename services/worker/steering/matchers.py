@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol, Self
 import numpy as np
 
 from outrider.protocol.base import Int32
-from outrider.worker.steering.grammar_budget import explained, parser_limits
+from outrider.worker.steering.grammar_budget import LEXER_IS_FULL, explained, parser_limits
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -88,7 +88,8 @@ class GrammarMatcher:
         self._start = start
         self._matcher = start.deep_copy()
         self._committed: list[int] = []
-        self._supposed = 0
+        self._drafts: list[int] = []
+        self._supposed = 0  # How many of the drafts it has taken.
 
     @property
     def problem(self) -> str:
@@ -103,17 +104,26 @@ class GrammarMatcher:
         self._consume(tokens)
 
     def suppose(self, token: int) -> None:
+        self._drafts.append(token)
         self._supposed += self._consume([token])
 
     def retract(self) -> None:
         # Neither an error nor a lexeme with `stop` or `max_tokens` can be rolled back.
         if self._supposed and not self._matcher.rollback(self._supposed):
-            self._matcher = self._start.deep_copy()
-            self._consume(self._committed)
-        self._supposed = 0
+            self._start_again()
+        self._drafts, self._supposed = [], 0
 
     def fill(self, mask: Int32) -> None:
         self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+        if LEXER_IS_FULL in self._matcher.get_error():
+            # Within a string of bounded length, each mask leaves states that no later one uses.
+            self._start_again()
+            self._supposed = self._consume(self._drafts)
+            self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+
+    def _start_again(self) -> None:
+        self._matcher = self._start.deep_copy()
+        self._consume(self._committed)
 
     def _consume(self, tokens: Sequence[int]) -> int:
         for count, token in enumerate(tokens):
