@@ -61,4 +61,4 @@ def test_a_required_call_passes_over_what_cannot_be_enforced(agent):
 def test_a_grammar_that_passes_its_budget_in_mid_output_is_the_clients_fault(agent):
     body = {"prompt": "Hi", "ebnf": "root ::= e\ne ::= e e e | e e | [ab]"}
     reply = agent.call("/v1/completions", body | {"min_tokens": 120, "max_tokens": 120})
-    assert reply.status == 400 and "work budget" in reply.json["error"]["message"]
+    assert reply.status == 400 and "work budget" in reply.json()["error"]["message"]

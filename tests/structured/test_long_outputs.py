@@ -16,7 +16,7 @@ from outrider.worker.steering.matchers import allows, compile_grammar, mask_of
 from tests.markup.support import NAMES, chat_of
 from tests.markup.test_custom_tools import PATCH, PATCH_GRAMMAR, custom
 from tests.markup.test_real_schemas import TEXT, WHOLE, holding
-from tests.structured.conftest import END
+from tests.structured.conftest import END, regex
 from tests.structured.test_grammar_budget import VOCAB_SIZE
 
 LINE = 'Some <b>"text"</b> about </param and Zürich.\n'
@@ -89,3 +89,16 @@ def test_every_token_of_a_long_patch_gets_its_mask(follow, name):
 def test_a_length_past_the_matchers_reach_is_refused_at_once_if_strict(follow):
     with pytest.raises(Rejected, match="minLength"):
         follow("mimo", Function("f", "", holding(TEXT | {"minLength": 10**6}), True), {})
+
+
+def test_a_request_that_breaks_the_lexer_breaks_it_for_no_other(bytewise, monkeypatch):
+    monkeypatch.setattr(matchers, "parser_limits", lambda _: LLParserLimits(max_lexer_states=200))
+    first = compile_grammar(ll_tokenizer(bytewise, 301, [END]), regex("a{0,999}"))
+    beside, mask = first.fresh(), mask_of([], 301)
+    first.commit(letters := bytewise.tokenizer.encode("a" * 300).ids)
+    first.fill(mask)
+    assert "too many states" in first.problem
+    for other in (beside, first.fresh()):
+        other.commit(letters[:5])
+        other.fill(mask)
+        assert not other.problem and allows(mask, letters[0])

@@ -21,8 +21,8 @@ WRITTEN_TOKEN_ITEMS, WRITTEN_POSITION_ITEMS = 10_000, 400
 COMPILE_FUEL = 16_000_000
 CHARS_PER_POSITION_ITEM = 4  # A long grammar may well have many alternatives at one place.
 
-LEXER_IS_FULL = "too many states"
-_OVER_BUDGET = "Too many items", "Current row has", "too many expressions", LEXER_IS_FULL
+LEXER_FAILED = "lexer error"
+_OVER_BUDGET = "Too many items", "Current row has", "too many expressions", "too many states"
 
 
 def parser_limits(grammar: str) -> "LLParserLimits":

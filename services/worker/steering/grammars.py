@@ -1,7 +1,6 @@
 """Compiling grammars beside the steps. llguidance releases the GIL while it compiles."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -73,9 +72,7 @@ def _load_tokenizer(settings: Settings) -> "LLTokenizer":
 
 
 def _compile(tokenizer: "Future[LLTokenizer]", grammar: str) -> Matcher:
-    from outrider.checkpoint.matching import with_stack_for
-
-    return with_stack_for(grammar, partial(compile_grammar, tokenizer.result(), grammar))
+    return compile_grammar(tokenizer.result(), grammar)
 
 
 def _outcome(future: Future[Matcher]) -> Matcher:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol, Self
 import numpy as np
 
 from outrider.protocol.base import Int32
-from outrider.worker.steering.grammar_budget import LEXER_IS_FULL, explained, parser_limits
+from outrider.worker.steering.grammar_budget import LEXER_FAILED, explained, parser_limits
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -81,12 +81,40 @@ class Refusal(_Stateless):
         mask[:] = 0
 
 
+class CompiledGrammar:
+    """Its matchers share one lexer, which keeps every state that any of them has made."""
+
+    def __init__(self, tokenizer: "LLTokenizer", grammar: str) -> None:
+        self._tokenizer, self._grammar = tokenizer, grammar
+        self._start = self._compile()
+
+    def start(self) -> "LLMatcher":
+        return self._start.deep_copy()
+
+    def renew(self) -> None:
+        """Gives later matchers an empty lexer."""
+        self._start = self._compile()
+
+    def _compile(self) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        from outrider.checkpoint.matching import with_stack_for
+
+        def work() -> LLMatcher:
+            limits = parser_limits(self._grammar)
+            start = LLMatcher(self._tokenizer, self._grammar, log_level=0, limits=limits)
+            start.compute_bitmask()  # The first is the slowest, and may be what passes a limit.
+            return start
+
+        return with_stack_for(self._grammar, work)
+
+
 class GrammarMatcher:
     """A complete grammar allows only the end tokens, however many of them follow."""
 
-    def __init__(self, start: "LLMatcher") -> None:
-        self._start = start
-        self._matcher = start.deep_copy()
+    def __init__(self, compiled: CompiledGrammar) -> None:
+        self._compiled = compiled
+        self._matcher = compiled.start()
         self._committed: list[int] = []
         self._drafts: list[int] = []
         self._supposed = 0  # How many of the drafts it has taken.
@@ -97,7 +125,7 @@ class GrammarMatcher:
         return error and explained(error)[:MAX_PROBLEM_CHARS]
 
     def fresh(self) -> "GrammarMatcher":
-        return GrammarMatcher(self._start)
+        return GrammarMatcher(self._compiled)
 
     def commit(self, tokens: Sequence[int]) -> None:
         self._committed += tokens
@@ -115,14 +143,16 @@ class GrammarMatcher:
 
     def fill(self, mask: Int32) -> None:
         self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-        if LEXER_IS_FULL in self._matcher.get_error():
-            # Within a string of bounded length, each mask leaves states that no later one uses.
+        if LEXER_FAILED in self._matcher.get_error():
+            # Another request may have broken it. Or it is full: within a string of bounded length,
+            # each mask leaves states that no later one uses, and that a replay does not make.
+            self._compiled.renew()
             self._start_again()
             self._supposed = self._consume(self._drafts)
             self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
 
     def _start_again(self) -> None:
-        self._matcher = self._start.deep_copy()
+        self._matcher = self._compiled.start()
         self._consume(self._committed)
 
     def _consume(self, tokens: Sequence[int]) -> int:
@@ -134,8 +164,4 @@ class GrammarMatcher:
 
 
 def compile_grammar(tokenizer: "LLTokenizer", grammar: str) -> Matcher:
-    from llguidance import LLMatcher
-
-    start = LLMatcher(tokenizer, grammar, log_level=0, limits=parser_limits(grammar))
-    start.compute_bitmask()  # The first is the slowest, and may be what passes a limit.
-    return GrammarMatcher(start)
+    return GrammarMatcher(CompiledGrammar(tokenizer, grammar))
