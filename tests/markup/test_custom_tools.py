@@ -1,5 +1,6 @@
 """A custom tool's input follows its Lark grammar, in every markup."""
 
+import json
 from itertools import product
 
 import pytest
@@ -12,7 +13,7 @@ from outrider.markup.lark_patterns import lark_pattern
 from outrider.markup.shapes import Free
 from outrider.markup.syntaxes import syntax_of
 from outrider.protocol.markup import Markup
-from tests.markup.support import NAMES, NOW, chat_of
+from tests.markup.support import NAMES, NOW, chat_of, markup_of, parse
 from tests.markup.test_real_schemas import TEXT, model  # noqa: F401
 
 # The language of Codex's apply_patch.
@@ -100,3 +101,10 @@ def test_a_list_has_any_length_and_brackets_nest_to_a_limit():
 def test_a_grammar_that_cannot_be_enforced_is_refused(model, source, problem):  # noqa: F811
     with pytest.raises(Rejected, match=f"tools: .*{problem}"):
         model.of(Free(), Markup("none", "hermes", ()), chat_of(functions=(custom(source),)))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_parser_gives_back_the_input_that_the_grammar_allowed(name):
+    written = syntax_of(name).write([("edit", {"input": PATCH})])
+    (call,) = parse(markup_of(name, functions=[custom(PATCH_GRAMMAR)]), written)
+    assert json.loads(call.arguments) == {"input": PATCH}
