@@ -100,10 +100,13 @@ def _filled_lines(path: Path) -> list[str]:
 
 
 def _read_with_nulls(path: Path) -> dict[str, Any]:
-    """Reads a JSON object. A null token turns off its class's default, so nulls are kept."""
-    stated = read_optional_json(path)  # It says what is wrong with a file.
+    """Reads a JSON object, and keeps the nulls that turn off a class's default."""
+    kept = read_optional_json(path).keys() | {"legacy"}  # It says what is wrong with a file.
     fields: dict[str, Any] = json.loads(read_text(path))
-    return {key: value for key, value in fields.items() if key in stated or key.endswith("_token")}
+    for token, index in fields.items() if path.name == ADDED_TOKENS else ():
+        if not isinstance(index, int | float) or index % 1:
+            raise UserError(f"{path}: the id of {token!r} is {json.dumps(index)}, not an integer")
+    return {key: value for key, value in fields.items() if key in kept or key.endswith("_token")}
 
 
 def _read_model_file(path: Path) -> bytes:

@@ -91,6 +91,13 @@ def test_a_tokenizer_that_cannot_be_built(tmp_path, in_process, file_format, con
         Vocabulary(write(tmp_path / "model", file_format, **config))
 
 
+@pytest.mark.parametrize("index", [None, float("nan"), "many"])
+def test_an_added_token_without_an_id_is_refused(tmp_path, index):
+    write_json(write(tmp_path / "model", "tokenizer.json"), "added_tokens.json", {"<a>": index})
+    with pytest.raises(UserError, match=r"added_tokens\.json: the id of '<a>' is"):
+        Vocabulary(tmp_path / "model")
+
+
 def test_a_vocabulary_without_its_merges_is_refused(tmp_path, in_process):
     (write(tmp_path / "model", "vocab.json") / "merges.txt").unlink()
     with pytest.raises(UserError, match="merges"):
@@ -111,7 +118,7 @@ def test_the_digest_covers_every_file_and_names_the_one_that_changed(tmp_path, f
     first = tokenizer_digest(folder)
     for path in folder.iterdir():
         whole = path.read_bytes()
-        path.write_text('{"model_type": "qwen2"}')
+        path.write_text('{"model_type": 2}')
         assert describe_change(folder, first, tokenizer_digest(folder)).startswith(f"{path} has ch")
         path.unlink()
         assert describe_change(folder, first, tokenizer_digest(folder)) == f"{path} is missing"

@@ -184,6 +184,8 @@ def write_folder(folder, random, file_format):
     write_json(folder, "config.json", {"model_type": random.choice([*MODEL_TYPES, *["llama"] * 6])})
     config = _some_roles(random, marked=True)
     config |= {name: random.random() < 0.5 for name in SWITCHES if random.random() < 0.3}
+    if random.random() < 0.1:
+        config["legacy"] = None
     if random.random() < 0.85:
         config["tokenizer_class"] = random.choice(CLASSES)
     if random.random() < 0.15:
