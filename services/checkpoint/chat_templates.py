@@ -1,5 +1,6 @@
 """Finding a checkpoint's chat templates, and making one Jinja source of them."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,7 +15,7 @@ def checkpoint_template(folder: Path) -> str:
     """Returns the chat template's source, or "" if the checkpoint has none."""
     paths = {"default": folder / DEFAULT_FILE}
     paths |= {path.stem: path for path in (folder / NAMED_FOLDER).glob("*.jinja")}
-    named = {name: read_text(path) for name, path in paths.items() if path.exists()}
+    named = {name: read_text(path) for name, path in paths.items() if os.path.lexists(path)}
     if any(named.values()):
         return _one_source(named)
     for name in _JSON_FILES:

@@ -17,7 +17,6 @@ from typing import Any
 from outrider.checkpoint.files import read_json_with_nulls
 from outrider.checkpoint.shards import TORCH_FILE, list_tensors, shard_paths
 from outrider.checkpoint.stored_tensor import StoredTensor
-from outrider.checkpoint.tokenizer_sources import tokenizer_digest as tokenizer_digest
 from outrider.errors import UserError
 
 CONFIG, QUANT_CONFIG = "config.json", "hf_quant_config.json"

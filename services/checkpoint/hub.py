@@ -1,16 +1,25 @@
 """From a folder or a hub id to a local folder."""
 
 import fnmatch
+import glob
 import json
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import structlog
 
-from outrider.checkpoint.files import user_path
-from outrider.checkpoint.shards import INDEX, has_weights
+from outrider.checkpoint.files import read_optional_json, user_path
+from outrider.checkpoint.shards import (
+    INDEX,
+    INDEX_SUFFIX,
+    TORCH_FILE,
+    has_weights,
+    indexed_files,
+    weights_entry,
+)
 from outrider.checkpoint.tokenizer_sources import has_vocabulary, source_names
 from outrider.errors import UserError
 
@@ -31,8 +40,7 @@ SMALL_FILES = (
 )
 # They come with the small files, but a copy without them may still be whole.
 INCIDENTAL_FILES = "added_tokens.json", "adapter_config.json", "modules.json", "params.json"
-WEIGHT_FILES = ("model*.safetensors", INDEX)
-TORCH_FILE = "pytorch_model.bin"  # Many draft heads are published only so.
+UNINDEXED_WEIGHTS = "model*.safetensors"
 ANSWER_TIMEOUT_S = 5
 
 log = structlog.get_logger()
@@ -48,8 +56,31 @@ def fetch_description(source: str, revision: str) -> Path:
 
 
 def fetch_weights(source: str, description: Path) -> Path:
-    """Of the same commit, which a folder in the hub's cache is named after."""
-    return _fetch(source, description.name, WEIGHT_FILES, has_weights)
+    """Fetches the files that transformers would choose, from the description's commit."""
+    if is_folder(source):
+        return user_path(source).resolve()
+    commit = description.name  # A folder in the hub's cache is named after it.
+    config = read_optional_json(description / "config.json")
+    if (entry := weights_entry(_file_names(source, description), config)) is None:
+        return _fetch(source, commit, [UNINDEXED_WEIGHTS], has_weights)
+    names = [entry]
+    if entry.endswith(INDEX_SUFFIX):
+        folder = _fetch(source, commit, [glob.escape(entry)], lambda at: (at / entry).exists())
+        names += indexed_files(folder / entry)
+    return _fetch(source, commit, [glob.escape(name) for name in names], has_weights)
+
+
+def _file_names(source: str, snapshot: Path) -> list[str]:
+    """Returns the names in a commit, or only those in the cache if it is whole or the hub fails."""
+    if listed := _listed(snapshot):
+        return listed
+    if not has_weights(snapshot):
+        from huggingface_hub import model_info
+
+        with suppress(Exception):  # The download that follows reports it.
+            about = model_info(source, revision=snapshot.name, timeout=ANSWER_TIMEOUT_S)
+            return [file.rfilename for file in about.siblings or []]
+    return [path.name for path in snapshot.glob("*")]
 
 
 def fetch_model(source: str) -> Path:
@@ -58,20 +89,15 @@ def fetch_model(source: str) -> Path:
 
 def fetch_head_description(source: str, revision: str) -> Path:
     def is_whole(folder: Path) -> bool:
-        return (folder / "config.json").exists() and has_head_weights(folder)
+        return (folder / "config.json").exists() and has_weights(folder)
 
     return _fetch(source, revision, ("config.json", "hf_quant_config.json", INDEX), is_whole)
 
 
 def fetch_head_weights(source: str, description: Path) -> Path:
-    for patterns in (WEIGHT_FILES, (TORCH_FILE,)):
-        if has_head_weights(folder := _fetch(source, description.name, patterns, has_head_weights)):
-            return folder
-    raise UserError(f"the draft {source} has neither safetensors weights nor {TORCH_FILE}")
-
-
-def has_head_weights(folder: Path) -> bool:
-    return has_weights(folder) or (folder / TORCH_FILE).exists()
+    if not has_weights(folder := fetch_weights(source, description)):
+        raise UserError(f"the draft {source} has neither safetensors weights nor {TORCH_FILE}")
+    return folder
 
 
 def fetch_tokenizer(source: str, revision: str = "main") -> Path:

@@ -165,7 +165,7 @@ def _load(stored: Tokenizer, sources: Mapping[str, bytes]) -> LoadedTokenizer:
         raise _Uncommon
     kind = _choose_class(config, sources)
     named, extra = _special_tokens(config, source_fields(sources, SPECIAL_TOKENS))
-    listed = _listed_tokens(config, sources, {str(t) for t in (*named.values(), *extra) if t})
+    listed = _listed_tokens(config, sources)
     padding = {"pad_token": stored.padding["pad_token"]} if stored.padding else {}
     named = {**dict.fromkeys(_ROLES), **padding, **kind.default_tokens, **named}
     special = {role: token for role, token in named.items() if token is not None}
@@ -220,13 +220,23 @@ def _added_token(fields: Config) -> AddedToken:
     return AddedToken(**{k: v for k, v in fields.items() if k not in ("__type", "id")})
 
 
-def _listed_tokens(
-    config: Config, sources: Mapping[str, bytes], special: set[str]
-) -> list[AddedToken]:
+def _known_as_special(config: Config, older: Config) -> set[str]:
+    """Returns the tokens that count as special in `added_tokens.json`.
+
+    A token that `tokenizer_config.json` gives with options does not, in transformers.
+    """
+    roles = [str(_token(older[r])) if older.get(r) else {**config, **older}.get(r) for r in _ROLES]
+    extra = config.get(_EXTRA) or config.get(_OLDER_EXTRA)
+    given = *roles, *(extra if isinstance(extra, list) else ())
+    return {token for token in given if isinstance(token, str)}
+
+
+def _listed_tokens(config: Config, sources: Mapping[str, bytes]) -> list[AddedToken]:
     """Returns the added tokens that the files give ids, in the order of those."""
     if "added_tokens_decoder" in config:
         by_id = {int(i): _added_token(token) for i, token in config["added_tokens_decoder"].items()}
     else:
+        special = _known_as_special(config, source_fields(sources, SPECIAL_TOKENS))
         by_id = {
             index: AddedToken(text, normalized=text not in special, special=text in special)
             for text, index in source_fields(sources, ADDED_TOKENS).items()

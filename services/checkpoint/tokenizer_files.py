@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from outrider.checkpoint import fingerprint
 from outrider.checkpoint.tokenizer_classes import LoadedTokenizer, load_common_tokenizer
 from outrider.checkpoint.tokenizer_conversion import load_with_transformers
 from outrider.checkpoint.tokenizer_sources import (
@@ -15,6 +14,7 @@ from outrider.checkpoint.tokenizer_sources import (
     has_vocabulary,
     read_sources,
     source_fields,
+    sources_digest,
 )
 from outrider.checkpoint.verification import CheckpointChanged
 from outrider.errors import UserError
@@ -24,17 +24,16 @@ from outrider.protocol.settings import Settings
 class TokenizerFiles(Struct, frozen=True):
     folder: str  # For messages only.
     sources: dict[str, bytes]
-    digest: str | None
 
     @staticmethod
     def read(folder: Path) -> "TokenizerFiles":
         if not has_vocabulary(folder):
             raise UserError(f"{folder} {NO_VOCABULARY}")
-        return TokenizerFiles(
-            folder=str(folder),
-            sources=read_sources(folder),
-            digest=fingerprint.tokenizer_digest(folder),
-        )
+        return TokenizerFiles(folder=str(folder), sources=read_sources(folder))
+
+    @property
+    def digest(self) -> str:
+        return sources_digest(self.sources)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -46,15 +45,10 @@ class TokenizerFiles(Struct, frozen=True):
         details = self.sources, Path(self.folder)
         return load_common_tokenizer(*details) or load_with_transformers(*details)
 
-    @property
-    def special_tokens(self) -> dict[str, str]:
-        return self.load().special_tokens
-
     def verify(self, settings: Settings) -> None:
         """Raises `CheckpointChanged` unless the settings were resolved from this tokenizer."""
-        if self.digest != settings.tokenizer_digest:
-            digests = settings.tokenizer_digest, self.digest
-            raise CheckpointChanged(describe_change(Path(self.folder), *digests))
+        if (now := self.digest) != (first := settings.tokenizer_digest):
+            raise CheckpointChanged(describe_change(Path(self.folder), first, now))
 
     def __repr__(self) -> str:
         return f"TokenizerFiles({self.folder!r})"

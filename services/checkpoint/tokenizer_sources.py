@@ -2,13 +2,19 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from outrider.checkpoint.files import read_optional_json, read_text
+from outrider.checkpoint.files import (
+    read_json_with_nulls,
+    read_optional_json,
+    read_text,
+    refuse_placeholder,
+)
 from outrider.errors import UserError
 
 TOKENIZER, CONFIG, MODEL_CONFIG = "tokenizer.json", "tokenizer_config.json", "config.json"
@@ -42,7 +48,10 @@ def has_vocabulary(folder: Path) -> bool:
 def read_sources(folder: Path) -> dict[str, bytes]:
     """Returns what each file adds to the tokenizer, by name, and the same however it was saved."""
     paths = [folder / name for name in source_names(folder)]
-    contents = {path.name: _read_source(path) for path in paths if path.exists()}
+    contents = {path.name: _read_source(path) for path in paths if os.path.lexists(path)}
+    for name in (*OLDER_VOCABULARIES, MERGES):
+        if contents.get(name) == b"":  # transformers would make a tokenizer without them.
+            raise UserError(f"{folder / name} is empty; download it again")
     return {name: content for name, content in contents.items() if content is not None}
 
 
@@ -73,7 +82,7 @@ def describe_change(folder: Path, first: str | None, now: str | None) -> str:
     missing = (name for name in (TOKENIZER, *before) if name in before)
     if name := next((name for name in missing if not (folder / name).exists()), None):
         return f"{folder / name} is missing"
-    return f"{folder / next(filter(None, changed), TOKENIZER)} has changed since the start"
+    return f"{folder / next(changed, TOKENIZER)} has changed since the start"
 
 
 def _read_source(path: Path) -> bytes | None:
@@ -101,24 +110,25 @@ def _filled_lines(path: Path) -> list[str]:
 
 def _read_with_nulls(path: Path) -> dict[str, Any]:
     """Reads a JSON object, and keeps the nulls that turn off a class's default."""
-    kept = read_optional_json(path).keys() | {"legacy"}  # It says what is wrong with a file.
-    fields: dict[str, Any] = json.loads(read_text(path))
+    fields = read_json_with_nulls(path)
     for token, index in fields.items() if path.name == ADDED_TOKENS else ():
         if not isinstance(index, int | float) or index % 1:
             raise UserError(f"{path}: the id of {token!r} is {json.dumps(index)}, not an integer")
-    return {key: value for key, value in fields.items() if key in kept or key.endswith("_token")}
+    return {
+        key: value
+        for key, value in fields.items()
+        if value is not None or key == "legacy" or key.endswith("_token")
+    }
 
 
 def _read_model_file(path: Path) -> bytes:
     """Reads SentencePiece's binary format, or tiktoken's lines of base64 and rank."""
+    refuse_placeholder(path)
     with suppress(UserError):
         lines = _filled_lines(path)
         if lines and _TIKTOKEN_LINE.fullmatch(lines[0]):
             return "\n".join(lines).encode()
     try:
-        data = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
-    if data.startswith(b"version https://git-lfs"):
-        raise UserError(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
-    return data

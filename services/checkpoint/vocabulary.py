@@ -6,7 +6,6 @@ from pathlib import Path
 
 from outrider.checkpoint.tokenizer_classes import special_token_ids
 from outrider.checkpoint.tokenizer_files import TokenizerFiles
-from outrider.checkpoint.tokenizer_sources import sources_digest
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -24,7 +23,7 @@ class Vocabulary:
         self.files = files = TokenizerFiles.read(source) if isinstance(source, Path) else source
         loaded = files.load()
         self.tokenizer, self.special_tokens = loaded.tokenizer, loaded.special_tokens
-        self.agreed = {"tokenizer": sources_digest(files.sources)}  # For a handshake.
+        self.agreed = {"tokenizer": files.digest}  # For a handshake.
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         added = self.tokenizer.get_added_tokens_decoder()

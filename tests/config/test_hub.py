@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread
+from urllib.parse import unquote
 
 import pytest
 
@@ -26,7 +27,7 @@ class LaggingMirror(BaseHTTPRequestHandler):
     """It describes the main branch as a commit that it does not hold, which has one more file."""
 
     def do_GET(self):
-        path = self.path.partition("?")[0]
+        path = unquote(self.path.partition("?")[0])
         files, headers = self.server.files, {"X-Repo-Commit": HELD}
         name = path.split("/", 5)[-1] if "/resolve/" in path else path.rpartition("/")[2]
         if "/resolve/" in path and name in files:
@@ -98,6 +99,31 @@ def test_older_tokenizer_files_are_fetched_only_where_they_count(tmp_path, has_t
     with mirror(files) as address:
         folder = fetch(address, tmp_path)
     assert names_in(folder) == files.keys() - (older if has_tokenizer_json else set())
+    assert fetch(address, tmp_path) == folder  # With the mirror gone.
+
+
+def index_of(*shards):
+    return json.dumps({"weight_map": dict(enumerate(shards))}).encode()
+
+
+@pytest.mark.parametrize(
+    ("wanted", "others"),
+    [
+        (
+            {"model.safetensors.index.json": index_of("part[1].safetensors", "b.safetensors")},
+            ["consolidated.safetensors", "pytorch_model.bin"],
+        ),
+        ({"pytorch_model.bin.index.json": index_of("a.bin")}, ["training_args.bin"]),
+        ({"model.safetensors": b"{}"}, ["model-old.safetensors", "pytorch_model.bin"]),
+    ],
+)
+def test_only_the_weights_that_transformers_would_load_are_fetched(tmp_path, wanted, others):
+    shards = json.loads(*wanted.values()).get("weight_map", {}).values()
+    small = {name: content for name, content in FILES.items() if name.endswith(".json")}
+    files = small | wanted | dict.fromkeys(shards, b"weights")
+    with mirror(files | dict.fromkeys(others, b"other")) as address:
+        folder = fetch(address, tmp_path)
+    assert names_in(folder) == files.keys()
     assert fetch(address, tmp_path) == folder  # With the mirror gone.
 
 

@@ -13,8 +13,10 @@ from outrider.checkpoint import tokenizer_conversion
 from outrider.checkpoint.chat_templates import checkpoint_template
 from outrider.checkpoint.generation import eos_token_ids
 from outrider.checkpoint.tokenizer_sources import describe_change, tokenizer_digest
+from outrider.checkpoint.verification import CheckpointChanged, verify_tokenizer
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.errors import UserError
+from tests.support.engine import settings_for
 from tests.support.tokenizer_folders import FORMATS, write_json
 
 
@@ -96,6 +98,31 @@ def test_an_added_token_without_an_id_is_refused(tmp_path, index):
     write_json(write(tmp_path / "model", "tokenizer.json"), "added_tokens.json", {"<a>": index})
     with pytest.raises(UserError, match=r"added_tokens\.json: the id of '<a>' is"):
         Vocabulary(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("file_format", "name", "content", "message"),
+    [
+        ("vocab.json", "merges.txt", "", "merges.txt is empty"),
+        ("sentencepiece", "tokenizer.model", "", "tokenizer.model is empty"),
+        ("sentencepiece", "tokenizer.model", "version https://git-lfs.github.com/spec/v1", "LFS"),
+        ("tokenizer.json", "tokenizer_config.json", None, "links to absent"),
+    ],
+)
+def test_what_a_failed_download_leaves_is_refused(tmp_path, file_format, name, content, message):
+    path = write(tmp_path / "model", file_format) / name
+    path.unlink()
+    path.symlink_to("absent") if content is None else path.write_text(content)
+    with pytest.raises(UserError, match=message):
+        Vocabulary(path.parent)
+
+
+def test_a_worker_refuses_a_tokenizer_config_that_has_changed(tiny, tmp_path):
+    settings = settings_for(folder := shutil.copytree(tiny, tmp_path / "model"))
+    write_json(folder, "tokenizer_config.json", {"eos_token": "<|im_start|>"})
+    for check in (verify_tokenizer, Vocabulary(folder).files.verify):
+        with pytest.raises(CheckpointChanged, match=r"tokenizer_config\.json has changed"):
+            check(settings)
 
 
 def test_a_vocabulary_without_its_merges_is_refused(tmp_path, in_process):
