@@ -13,7 +13,7 @@ from outrider.protocol.handover import Awaiting, Landed, Recall, Shipped
 from outrider.protocol.outputs import Aborted, Closed, Failed, Opened
 from outrider.protocol.requests import Abort, Flush, Pause, Stop, Submit
 from outrider.protocol.shipments import Shipment
-from outrider.protocol.steering import Prepared
+from outrider.protocol.steering import GRAMMARS_UNAVAILABLE, Prepared
 from outrider.protocol.steps import Plan, Result, Trim
 from outrider.scheduler.events import (
     Arrival,
@@ -130,7 +130,10 @@ class Core:
                     group.receptions.note(event)
 
     def prepared(self, prepared: Prepared) -> None:
-        failed = Failed(f"the grammar or schema does not compile: {prepared.problem}", 400)
+        if prepared.problem.startswith(GRAMMARS_UNAVAILABLE):
+            failed = Failed(prepared.problem, 500)
+        else:
+            failed = Failed(f"the grammar or schema does not compile: {prepared.problem}", 400)
         for key in self.groups[prepared.dp_group].grammars.note(prepared):
             for request in self.stop(key):
                 self.outbox.notify(request.submit, Closed(key, failed))

@@ -11,6 +11,7 @@ import numpy as np
 
 from outrider.protocol.base import Int32, int32, runs
 from outrider.protocol.outputs import Closed, Failed, Prefilled, PromptScored, StepTime
+from outrider.protocol.steering import GRAMMAR_FAILED, OVER_BUDGET
 from outrider.protocol.steps import Header, Pass, Plan, Result, RowError, Trim
 from outrider.scheduler.groups import Group, Prefills
 from outrider.scheduler.lengths import Lengths, Stepped, length_policy
@@ -201,7 +202,10 @@ class Replica:
         for error in errors:
             if self.table.admission[error.slot] == error.admission:
                 submit = self.vacate(error.slot).request.submit
-                self._outbox.notify(submit, Closed(submit.key, Failed(error.message, 500)))
+                # The client's grammar is at fault, and would fail again at the same token.
+                over_budget = error.message.startswith(f"{GRAMMAR_FAILED}: {OVER_BUDGET}")
+                failed = Failed(error.message, 400 if over_budget else 500)
+                self._outbox.notify(submit, Closed(submit.key, failed))
 
     def _commit(self, result: Result, time: StepTime) -> Int32:
         """Takes in the sampled tokens, and returns the slots of the rows that they end."""
