@@ -1,4 +1,4 @@
-"""Reasoning budgets and the grammars of tools, through a real server."""
+"""Reasoning budgets, custom tools' grammars and grammars' failures, through a real server."""
 
 import json
 import re
@@ -56,3 +56,9 @@ def test_a_required_call_passes_over_what_cannot_be_enforced(agent):
     (call,) = agent.json("/v1/chat/completions", body)["choices"][0]["message"]["tool_calls"]
     arguments = json.loads(call["function"]["arguments"])
     assert len(arguments["host"]) <= 3 and arguments["share"] == 0.5
+
+
+def test_a_grammar_that_passes_its_budget_in_mid_output_is_the_clients_fault(agent):
+    body = {"prompt": "Hi", "ebnf": "root ::= e\ne ::= e e e | e e | [ab]"}
+    reply = agent.call("/v1/completions", body | {"min_tokens": 120, "max_tokens": 120})
+    assert reply.status == 400 and "work budget" in reply.json()["error"]["message"]

@@ -175,7 +175,7 @@ def test_grammars_work_again_once_the_tokenizers_file_is_back(tiny, tmp_path, by
     engine, whole = Engine(path.parent), path.read_bytes()
     damage(path)
     (failed,) = engine.run(steered(0, PROMPT, grammar=regex("ab")))
-    assert "tokenizer" in failed.failure
+    assert "tokenizer" in failed.failure and "does not compile" not in failed.failure
     path.write_bytes(whole)
     (answer,) = engine.run(steered(1, PROMPT, grammar=regex("ab")))
     assert spell(bytewise, answer.tokens) == "ab<|im_end|>"
