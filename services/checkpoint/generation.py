@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from outrider.checkpoint.chat_templates import checkpoint_template as checkpoint_template
 from outrider.checkpoint.tokenizer_files import TokenizerFiles
 from outrider.errors import UserError
 from outrider.protocol.settings import SamplingDefaults

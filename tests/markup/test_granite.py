@@ -8,7 +8,8 @@ from llguidance import LLMatcher
 from transformers import AutoTokenizer
 
 from outrider.checkpoint import hub
-from outrider.checkpoint.generation import checkpoint_template, special_tokens
+from outrider.checkpoint.chat_templates import checkpoint_template
+from outrider.checkpoint.generation import special_tokens
 from outrider.checkpoint.matching import ll_tokenizer
 from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.markup import templates
