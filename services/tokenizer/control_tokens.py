@@ -31,14 +31,14 @@ def chat_format(settings: Settings, vocabulary: Vocabulary) -> ChatFormat:
     """Returns the format that the tokenizer's settings ask for."""
     if vocabulary.files.config.get("sanitize_control_tokens"):
         return SanitizingChatFormat(settings, vocabulary)
-    return ChatFormat(settings, vocabulary.special_tokens)
+    return ChatFormat(settings, vocabulary.special_tokens, settings.default_chat_template_kwargs)
 
 
 class SanitizingChatFormat(ChatFormat):
     """Renders chats in which only the template can write control tokens."""
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
-        super().__init__(settings, vocabulary.special_tokens)
+        super().__init__(settings, vocabulary.special_tokens, settings.default_chat_template_kwargs)
         listed = vocabulary.files.config.get("chat_control_tokens")
         # Without a list, they are the added tokens that the template writes.
         written = literal_text(settings.chat_template) if listed is None else listed
