@@ -10,7 +10,7 @@ NATIVE := services/worker/_native*.so
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c ops/constraints.txt
 
-.PHONY: serve test test-slow lint docs bench bench-control bench-disaggregation bench-fairness bench-memory bench-moe bench-parallel bench-recovery bench-scaling bench-speculation bench-structured bench-tracing check-harness gpu-bundle kernel-report venv
+.PHONY: serve test test-slow lint docs bench bench-agents bench-control bench-disaggregation bench-fairness bench-memory bench-moe bench-parallel bench-recovery bench-scaling bench-speculation bench-structured bench-tracing check-harness gpu-bundle kernel-report venv
 
 serve: $(VENV)/.serves
 	@exec $(BIN)/outrider serve --model-path $(MODEL) $(ARGS)
@@ -18,7 +18,7 @@ serve: $(VENV)/.serves
 test: lint
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
-test-slow: $(VENV)/.tests
+test-slow: $(VENV)/.tests .venv-agents/.installed
 	$(BIN)/pytest -m slow $(PARALLEL) $(ARGS)
 
 lint: $(VENV)/.tests
@@ -31,6 +31,9 @@ docs: $(VENV)/.serves
 
 bench: $(VENV)/.tests $(PEER_VENV)/.installed
 	$(BIN)/python -m ops.benchmarks.compare --peer-python $(PEER_VENV)/bin/python $(or $(ARGS),--docs docs)
+
+bench-agents: $(VENV)/.serves .venv-agents/.installed
+	$(BIN)/python -m ops.benchmarks.agents $(MODEL) $(ARGS)
 
 bench-control: $(VENV)/.serves
 	$(BIN)/python -m ops.benchmarks.control $(MODEL) $(ARGS)
@@ -109,4 +112,10 @@ $(PEER_VENV)/.installed: ops/benchmarks/tile_config.h
 $(HARNESS_VENV)/.installed:
 	$(PYTHON) -m venv $(HARNESS_VENV)
 	$(HARNESS_VENV)/bin/pip install torch==2.13.0 'lm-eval[api]==0.4.13' accelerate transformers
+	touch $@
+
+# The agent libraries pin their own openai client.
+.venv-agents/.installed: ops/agent-requirements.txt
+	$(PYTHON) -m venv .venv-agents
+	.venv-agents/bin/pip install -r ops/agent-requirements.txt
 	touch $@

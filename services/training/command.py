@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -71,12 +72,14 @@ def train_draft(words: Sequence[str]) -> None:
     room = min(settings.context_length, settings.max_total_tokens)
     if (new_tokens := given.get(NEW_TOKENS, min(256, room // 2))) >= room:
         raise UserError(f"--max-new-tokens {new_tokens} leaves no room in a context of {room}")
-    tokens = prompts.tokenize(conversations, settings, min(LONGEST_PROMPT, room - new_tokens))
+    longest = min(LONGEST_PROMPT, room - new_tokens)
+    tokenize = partial(prompts.tokenize, conversations, settings, longest)
+    tokens = tokenize()
 
     from outrider.training.run import Budget, train  # Only now, since torch is slow to import.
 
     budget = Budget(60 * given[MINUTES], given[SAMPLE_MEMORY], new_tokens)
-    report = train(settings, tokens, output, budget)
+    report = train(settings, tokens, output, budget, tokenize)
     rates = ", ".join(f"{rate:.0%}" for rate in report.by_position)
     serve = ["--model-path", settings.model_path, "--speculative-draft-model-path", str(output)]
     print(

@@ -5,12 +5,15 @@ order, so fields that it gains change nothing.
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
 import structlog
+from tokenizers import Tokenizer, processors
 
+from outrider.checkpoint.files import read_optional_json, read_text
+from outrider.checkpoint.generation import special_tokens
 from outrider.checkpoint.shards import list_tensors
 from outrider.protocol.settings import Settings
 from outrider.training.workspace import VERSION, read_file, read_labels, save_tensors
@@ -42,19 +45,22 @@ _FIELDS_BY_TAG = {
     "experts": "type count width shared_width routing choice_bias",
 }
 
+TokenizePrompts = Callable[[Tokenizer], list[list[int]]]
+
 log = structlog.get_logger()
 
 
-def migrate(folder: Path, settings: Settings, prompts: list[list[int]], identity: str) -> None:
+def migrate(folder: Path, settings: Settings, tokenize: TokenizePrompts, identity: str) -> None:
     """Gives `identity` to the files of version 1 that this model and these prompts made.
 
     Each file is replaced whole, so a migration that is cut short goes on at the next start.
     """
     labels = {path: read_labels(path) for path in sorted(folder.glob("*.safetensors"))}
     old = [path for path, own in labels.items() if own.get("version") == "1"]
-    if not old:
+    source = Path(settings.tokenizer_folder) / "tokenizer.json"
+    if not old or not source.exists():
         return
-    expected = version1_identity(settings, prompts)
+    expected = version1_identity(settings, tokenize(_version1_tokenizer(source)))
     for path in (path for path in old if labels[path].get("identity") == expected):
         log.info("Migrating", path=str(path), version=VERSION)
         save_tensors(
@@ -70,6 +76,21 @@ def version1_identity(settings: Settings, prompts: list[list[int]]) -> str:
     layout = sorted((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
     model = _select(msgspec.to_builtins(settings.model), _MODEL_FIELDS)
     return _sha256([_sha256([model, layout, samples])[:16], "".join(samples), prompts])
+
+
+def _version1_tokenizer(source: Path) -> Tokenizer:
+    """Reads `tokenizer.json` as it stands, and of the other settings only `add_bos_token`."""
+    tokenizer = Tokenizer.from_str(read_text(source))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    config = read_optional_json(source.with_name("tokenizer_config.json"))
+    start = special_tokens(source.parent).get("bos_token", "")
+    index = tokenizer.token_to_id(start) if config.get("add_bos_token") is True else None
+    if index is not None and tokenizer.encode("").ids[:1] != [index]:
+        special = {"id": "start", "ids": [index], "tokens": [start]}
+        steps = tokenizer.post_processor, processors.TemplateProcessing("start $A", None, [special])
+        tokenizer.post_processor = processors.Sequence([step for step in steps if step is not None])
+    return tokenizer
 
 
 def _sampled_digest(folder: Path) -> str:

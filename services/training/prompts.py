@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 import structlog
+from tokenizers import Tokenizer
 
 from outrider.checkpoint.files import read_text
 from outrider.checkpoint.generation import special_tokens
@@ -57,10 +58,17 @@ def read_prompts(path: Path) -> list[Conversation]:
 
 
 def tokenize(
-    conversations: list[Conversation], settings: Settings, longest: int
+    conversations: list[Conversation],
+    settings: Settings,
+    longest: int,
+    tokenizer: Tokenizer | None = None,
 ) -> list[list[int]]:
-    """The distinct prompts that are short enough, in a fixed random order."""
-    distinct = dict.fromkeys(map(tuple, _encode(conversations, settings)))
+    """The distinct prompts that are short enough, in a fixed random order.
+
+    They are encoded by the model's tokenizer, unless another is given.
+    """
+    tokenizer = tokenizer or Vocabulary(Path(settings.tokenizer_folder)).tokenizer
+    distinct = dict.fromkeys(map(tuple, _encode(conversations, settings, tokenizer)))
     prompts = [list(ids) for ids in distinct if 0 < len(ids) <= longest]
     if skipped := len(distinct) - len(prompts):
         log.warning(f"Prompts of over {longest} tokens are left out", count=skipped)
@@ -73,9 +81,10 @@ def tokenize(
     return prompts
 
 
-def _encode(conversations: list[Conversation], settings: Settings) -> Iterator[list[int]]:
+def _encode(
+    conversations: list[Conversation], settings: Settings, tokenizer: Tokenizer
+) -> Iterator[list[int]]:
     folder = Path(settings.tokenizer_folder)
-    tokenizer = Vocabulary(folder).tokenizer
     template = ChatTemplate(settings.chat_template, special_tokens(folder))
     for messages in conversations:
         try:

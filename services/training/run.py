@@ -18,7 +18,7 @@ from outrider.training.answering import Answerer
 from outrider.training.fitting import fit
 from outrider.training.gathering import gather
 from outrider.training.head import Design
-from outrider.training.migration import migrate
+from outrider.training.migration import TokenizePrompts, migrate
 from outrider.training.workspace import Workspace, save_tensors, writing
 from outrider.worker.kernels.select import KernelChoice
 
@@ -33,10 +33,17 @@ class Budget:
     new_tokens: int
 
 
-def train(settings: Settings, prompts: list[list[int]], output: Path, budget: Budget) -> Acceptance:
+def train(
+    settings: Settings,
+    prompts: list[list[int]],
+    output: Path,
+    budget: Budget,
+    tokenize: TokenizePrompts,
+) -> Acceptance:
+    """Trains a head on the prompts. `tokenize` encodes them anew, to recognise an older run."""
     design = Design.for_target(settings.model)
     identity = run_identity(settings, prompts)
-    migrate(output / "training", settings, prompts, identity)
+    migrate(output / "training", settings, tokenize, identity)
     workspace = Workspace(output / "training", identity)
 
     torch.set_num_threads(1 if settings.kernel_backend == "native" else settings.cpu_threads)

@@ -77,6 +77,12 @@ def test_streamed_calls_join_to_the_unstreamed_ones(agent, tool):
 
 
 @pytest.mark.parametrize("tool", TOOLS)
+def test_a_whole_call_before_a_stop_string_is_still_one_to_run(agent, tool):
+    path, fields = asking(tool, f"{CALL} HALT and more", stop="HALT")
+    assert ending_of(path, strict.whole(agent, path, fields)) == WHOLE[path]
+
+
+@pytest.mark.parametrize("tool", TOOLS)
 def test_arguments_arrive_before_the_call_ends(agent, tool):
     """This call never ends: the test aborts it once it has seen some of its arguments."""
     path, fields = asking(tool, OPENING + '{"input": "', rid="open", stream=True, max_tokens=-1)

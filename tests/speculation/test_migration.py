@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from outrider.checkpoint.vocabulary import Vocabulary
 from outrider.config.arguments import parse
 from outrider.config.machine import Machine
 from outrider.config.resolve import describe
@@ -47,6 +48,12 @@ def contents(path):
 
 
 def test_a_folder_of_version_1_resumes_with_all_its_answers_and_steps():
+    # Version 1 passed over these settings, which now change the prompts' ids.
+    ids = Vocabulary(Path("model")).tokenizer.encode("Say").ids
+    config = json.loads((path := Path("model/tokenizer_config.json")).read_text())
+    spacing = {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}
+    path.write_text(json.dumps(config | spacing))
+    assert Vocabulary(Path("model")).tokenizer.encode("Say").ids != ids
     before = {name: contents(path) for name, path in saved_files().items()}
     finished = run_outrider("train-draft", *LINE, "--minutes", 0.0001)
     assert finished.returncode == 0, finished.stderr

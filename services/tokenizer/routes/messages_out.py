@@ -111,6 +111,8 @@ class MessageWriter:
         choice = self._choice
         if choice.incomplete_reason:
             return {"stop_reason": "max_tokens", "stop_sequence": None} | incompleteness(choice)
+        if choice.calls:  # Even at a stop string, or clients would not run them.
+            return {"stop_reason": "tool_use", "stop_sequence": None}
         if isinstance(choice.state, StoppedByString):
             return {"stop_reason": "stop_sequence", "stop_sequence": choice.state.text}
-        return {"stop_reason": "tool_use" if choice.calls else "end_turn", "stop_sequence": None}
+        return {"stop_reason": "end_turn", "stop_sequence": None}
