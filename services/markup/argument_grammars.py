@@ -3,8 +3,9 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import inf
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from outrider.markup import schemas
 from outrider.markup.chats import Function
 from outrider.markup.errors import Rejected
 from outrider.markup.formats import PATTERNS
-from outrider.markup.lark import ANY, Lark, is_tractable, one_of, quoted, regex, without
+from outrider.markup.lark import ANY, Lark, is_tractable, one_of, quoted, regex, without_tags
 from outrider.markup.schemas import Schema
 from outrider.markup.values import to_text
 
@@ -23,6 +24,10 @@ _LENGTHS = "such a minLength or maxLength"
 # A length alone is searched once, as the grammar compiles, at 300 fuel for a character. Beside a
 # pattern, any token may start a new search, which must fit llguidance's fuel for one step.
 _LENGTH_FUEL, _STEP_FUEL = 1_600_000, 200_000
+_KEY_START = 8  # A string is barred from a key's tag by so many of the key's characters.
+# Text that starts like JSON and ends within a quote would hide its closer from the parser.
+_IN_QUOTES = r'"([^"\\\n]|\\[^\n])*'
+_NO_OPEN_QUOTE = rf'/([^\[{{"](?s:.*))?|([^"]|{_IN_QUOTES}")*({_IN_QUOTES}\\?\n(?s:.*))?/'
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 # What a list of arguments cannot enforce: of a string, and of the arguments as a whole.
 _CONDITIONS = "not", "if"
@@ -34,14 +39,17 @@ _ACROSS_ARGUMENTS = (
 
 @dataclass(frozen=True, slots=True)
 class Tags:
-    """What surrounds one argument. All but `closer` are expressions."""
+    """What surrounds one argument. All but `closer`, `barred` and `constant` are Lark."""
 
     start: Callable[[str], str]  # Given the key's.
     closer: str
     after: str
+    # Given the declared keys, the other tags at which the parser may end a string.
+    barred: Callable[[Sequence[str]], list[str]]
     before_string: str = ""
     before_json: str = ""
     string_limits: tuple[str, ...] = ()  # For a string with a length or a pattern to keep to.
+    constant: Callable[[object], str] = to_text  # How one of an enum's values is written.
 
 
 def json_arguments(lark: Lark, function: Function) -> str:
@@ -176,6 +184,14 @@ class _Tagged(_Listed):
     def __init__(self, lark: Lark, function: Function, tags: Tags) -> None:
         super().__init__(lark, function)
         self._tags = tags
+        forms = self._brancher.of(closed(self._root))
+        keys = [key for form in forms for key in schemas.properties(form) if "<" not in key]
+        self._barred = [tags.closer, *tags.barred(keys)]
+        self._without_barred = without_tags(self._barred)
+
+    @cached_property
+    def _any_string(self) -> str:
+        return self._lark.terminal(self._without_barred)
 
     def _pair(self, key: str, schema: object) -> str:
         return f"{self._tags.start(key)} {self._value(schema)} {self._tags.after}"
@@ -188,19 +204,22 @@ class _Tagged(_Listed):
 
     def _value(self, schema: object) -> str:
         """With what marks it as a string or as JSON, and with its closing tag."""
-        lark, end = self._lark, self._tags.closer
+        lark, end, write = self._lark, self._tags.closer, self._tags.constant
         options: list[tuple[bool, str]] = []
-        for branch in self._branches(schema):
+        branches = self._branches(schema)
+        may_be_json = not self._tags.before_json and any(map(_may_hold_strings, branches))
+        text = f"{self._any_string} & {_NO_OPEN_QUOTE}" if may_be_json else self._any_string
+        for branch in branches:
             if "enum" in branch:
                 values = [value for value in branch["enum"] if self._admits(branch, value)]
-                texts = [(isinstance(value, str), quoted(to_text(value))) for value in values]
+                texts = [(isinstance(value, str), quoted(write(value))) for value in values]
                 options += [(string, f"{text} {lark.literal(end)}") for string, text in texts]
                 continue
             if branch.get("type") == "string":
-                options.append((True, lark.until(end, self._string(branch))))
+                options.append((True, lark.until(end, self._string(branch, text))))
                 continue
             if "type" not in branch and not branch.keys() & {"properties", "items"}:
-                options.append((True, lark.until(end, self._string(branch))))
+                options.append((True, lark.until(end, self._string(branch, text))))
             options.append((False, f"{self._json(branch)} {lark.literal(end)}"))
         if not options:
             raise Rejected("tools", f"a parameter of {self._function.name} can have no value")
@@ -209,7 +228,7 @@ class _Tagged(_Listed):
 
     def _admits(self, schema: Schema, value: object) -> bool:
         """Whether one of its constants fits its other keywords, and can stand between the tags."""
-        if self._tags.closer in to_text(value):
+        if isinstance(value, str) and any(tag in value for tag in self._barred):
             return False
         if not self._function.strict or not schema.keys() - schemas.ANNOTATIONS - {"type", "enum"}:
             return True
@@ -221,9 +240,9 @@ class _Tagged(_Listed):
             self._pass_over(["a keyword beside an enum"])
         return not matcher.is_error()
 
-    def _string(self, schema: Schema) -> str:
+    def _string(self, schema: Schema, text: str) -> str:
         """Each term is kept if llguidance can follow it together with those before it."""
-        limits = [*self._tags.string_limits, without(self._tags.closer)]
+        limits = [*self._tags.string_limits, self._without_barred]
         kept: list[str] = []
         for part in (schema, *schemas.listed(schema.get("allOf"))):
             for keywords, term in self._terms(part).items():
@@ -232,7 +251,7 @@ class _Tagged(_Listed):
                     kept.append(term)
                 else:
                     self._pass_over([keywords])
-        return " & ".join([*kept, *self._tags.string_limits]) if kept else ANY
+        return " & ".join([*kept, *self._tags.string_limits, text]) if kept else text
 
     def _terms(self, schema: Schema) -> dict[str, str]:
         """Returns terminals for a string, by the keywords that they enforce."""
@@ -250,6 +269,18 @@ class _Tagged(_Listed):
                 raise Rejected("tools", "minLength and maxLength must be whole numbers")
             terms[_LENGTHS] = f"/(?s:.{{{bounds}}})/"
         return terms
+
+
+def key_tag(opener: str, key: str, end: str) -> str:
+    """Returns a key's tag for `Tags.barred`: only its start if it is long, for a small grammar."""
+    return opener + (key + end)[:_KEY_START]
+
+
+def _may_hold_strings(schema: Schema) -> bool:
+    """Whether its value may be written as JSON that has strings in it."""
+    if "enum" in schema:
+        return any(isinstance(value, list | dict) for value in schema["enum"])
+    return schema.get("type") in (None, "array", "object")
 
 
 def _searching(pattern: str) -> str:

@@ -9,6 +9,7 @@ from outrider.markup.argument_grammars import (
     Tags,
     closed,
     json_arguments,
+    key_tag,
     keyword_arguments,
     leniency,
     tagged_arguments,
@@ -29,7 +30,7 @@ from outrider.markup.syntaxes import (
     Pythonic,
     Syntax,
 )
-from outrider.markup.values import to_json
+from outrider.markup.values import to_json, to_text
 
 _NEWLINE = '"\\n"?'
 
@@ -129,14 +130,35 @@ class _Granite(CallGrammar):
         return self._lark.rule(one_of(" ".join(name_first), " ".join(name_last)))
 
 
+def _barred_in_mimo(keys: Sequence[str]) -> list[str]:
+    headers = [key_tag(Mimo.quotes[0], key, ">") for key in keys] or [Mimo.quotes[0]]
+    return [*headers, *Mimo.MISSPELLED_CLOSERS, "<function="]
+
+
+def _constant_in_mimo(value: object) -> str:
+    """One that starts with a newline is padded, so that it keeps its own."""
+    text = to_text(value)
+    return f"\n{text}\n" if text.startswith("\n") else text
+
+
+def _barred_in_glm(keys: Sequence[str]) -> list[str]:
+    return [*(key_tag("<arg_key>", key, "<") for key in keys), Glm.quotes[0], Glm.opener]
+
+
 class _Mimo(CallGrammar):
     _INNER_OPENER = "<function="
     _TAGS = Tags(
         lambda key: f'"<parameter=" {key} ">"',
         Mimo.quotes[1],
         '"\\n"',
+        _barred_in_mimo,
         string_limits=(r"/([^\n](?s:.*))?/",),  # A first newline would be read as padding.
+        constant=_constant_in_mimo,
     )
+
+    def __init__(self, lark: Lark, syntax: Syntax, many: bool) -> None:
+        super().__init__(lark, syntax, many)
+        self._arguments: dict[int, str] = {}  # By the function's `id`, so each is written once.
 
     def _text_and_block(self, functions: Sequence[Function]) -> str:
         """Qwen3-Coder often leaves the opener out."""
@@ -150,7 +172,9 @@ class _Mimo(CallGrammar):
         return self._lark.rule(f'"\\n" {start} {self._after_inner_opener(function)}')
 
     def _after_inner_opener(self, function: Function) -> str:
-        pairs = tagged_arguments(self._lark, function, self._TAGS)
+        if id(function) not in self._arguments:
+            self._arguments[id(function)] = tagged_arguments(self._lark, function, self._TAGS)
+        pairs = self._arguments[id(function)]
         return self._lark.rule(f'{quoted(f"{function.name}>")} "\\n" {pairs} "</function>\\n"')
 
 
@@ -159,7 +183,10 @@ class _Glm(CallGrammar):
         lark = self._lark
         before, after, value = map(lark.literal, ("<arg_key>", "</arg_key>", Glm.quotes[0]))
         tags = Tags(
-            lambda key: f"{before} {key} {after} {_NEWLINE} {value}", Glm.quotes[1], _NEWLINE
+            lambda key: f"{before} {key} {after} {_NEWLINE} {value}",
+            Glm.quotes[1],
+            _NEWLINE,
+            _barred_in_glm,
         )
         pairs = tagged_arguments(lark, function, tags)
         return lark.rule(f"{quoted(function.name)} {_NEWLINE} {pairs}")
@@ -196,6 +223,7 @@ class _Dsml(_SharedBlock):
             lambda key: f"{start} {key}",
             Dsml.quotes[1],
             '"\\n"',
+            lambda _: [Dsml.quotes[0], Dsml.opener, Dsml.V4_OPENER, self._INNER_OPENER],
             before_string=quoted('" string="true">'),
             before_json=quoted('" string="false">'),
         )

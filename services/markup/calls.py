@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from outrider.markup.code_spans import CodeSpans
 from outrider.markup.conversion import Typed, expected_arguments
 from outrider.markup.literals import ANYTHING, LiteralReader, from_literal
 from outrider.markup.scanning import Markers
@@ -22,7 +23,11 @@ _WRAPPERS = "arguments", "parameters", "input"  # Models put all the arguments i
 
 
 class CallWriter:
-    """Makes the parts of one call. The closing brace waits until the call is known to be whole."""
+    """Makes the parts of one call. The closing brace waits until the call is known to be whole.
+
+    A string's closing quote waits for what follows it. SDKs parse partial JSON, and would take a
+    string that broke at an unescaped quote for a whole one.
+    """
 
     def __init__(self, name: str | None, expected: Typed, source: Source, sink: Sink) -> None:
         self.name = name  # None for an unknown tool, whose call is read only to find its end.
@@ -30,9 +35,16 @@ class CallWriter:
         self.committed = False
         self._source, self._sink = source, sink
         self._wrapper: tuple[str, list[str]] | None = None  # Its key, and its value so far.
+        self._keys: set[str] = set()
+        self._held_quote = ""
+
+    def awaits(self, key: str) -> bool:
+        """Tells whether the tool declares this argument, and the call has not given it yet."""
+        return self.expected.declares(key) and key not in self._keys
 
     def begin_argument(self, key: str) -> Typed:
         expected = self.expected
+        self._keys.add(key)
         wraps = key in _WRAPPERS and not expected.declares(key) and not expected.takes_unlisted()
         if wraps and not self.committed and not self._wrapper and expected.declares_any():
             self._wrapper = key, []
@@ -46,7 +58,18 @@ class CallWriter:
         if self._wrapper:
             self._wrapper[1].append(text)
         elif text and self.committed:
-            self._sink.call(CallArguments(text))
+            body = text.removesuffix('"')
+            if (len(body) - len(body.rstrip("\\"))) % 2:  # The quote is escaped.
+                body = text
+            ready, self._held_quote = self._held_quote + body, text[len(body) :]
+            if ready:
+                self._sink.call(CallArguments(ready))
+
+    def break_off(self) -> None:
+        """Ends a committed call as incomplete. One that was only cut off keeps all it had."""
+        if self._held_quote and self._source.ran_out and self._source.cut_off:
+            self._sink.call(CallArguments(self._held_quote))
+        self._sink.call(CallEnd(complete=False))
 
     def write_all(self, arguments: Mapping[str, object]) -> None:
         for key, value in arguments.items():
@@ -97,6 +120,7 @@ class CallReader(ABC):
     openers: tuple[str, ...]  # A block starts with one of these.
     closers: tuple[str, ...] = ()
     bare_openers: tuple[str, ...] = ()  # Or with one of these, first in the text or after a call.
+    weak_openers: tuple[str, ...] = ()  # Those of `openers` that are only text in Markdown's code.
     python = False
 
     def __init__(self, tools: Sequence[Tool], sink: Sink) -> None:
@@ -106,6 +130,7 @@ class CallReader(ABC):
         self._expected: dict[str | None, Typed] = {}
         self._call: CallWriter | None = None
         self._after_call = False  # Nothing but markup has come since a whole call.
+        self._code = CodeSpans()
         self._reading = self._read()
 
     def feed(self, piece: str) -> None:
@@ -156,9 +181,14 @@ class CallReader(ABC):
             if may_be_bare:
                 self._text((yield from source.blank()))
             bare = may_be_bare and (yield from source.ahead(*self.bare_openers))
-            if not bare and not (yield from source.until(openers, self._text)):
-                self._text(source.rest())
-                return
+            if not bare:
+                if not (opener := (yield from source.until(openers, self._text))):
+                    self._text(source.rest())
+                    return
+                if opener in self.weak_openers and self._code.encloses(opener):
+                    self._text(source.skip(len(opener)))
+                    may_be_bare = False
+                    continue
             self._after_call = False
             try:
                 yield from self._block()
@@ -175,7 +205,7 @@ class CallReader(ABC):
             if self._source.ran_out:
                 self._source.rest()
             self._sink.markup(self._source.take())
-            self._sink.call(CallEnd(complete=False))
+            call.break_off()
 
     def _pass_on(self) -> None:
         """Gives what has been read to the sink. White space at its end is never markup."""
@@ -183,8 +213,11 @@ class CallReader(ABC):
         if self._after_call and (markup := text.rstrip()):
             self._sink.markup(markup)
             text = text[len(markup) :]
+            self._code = CodeSpans()
+        self._code.add(text)
         self._sink.text(text)
 
     def _text(self, text: str) -> None:
         self._source.take()
+        self._code.add(text)
         self._sink.text(text)

@@ -11,6 +11,7 @@ from typing import Any
 from outrider.markup.errors import Rejected
 from outrider.markup.literals import Expected, from_literal
 from outrider.markup.schemas import Brancher, Schema, constants, rewritten
+from outrider.markup.validation import Validator
 from outrider.markup.values import TYPES, from_json, type_of
 from outrider.protocol.markup import Tool
 
@@ -92,6 +93,14 @@ class Typed(Expected):
         """Whether a string must keep to a length, a pattern or a format."""
         return any(branch.keys() & _LIMITS for branch in self._branches)
 
+    def may_be_json(self, first: str) -> bool:
+        """Tells whether bare text with this first character may be JSON with strings in it."""
+        kind = {"[": "array", "{": "object", '"': ""}.get(first)
+        return kind is not None and (self._untyped or kind in self._kinds)
+
+    def declares_only(self, key: str) -> bool:
+        return all(_mapping(b.get("properties")).keys() == {key} for b in self._branches)
+
     def declares(self, key: str) -> bool:
         return any(key in _mapping(branch.get("properties")) for branch in self._branches)
 
@@ -134,16 +143,17 @@ class Typed(Expected):
     def from_text(self, text: str) -> Any:
         """Returns the value of an argument that is written as bare text.
 
-        Where a string is allowed the text stays one, unless it is the JSON of another allowed type.
+        Where a string is allowed the text stays one, unless it is the JSON of another valid value.
         """
         if self._untyped:
             with suppress(ValueError):
-                from_json(text)
-                return from_literal(text, self, 1)
+                if self._is_meant(from_json(text), text):
+                    return from_literal(text, self, 1)
         elif self._allows(text):
             with suppress(ValueError):
                 value = from_json(_PYTHON_WORDS.get(text.strip(), text))
-                if not isinstance(value, str) and self._allows(value):
+                other_type = not isinstance(value, str) and self._allows(value)
+                if other_type and self._is_meant(value, text):
                     return from_literal(text, self, 1)
         else:
             return self._spelled(text, 1)
@@ -156,6 +166,15 @@ class Typed(Expected):
         if start[0] in "[{":
             return not self._untyped and not self._kinds & {"array", "object"}
         return not (start[0] in "-0123456789" or (start[0] == '"' and self._untyped))
+
+    def _is_meant(self, value: Any, text: str) -> bool:
+        """Tells whether a text stands for the value that it spells: not if it alone is valid."""
+        validator = Validator(lambda schema: self._places.of([schema], unbound=False)._branches)
+        try:
+            fits = validator.fits_any
+            return fits(value, self._branches) or not fits(text, self._branches)
+        except RecursionError:
+            return True
 
     def _spelled(self, text: str, depth: int) -> Any:
         """Returns the allowed value that an invalid string spells, or else the string."""

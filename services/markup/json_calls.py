@@ -1,7 +1,7 @@
 """Readers of the formats whose arguments are a JSON object."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from outrider.markup.calls import CallReader, CallWriter
@@ -21,6 +21,7 @@ class _Members:
     has_arguments: bool = False
     held_arguments: Any = None  # They came before the name, or as a string.
     nested: bool = False
+    labels: set[str] = field(default_factory=set)  # `id` and `type`, which may be arguments.
 
 
 class ObjectReader(CallReader):
@@ -68,13 +69,18 @@ class ObjectReader(CallReader):
             found.call.write_all(arguments)
         elif arguments not in (None, []):
             raise Malformed("the arguments are no object")
+        if any(map(found.call.awaits, found.labels)):
+            raise Malformed("a call's id or type may be a misplaced argument")
         return found.call
 
-    def _member(self, key: str, found: _Members) -> Reading[None]:
+    def _member(self, key: str, found: _Members, outermost: bool = True) -> Reading[None]:
         is_object = yield from self._source.ahead("{")
         if key == "function" and is_object and not found.nested:  # As in OpenAI's replies.
             found.nested = True
-            yield from self._literals.members(lambda inner: self._member(inner, found))
+            found.labels.clear()  # Those outside the wrapper are the call's own.
+            yield from self._literals.members(lambda inner: self._member(inner, found, False))
+        elif key in ("type", "id") and found.nested and outermost:
+            yield from self._literals.whole(1)
         elif key in ("name", "function") and found.call is None:
             if not isinstance(name := (yield from self._literals.whole(1)), str):
                 raise Malformed("a call's name is no string")
@@ -86,7 +92,8 @@ class ObjectReader(CallReader):
             else:
                 found.held_arguments = yield from self._literals.whole(0)
         elif key in ("type", "id"):
-            yield from self._literals.whole(1)
+            if (key, (yield from self._literals.whole(1))) != ("type", "function"):
+                found.labels.add(key)
         else:
             raise Malformed("a call has a member that may be a misplaced argument")
 

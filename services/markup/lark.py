@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from outrider.markup.errors import Rejected
 
@@ -39,6 +39,29 @@ def without(marker: str) -> str:
     for expected in reversed(rest[:-1]):
         after_first = f"([^{first}{expected}][^{first}]*|{expected}{after_first})?"
     return f"/[^{first}]*({first}{after_first})*/"
+
+
+def without_tags(tags: Collection[str]) -> str:
+    """Returns a terminal for any text that lacks all of these, with no negation, as `without`.
+
+    Each starts with "<", and has no other unless as its last character.
+    """
+
+    def spelt(character: str) -> str:
+        plain = character.isascii() and character.isalnum()
+        return character if plain else f"\\x{{{ord(character):x}}}"
+
+    def up_to_next_tag(rests: set[str]) -> str:
+        firsts = sorted({rest[0] for rest in rests} - {"<"})
+        options = [f"[^<{''.join(map(spelt, firsts))}][^<]*"]
+        for first in firsts:
+            if first not in rests:
+                options.append(
+                    spelt(first) + up_to_next_tag({r[1:] for r in rests if r[0] == first})
+                )
+        return f"({'|'.join(options)}){'' if '<' in rests else '?'}"
+
+    return f"/[^<]*(<{up_to_next_tag({tag[1:] for tag in tags})})*/"
 
 
 def is_tractable(terminal: str, fuel: int) -> bool:

@@ -16,6 +16,7 @@ class PythonicReader(CallReader):
     openers = Pythonic.opener, Pythonic.TAG, "\n["
     closers = (Pythonic.closer,)
     bare_openers = ("[",)
+    weak_openers = ("\n[",)
     python = True
 
     def _block(self) -> Reading[None]:

@@ -70,6 +70,7 @@ class Granite(Syntax):
 
 class Mimo(Syntax):
     quotes = "<parameter=", "</parameter>"
+    MISSPELLED_CLOSERS = "</parameter >", "</ parameter>"
 
     def write(self, calls: Sequence[Invocation]) -> str:
         lines = []
@@ -122,6 +123,7 @@ class Dsml(Syntax):
     closer = "</｜DSML｜function_calls>"
     quotes = "<｜DSML｜parameter", "</｜DSML｜parameter>"
     tokens = ("｜DSML｜",)
+    V4_OPENER = "<｜DSML｜tool_calls>"
     INVOKE, END_INVOKE = '<｜DSML｜invoke name="', "</｜DSML｜invoke>"
 
     def write(self, calls: Sequence[Invocation]) -> str:

@@ -2,9 +2,11 @@
 
 import re
 from abc import abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Literal
 
 from outrider.markup.calls import CallWriter
@@ -14,7 +16,7 @@ from outrider.markup.literals import from_literal
 from outrider.markup.scanning import Markers
 from outrider.markup.source import Malformed, Reading, Write
 from outrider.markup.syntaxes import Dsml, Glm, Mimo
-from outrider.markup.values import to_json
+from outrider.markup.values import from_json, to_json
 
 _IN_TAG = re.compile(r"[^<>\n]*")
 _LOOK = 24  # Characters: at a value's start they show its type, and at its end a wrong closer.
@@ -30,11 +32,34 @@ class _Header:
     written_as: Literal["text", "string", "json"] = "text"
 
 
+class _JsonStrings:
+    """Follows the quotes of a value that may be JSON. Within its strings, tags are text."""
+
+    def __init__(self, may_be_json: Callable[[str], bool]) -> None:
+        self.inside = False
+        self._may_be_json = may_be_json  # Given the first character.
+        self._is_json: bool | None = None
+        self._escaped = False
+
+    def add(self, text: str) -> None:
+        if text and self._is_json is None:
+            self._is_json = self._may_be_json(text[0])
+        for character in text if self._is_json else "":
+            if self.inside and character == "\n":
+                self.inside = self._is_json = False
+                return
+            self.inside ^= character == '"' and not self._escaped
+            self._escaped = self.inside and character == "\\" and not self._escaped
+
+
 class _Value:
     """Writes an argument's text as JSON. It streams once it can only be a string."""
 
     def __init__(self, header: _Header, expected: Typed, write: Write) -> None:
         self.end = ""  # The last characters.
+        self.visible_end = ""  # The last characters before any white space at the end.
+        self.must_be_json = False  # Tags were taken for the text of its strings.
+        self.strings = _JsonStrings(self._may_be_json)
         self._written_as, self._expected, self._write = header.written_as, expected, write
         self._held: list[str] = []
         self._newline = ""  # The last character, which may belong to the markup.
@@ -45,14 +70,28 @@ class _Value:
             self._stream()
 
     def add(self, text: str) -> None:
+        if visible := text.rstrip():
+            self.visible_end = (self.end + visible)[-_LOOK:]
         self.end = (self.end + text)[-_LOOK:]
+        self.strings.add(text)
         text = self._newline + text
         self._newline = "\n" if text.endswith("\n") else ""
         self._add(text.removesuffix("\n"))
 
     def close(self, drop_newline: bool) -> None:
         self._add("" if drop_newline else self._newline)
-        self._write('"' if self._streaming else to_json(self._whole("".join(self._held))))
+        text = "".join(self._held)
+        if self.must_be_json:
+            try:
+                from_json(text)
+            except ValueError:
+                raise Malformed("a quote that is not closed hides where a value ends") from None
+        self._write('"' if self._streaming else to_json(self._whole(text)))
+
+    def _may_be_json(self, first: str) -> bool:
+        if self._written_as == "text":
+            return self._expected.may_be_json(first)
+        return self._written_as == "json" and first in '[{"'
 
     def _add(self, text: str) -> None:
         if self._streaming:
@@ -91,13 +130,17 @@ class TaggedReader(ObjectReader):
 
     @abstractmethod
     def _next_call_starts(self) -> tuple[str, ...]:
-        """Returns the texts that are sure to begin another call."""
+        """Returns the texts that may begin another call."""
+
+    @abstractmethod
+    def _call_starts(self, name: str) -> Iterator[str]:
+        """Yields the texts that are sure to begin a call of this tool."""
 
     def _header_in_value(self, call: CallWriter, value: _Value) -> Reading[_Header | None]:
         """Reads from a `key_opener` within a value. Returns None if that is the value's text."""
         return (yield from self._header())
 
-    def _start_value(self, expected: Typed) -> Reading[bool]:
+    def _start_value(self, call: CallWriter, expected: Typed) -> Reading[bool]:
         """Reads what pads the value's start, and tells whether a newline pads its end."""
         yield from ()
         return False
@@ -133,20 +176,26 @@ class TaggedReader(ObjectReader):
 
     def _value(self, header: _Header, call: CallWriter) -> Reading[_Header | bool]:
         """Returns the next header if that ended the value, or else whether the call's end did."""
+        if call.expected.declares(header.key) and not call.awaits(header.key):
+            raise Malformed("an argument is given twice")
         source, expected = self._source, call.begin_argument(header.key)
         value = _Value(header, expected, call.write)
-        padded = yield from self._start_value(expected)
+        padded = yield from self._start_value(call, expected)
         has_markers = False
         while marker := (yield from source.until(self._in_value, value.add)):
+            mark = source.mark()
             if marker in self.value_closers:
-                source.skip(len(marker))
-                if not _PROSE.match((yield from source.peek(2))):
+                if (yield from self._closes(marker, value)):
                     value.close(drop_newline=padded)
                     return False
-                value.add(marker)
+                value.must_be_json |= value.strings.inside
+                value.add(source.since(mark))
                 has_markers = True
                 continue
-            mark = source.mark()
+            if value.strings.inside:
+                value.must_be_json |= not expected.keeps("string")
+                value.add(source.skip(len(marker)))
+                continue
             if following := (yield from self._end_without_closer(marker, call, value)):
                 if has_markers or _CLOSING_TAG.search(value.end):
                     raise Malformed("it is not clear where a value without its closer ends")
@@ -157,6 +206,17 @@ class TaggedReader(ObjectReader):
             value.add(source.since(mark))
             has_markers |= marker != self.key_opener
         raise Malformed("a value lacks its end")
+
+    def _closes(self, closer: str, value: _Value) -> Reading[bool]:
+        """Reads a value's closer, and tells whether it ends the value or is part of its text."""
+        source = self._source
+        source.skip(len(closer))
+        if value.strings.inside:
+            return (yield from source.peek()) in ("\n", "")  # No string of JSON has a newline.
+        if closer != self.value_closers[0]:  # A misspelled one counts only before another tag.
+            yield from source.blank()
+            return (yield from source.peek()) in ("<", "")
+        return not _PROSE.match((yield from source.peek(2)))
 
     def _end_without_closer(
         self, marker: str, call: CallWriter, value: _Value
@@ -171,7 +231,15 @@ class TaggedReader(ObjectReader):
         yield from self._accept_all(*self.closers)
         if (yield from source.at_turn_end()):
             return True
-        return bool((yield from source.ahead(*self._next_call_starts())))
+        if not (yield from source.ahead(*self._next_call_starts())):
+            return False
+        if (yield from source.ahead(*(s for name in self._tools for s in self._call_starts(name)))):
+            return True
+        raise Malformed("a value either lacks its closer or quotes a call")
+
+    def _header_of(self, written: str, tidied: str) -> _Header:
+        """Spaces and quotes around a key are slips, unless the tool declares it with them."""
+        return _Header(written if self._call and self._call.expected.declares(written) else tidied)
 
     def _rest_of_tag(self) -> Reading[str]:
         text = yield from self._source.run(_IN_TAG)
@@ -183,8 +251,9 @@ class MimoReader(TaggedReader):
     """Qwen3-Coder pads each value with a newline on either side, and MiMo does not."""
 
     openers, closers = (Mimo.opener, "<function="), ("</function>", Mimo.closer)
+    weak_openers = openers[1:]
     key_opener = "<parameter"
-    value_closers = Mimo.quotes[1], "</parameter >", "</ parameter>"
+    value_closers = Mimo.quotes[1], *Mimo.MISSPELLED_CLOSERS
     call_closers = closers
     _KEY = re.compile(r"\s*+(?:name\s*+)?=(.*)")
     _unpadded = False  # An earlier string has shown that the model does not pad.
@@ -202,27 +271,34 @@ class MimoReader(TaggedReader):
         yield from self._source.expect(self.key_opener)
         if not (found := self._KEY.fullmatch((yield from self._rest_of_tag()))):
             raise Malformed("a parameter has no name")
-        return _Header(found[1].strip().strip("\"'"))
+        return self._header_of(found[1], found[1].strip().strip("\"'"))
 
     def _next_call_starts(self) -> tuple[str, ...]:
         return tuple(f"{start}<function=" for start in ("", Mimo.opener, f"{Mimo.opener}\n"))
 
+    def _call_starts(self, name: str) -> Iterator[str]:
+        after = self.key_opener, self.closers[0], "{"
+        return map("".join, product(self._next_call_starts(), [f"{name}>"], ("\n", ""), after))
+
     def _header_in_value(self, call: CallWriter, value: _Value) -> Reading[_Header | None]:
-        """XML files have such tags too, so only the exact form counts."""
+        """XML files have such tags too, so only the exact form of an awaited argument counts."""
         source = self._source
         source.skip(len(self.key_opener))
         if not (yield from source.accept("=")):
             return None
         key = yield from source.run(_IN_TAG)
-        if not (call.expected.declares(key) or value.end[-1:] in ("", "\n")):
-            return None
-        yield from source.expect(">")
-        return _Header(key)
+        unlisted = not call.expected.declares_any() and value.end[-1:] in ("", "\n")
+        if (call.awaits(key) or unlisted) and (yield from source.accept(">")):
+            return _Header(key)
+        return None
 
-    def _start_value(self, expected: Typed) -> Reading[bool]:
+    def _start_value(self, call: CallWriter, expected: Typed) -> Reading[bool]:
         if not (yield from self._source.ahead("\n")):
-            # A grammar forbids the padding of other values, so they show nothing.
-            self._unpadded |= expected.free_text and not expected.limited
+            # A grammar forbids the padding of other values, so they show nothing. A custom tool's
+            # one argument may have a grammar that its schema does not show.
+            free = expected.free_text and not expected.limited
+            if free and not call.expected.declares_only("input"):
+                self._unpadded |= not (yield from self._source.ahead(*self.value_closers))
             return False
         if self._unpadded and expected.free_text:
             return False
@@ -250,7 +326,7 @@ class GlmReader(TaggedReader):
         closed = yield from self._accept_all("</arg_key>")
         if not closed or (yield from source.ahead("<", "arg_value")):  # The model may leave it out.
             yield from source.expect(Glm.quotes[0])
-        return _Header(key.strip())
+        return self._header_of(key, key.strip())
 
     def _header_in_value(self, call: CallWriter, value: _Value) -> Reading[_Header | None]:
         source = self._source
@@ -258,8 +334,11 @@ class GlmReader(TaggedReader):
         key = yield from source.run(self._KEY)
         if not (yield from self._accept_all("</arg_key>")):
             return None
+        unlisted = not call.expected.declares_any() and (yield from source.ahead(Glm.quotes[0]))
+        if not (call.awaits(key) or unlisted):
+            return None
         yield from source.expect(Glm.quotes[0])
-        return _Header(key.strip())
+        return self._header_of(key, key.strip())
 
     @cached_property
     def _in_value(self) -> Markers:
@@ -268,7 +347,7 @@ class GlmReader(TaggedReader):
     def _end_without_closer(
         self, marker: str, call: CallWriter, value: _Value
     ) -> Reading[_Header | bool]:
-        before = value.end.rstrip()
+        before = value.visible_end
         if marker == Glm.quotes[0] and (not before or before.endswith("</arg_key>")):
             raise Malformed("a value has swallowed another's tags")
         return super()._end_without_closer(marker, call, value)
@@ -276,14 +355,19 @@ class GlmReader(TaggedReader):
     def _next_call_starts(self) -> tuple[str, ...]:
         return tuple(f"{Glm.opener}{name}{after}" for name in self._tools for after in "<\n")
 
+    def _call_starts(self, name: str) -> Iterator[str]:
+        after = self.key_opener, Glm.closer, "{"
+        return map("".join, product([Glm.opener + name], ("\n", ""), after))
+
 
 class DsmlReader(TaggedReader):
     """Also reads V4's name for the block."""
 
     _INVOKE = Dsml.INVOKE.removesuffix(' name="')
-    openers = Dsml.opener, "<｜DSML｜tool_calls>", _INVOKE
+    openers = Dsml.opener, Dsml.V4_OPENER, _INVOKE
     closers = Dsml.END_INVOKE, Dsml.closer, "</｜DSML｜tool_calls>"
     key_opener, value_closers, call_closers = Dsml.quotes[0], (Dsml.quotes[1],), closers
+    _IN_CALL = key_opener, Dsml.END_INVOKE, "{"
     _NAME = re.compile(r'\s++name="([^"]*+)"\s*+(/?)')
     _KEY = re.compile(r'\s++name="([^"]*+)"\s*+(?:string="(true|false)"\s*+)?')
 
@@ -309,3 +393,8 @@ class DsmlReader(TaggedReader):
 
     def _next_call_starts(self) -> tuple[str, ...]:
         return self.openers
+
+    def _call_starts(self, name: str) -> Iterator[str]:
+        before = "", *(f"{opener}\n" for opener in self.openers[:2])
+        after = "/>", *map("".join, product((">", ">\n", ">\n\n"), self._IN_CALL))
+        return map("".join, product(before, [f'{Dsml.INVOKE}{name}"'], after))

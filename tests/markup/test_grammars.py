@@ -28,6 +28,11 @@ from tests.markup.support import (
 )
 
 END_ID = 256
+OPENERS = {
+    "mimo": ["\n<parameter=count>", "<parameter=q>", "</function><function=now>", "</parameter >"],
+    "glm": ["<arg_key>count</arg_key>", "<arg_value>", "</tool_call><tool_call>now<", '["'],
+    "deepseek_v32": ["<｜DSML｜parameter", "</｜DSML｜invoke><｜DSML｜invoke"],
+}
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
 RICH = Function(
     "book",
@@ -96,6 +101,7 @@ def model(request, tmp_path_factory):
 def test_random_walks_through_a_forced_call_are_valid_calls(model, name):
     random, functions = Random(0), (RICH, WEATHER, NOW)
     endings = ['"', "}", "]", "</think>", "</parameter>", "</arg_value>", "</｜DSML｜parameter>"]
+    endings += endings + OPENERS.get(name, [])
     for number in range(24):
         markup = markup_of(name, random.choice(["none", "possible", "open"]), functions)
         choice = Named("book") if number % 2 else "required"
