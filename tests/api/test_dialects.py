@@ -254,11 +254,11 @@ def test_codexs_kinds_of_tools(agent):
         changed = {"input": [*HI, *items], "max_output_tokens": 1}
         return agent.client.responses.create(**fields | changed).usage.input_tokens
 
-    result = {"type": "custom_tool_call_output", "call_id": "c", "output": "x"}
-    plain = {"type": "function_call", "call_id": "c"}
+    result = {"type": "custom_tool_call_output", "call_id": custom.call_id, "output": "x"}
+    plain = {"type": "function_call", "call_id": call.call_id}
     assert counted(call.model_dump(), custom.model_dump(), result) == counted(
         plain | {"name": "mcp.count", "arguments": call.arguments},
-        plain | {"name": "patch", "arguments": '{"input": "a\\nb"}'},
+        plain | {"call_id": custom.call_id, "name": "patch", "arguments": '{"input": "a\\nb"}'},
         result | {"type": "function_call_output"},
     )
 
