@@ -288,12 +288,12 @@ class Simulation:
         self._replace_workers(number)
 
     def _rejoin(self) -> None:
-        if (replica := self._random.choice(self._core.replicas)).serving:
-            if replica.flights and self._random.random() < 0.05:
-                self.recorder.apply(ReplicaOverdue(replica.number, "why"))
-            return
-        if self._random.random() < 0.05:
+        replica = self._random.choice(self._core.replicas)
+        if (replica.flights or not replica.serving) and self._random.random() < 0.05:
             self.recorder.apply(ReplicaOverdue(replica.number, "why"))
+            self._fairness.note_rerouting()
+            return
+        if replica.serving:
             return
         pages = self._limits.pages, *(window.pages for window in self._limits.windows)
         self.recorder.apply(ReplicaJoined(replica.number, pages))
