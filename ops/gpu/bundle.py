@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 NAME = "outrider-gpu"
 FROM_THE_HOST = {
     "huggingface_hub", "jinja2", "numpy", "pyyaml", "safetensors", "tokenizers", "torch", "tqdm",
-    "triton",
+    "transformers", "triton",
 }  # fmt: skip
 UNUSED_PREFIX = "opentelemetry-exporter"  # No stage exports traces.
 NEWEST_GLIBC = 31  # That of Ubuntu 20.04, and the oldest that llguidance's wheels allow.
