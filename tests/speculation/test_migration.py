@@ -106,7 +106,9 @@ def with_new_fields(value):
 
 def test_every_family_keeps_its_identity_of_version_1_when_specs_gain_fields():
     for name, known in json.loads(Path("identities.json").read_text()).items():
-        Path("config.json").write_text(json.dumps(known["config"]))
+        # That code took 10,000 for MiMo's missing key. With today's default it is another model.
+        assumed = {"rope_theta": 10_000} if name == "MiMo-V2-Flash" else {}
+        Path("config.json").write_text(json.dumps(assumed | known["config"]))
         settings = describe(parse([".", "--load-format", "dummy"]), LARGE)
         grown = msgspec.structs.replace(settings, model=with_new_fields(settings.model))
         assert version1_identity(settings, [[1, 2]]) == known["identity"], name
