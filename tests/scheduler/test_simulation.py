@@ -31,7 +31,7 @@ EXERCISED += ["shared budgets", "preemptions for a priority"]
 
 
 def test_every_answer_is_right_under_random_schedules():
-    seen = sum(map(simulate, range(270)), Counter())
+    seen = sum(map(simulate, range(320)), Counter())
     assert all(seen[event] >= 100 for event in EXERCISED), seen
     assert seen["convictions"] > 20 and seen["short prompts passing"] > 20
 

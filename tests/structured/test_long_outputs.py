@@ -65,6 +65,12 @@ def test_a_call_with_large_bounds_reaches_its_end(follow, name):
         follow(name, Function("f", "", holding(schema), True), {"a": value})
 
 
+@pytest.mark.parametrize("name", ["glm", "mimo"])
+def test_a_long_run_of_tokens_after_a_mask_does_not_exhaust_the_lexer(follow, name):
+    schema, value = cases(4000)[0]
+    follow(name, Function("f", "", holding(schema), True), {"a": value})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["hermes", "mimo"])
 def test_every_token_of_a_very_long_string_gets_its_mask(follow, name):

@@ -129,7 +129,12 @@ class GrammarMatcher:
 
     def commit(self, tokens: Sequence[int]) -> None:
         self._committed += tokens
+        was_sound = not self._matcher.is_error()
         self._consume(tokens)
+        if was_sound and self._matcher.is_error():
+            # A long run of tokens can use up the fuel that the lexer's last mask left it.
+            self._compiled.renew()
+            self._start_again()
 
     def suppose(self, token: int) -> None:
         self._drafts.append(token)
