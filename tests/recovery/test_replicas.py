@@ -167,7 +167,7 @@ def test_a_replica_of_several_ranks_rejoins_where_the_experts_have_moved_to(fold
 
 @pytest.mark.slow
 def test_new_requests_go_round_a_replica_that_hangs(tiny):
-    with Server(tiny, *FLAGS, "--dp-size", 2, "--health-check-timeout", 2) as server:
+    with Server(tiny, *FLAGS, "--dp-size", 2, "--health-check-timeout", 3) as server:
         os.kill(pid := server.pid_of("worker", 0), signal.SIGSTOP)
         with server.send("/generate", generate_body(PROMPT, routed_dp_rank=0)) as pinned:
             try:
