@@ -32,7 +32,7 @@ from outrider.protocol.steps import Plan
 from outrider.scheduler.arrivals import Arrivals
 from outrider.scheduler.core import Core
 from outrider.scheduler.limits import Limits
-from outrider.scheduler.loop import Loop
+from outrider.scheduler.loop import SchedulerLoop
 from outrider.scheduler.recording.dumps import Dumps
 from outrider.scheduler.recording.recorder import Recorder
 from outrider.selftest.checkpoints import REAL, write_description
@@ -86,7 +86,9 @@ def step_times(settings: Settings, steps: int, turnover: bool) -> list[float]:
     core, wire = Core(Limits.of(settings, capacity), epoch=1), Wire()
     peers: Any = wire
     context: Any = SimpleNamespace(settings=settings)
-    scheduler = Loop(context, peers, Arrivals(peers, settings), Recorder(core), Dumps(settings))
+    scheduler = SchedulerLoop(
+        context, peers, Arrivals(peers, settings), Recorder(core), Dumps(settings)
+    )
     workers = [InstantWorker(group, ROWS) for group in range(groups)]
     results: list[bytes] = []
     keys, times, full_at = 0, list[float](), steps

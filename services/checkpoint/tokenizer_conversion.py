@@ -38,7 +38,7 @@ _ENVIRONMENT = {
 }
 
 
-class Converted(msgspec.Struct, frozen=True, kw_only=True):
+class ConvertedTokenizer(msgspec.Struct, frozen=True, kw_only=True):
     """A tokenizer as transformers has built it."""
 
     source: str  # In the format of `tokenizer.json`.
@@ -66,7 +66,7 @@ def load_with_transformers(sources: Mapping[str, bytes], folder: Path) -> Loaded
             held.callback(os.close, directory)
             fcntl.flock(directory, fcntl.LOCK_EX)
         try:
-            converted = msgspec.msgpack.decode(path.read_bytes(), type=Converted)
+            converted = msgspec.msgpack.decode(path.read_bytes(), type=ConvertedTokenizer)
         except (OSError, ValueError):
             converted = _convert_in_subprocess(sources, folder)
             with suppress(OSError):
@@ -74,7 +74,7 @@ def load_with_transformers(sources: Mapping[str, bytes], folder: Path) -> Loaded
     return converted.load()
 
 
-def convert(sources: Mapping[str, bytes]) -> Converted:
+def convert(sources: Mapping[str, bytes]) -> ConvertedTokenizer:
     """Has transformers load a copy of the files. No code of the checkpoint's is copied or run."""
     with tempfile.TemporaryDirectory(prefix="outrider-tokenizer-") as copy:
         for name, content in {MODEL_CONFIG: b"{}", **sources}.items():
@@ -94,7 +94,7 @@ def convert(sources: Mapping[str, bytes]) -> Converted:
     source = loaded.backend_tokenizer.to_str()
     if Tokenizer.from_str(source).get_vocab() != loaded.get_vocab():
         raise UserError("its added tokens take ids that its vocabulary has given to others")
-    return Converted(
+    return ConvertedTokenizer(
         source=source,
         special_tokens=loaded.special_tokens_map,
         special_ids=special_token_ids(loaded.backend_tokenizer),
@@ -124,7 +124,7 @@ def _cache_key(sources: Mapping[str, bytes]) -> str:
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
 
 
-def _store(converted: Converted, path: Path) -> None:
+def _store(converted: ConvertedTokenizer, path: Path) -> None:
     """Writes the entry and drops the oldest. One that is cut short does not decode."""
     path.write_bytes(msgspec.msgpack.encode(converted))
     entries = sorted(path.parent.glob("*.msgpack"), key=os.path.getmtime)
@@ -132,7 +132,7 @@ def _store(converted: Converted, path: Path) -> None:
         old.unlink()
 
 
-def _convert_in_subprocess(sources: Mapping[str, bytes], folder: Path) -> Converted:
+def _convert_in_subprocess(sources: Mapping[str, bytes], folder: Path) -> ConvertedTokenizer:
     failure = f"transformers cannot load the tokenizer in {folder} ({', '.join(sorted(sources))})"
     try:
         done = subprocess.run(
@@ -147,7 +147,7 @@ def _convert_in_subprocess(sources: Mapping[str, bytes], folder: Path) -> Conver
     if done.returncode:
         lines = done.stderr.decode(errors="replace").strip().splitlines()
         raise UserError(f"{failure}: {lines[-1] if lines else f'exit status {done.returncode}'}")
-    return msgspec.msgpack.decode(done.stdout, type=Converted)
+    return msgspec.msgpack.decode(done.stdout, type=ConvertedTokenizer)
 
 
 def _main() -> None:

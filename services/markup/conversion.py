@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from outrider.markup.errors import Rejected
-from outrider.markup.literals import Expected, from_literal
+from outrider.markup.literals import ExpectedValue, from_literal
 from outrider.markup.schemas import Brancher, Schema, constants, rewritten
 from outrider.markup.validation import Validator
 from outrider.markup.values import TYPES, from_json, type_of
@@ -63,7 +63,7 @@ class _Places:
         return self._known[key][1]
 
 
-class Typed(Expected):
+class Typed(ExpectedValue):
     """What a schema allows at one place in the arguments: any of its branches."""
 
     def __init__(self, places: _Places, branches: Sequence[Schema], unbound: bool) -> None:

@@ -23,17 +23,17 @@ _PYTHON_ESCAPES = _ESCAPES | {"a": "\a", "v": "\v", "\n": ""}
 _BRACKETS = {"[": "]", "(": ")"}
 
 
-class Expected:
+class ExpectedValue:
     """What a value should be. This base class allows anything."""
 
     def keeps(self, kind: str) -> bool:
         """Tells whether any string, array or object stays one, so that it can stream."""
         return True
 
-    def member(self, key: str) -> "Expected":
+    def member(self, key: str) -> "ExpectedValue":
         return ANYTHING
 
-    def item(self, index: int) -> "Expected":
+    def item(self, index: int) -> "ExpectedValue":
         return ANYTHING
 
     def convert(self, value: Any, written: str, depth: int) -> Any:
@@ -41,7 +41,7 @@ class Expected:
         return value
 
 
-ANYTHING = Expected()
+ANYTHING = ExpectedValue()
 
 
 class LiteralReader:
@@ -52,7 +52,7 @@ class LiteralReader:
         self._python = python  # Strings in double quotes have Python's escapes too.
         self._closers = closers  # One at a line's start shows that a string lacks its end.
 
-    def value(self, expected: Expected, write: Write, depth: int) -> Reading[None]:
+    def value(self, expected: ExpectedValue, write: Write, depth: int) -> Reading[None]:
         source = self._source
         first = yield from source.peek()
         raw = first == "r" and bool((yield from source.ahead("r'", 'r"')))
@@ -79,7 +79,7 @@ class LiteralReader:
         else:
             yield from self._array(expected, write, depth + 1)
 
-    def whole(self, depth: int, expected: Expected = ANYTHING) -> Reading[Any]:
+    def whole(self, depth: int, expected: ExpectedValue = ANYTHING) -> Reading[Any]:
         pieces: list[str] = []
         yield from self.value(expected, pieces.append, depth)
         return json.loads("".join(pieces))
@@ -113,7 +113,7 @@ class LiteralReader:
         yield from self._string(pieces.append)
         return "".join(pieces)
 
-    def _object(self, expected: Expected, write: Write, depth: int) -> Reading[None]:
+    def _object(self, expected: ExpectedValue, write: Write, depth: int) -> Reading[None]:
         separator = ""
 
         def member(key: str) -> Reading[None]:
@@ -126,7 +126,7 @@ class LiteralReader:
         yield from self.members(member)
         write("}")
 
-    def _array(self, expected: Expected, write: Write, depth: int) -> Reading[None]:
+    def _array(self, expected: ExpectedValue, write: Write, depth: int) -> Reading[None]:
         closer, index = _BRACKETS[self._source.skip(1)], 0
         write("[")
         while (yield from self.has_next(closer)):
@@ -206,7 +206,7 @@ class LiteralReader:
         return int(digits, 16)
 
 
-def from_literal(text: str, expected: Expected, depth: int) -> Any:
+def from_literal(text: str, expected: ExpectedValue, depth: int) -> Any:
     """Returns the value that the whole text spells. Raises `Malformed`."""
     source = Source()
     source.add(text.strip())

@@ -11,7 +11,7 @@ NO_RESULT = "[The call returned no result.]"
 
 
 @dataclass(frozen=True, slots=True)
-class Exchange:
+class AssistantTurn:
     """An assistant's turn, and what follows it up to the next."""
 
     turn: Message | None  # None at the conversation's start.
@@ -21,7 +21,7 @@ class Exchange:
 
 def exchanges(
     messages: Sequence[Message], traits: TemplateTraits, generates: bool
-) -> Iterator[Exchange]:
+) -> Iterator[AssistantTurn]:
     """Most templates leave ids out, so that only its place shows which call a result answers."""
     joins_all = not traits.repeated_assistant_turns
     turns: list[Message] = []
@@ -35,12 +35,12 @@ def exchanges(
             yield _paired(turns, following)
             turns, following = [message], []
     if turns and not following and not generates:
-        yield Exchange(turn=merged(turns), results=[], rest=[])
+        yield AssistantTurn(turn=merged(turns), results=[], rest=[])
     else:
         yield _paired(turns, following)
 
 
-def _paired(turns: Sequence[Message], following: Sequence[Message]) -> Exchange:
+def _paired(turns: Sequence[Message], following: Sequence[Message]) -> AssistantTurn:
     turn = merged(turns) if turns else None
     ids = [call.get("id", "") for call in turn.get("tool_calls", ())] if turn else []
     waiting = defaultdict[str, deque[int]](deque)
@@ -68,4 +68,4 @@ def _paired(turns: Sequence[Message], following: Sequence[Message]) -> Exchange:
     ]
     used = set(places.values())
     rest = [message for place, message in enumerate(following) if place not in used]
-    return Exchange(turn=turn, results=results, rest=rest)
+    return AssistantTurn(turn=turn, results=results, rest=rest)

@@ -7,7 +7,7 @@ from typing import Any
 from outrider.markup.descriptions import describe, describe_results
 from outrider.markup.syntaxes import Syntax
 from outrider.markup.template_traits import Message, TemplateTraits, as_tool, with_text_arguments
-from outrider.markup.tool_results import Exchange, exchanges
+from outrider.markup.tool_results import AssistantTurn, exchanges
 from outrider.markup.turns import paragraphs
 
 
@@ -31,7 +31,7 @@ class Tooling:
             text = paragraphs(adapted.pop(0)["content"], text)
         return [{"role": "system", "content": text}, *adapted], None
 
-    def _messages(self, exchange: Exchange) -> Iterator[Message]:
+    def _messages(self, exchange: AssistantTurn) -> Iterator[Message]:
         if exchange.turn:
             yield from self._calls_and_results(exchange.turn, exchange.results)
         follows_turn = exchange.turn is not None
@@ -101,10 +101,10 @@ def _with_object_arguments(call: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**call, "function": {**call["function"], "arguments": wrapped}}
 
 
-def _with_text_as_reasoning(exchange: Exchange) -> Exchange:
+def _with_text_as_reasoning(exchange: AssistantTurn) -> AssistantTurn:
     turn = exchange.turn
     if not (turn and turn["content"] and exchange.results) or exchange.rest:
         return exchange
     reasoning = paragraphs(turn.get("reasoning_content", ""), turn["content"])
     turn = {**turn, "content": "", "reasoning": reasoning, "reasoning_content": reasoning}
-    return Exchange(turn=turn, results=exchange.results, rest=[])
+    return AssistantTurn(turn=turn, results=exchange.results, rest=[])

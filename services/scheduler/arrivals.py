@@ -41,7 +41,7 @@ class Outage:
     capacities: dict[int, Capacity] = field(default_factory=dict)  # By rank.
 
 
-class Joiner(NamedTuple):
+class JoiningReplica(NamedTuple):
     replica: int
     capacity: Capacity
     fresh: bool  # Its ranks are new processes.
@@ -79,14 +79,14 @@ class Arrivals:
         self.down[replica] = outage
         self._report()
 
-    def admit(self, replica: int) -> Joiner:
+    def admit(self, replica: int) -> JoiningReplica:
         """Counts one of the `loaded` as serving."""
         outage = self.down.pop(replica)
         if outage.fresh and self._peers.has_served:
             self._peers.count(RESTARTS, Role.WORKER)
         self._peers.excuse_silence(self._topology.replica_ranks(replica))
         self._report()
-        return Joiner(replica, least(outage.capacities.values()), bool(outage.fresh))
+        return JoiningReplica(replica, least(outage.capacities.values()), bool(outage.fresh))
 
     def awaits(self, peer: Process) -> bool:
         return peer.role is Role.WORKER and peer.rank // self._topology.tp_size in self.down

@@ -131,12 +131,12 @@ class Core:
 
     def prepared(self, prepared: Prepared) -> None:
         if prepared.problem.startswith(GRAMMARS_UNAVAILABLE):
-            failed = Failed(prepared.problem, 500)
+            message, status = prepared.problem, 500
         else:
-            failed = Failed(f"the grammar or schema does not compile: {prepared.problem}", 400)
+            message, status = f"the grammar or schema does not compile: {prepared.problem}", 400
         for key in self.groups[prepared.dp_group].grammars.note(prepared):
             for request in self.stop(key):
-                self.outbox.notify(request.submit, Closed(key, failed))
+                self._fail(request.submit, message, status)
 
     def flush(self) -> None:
         for replica in self.replicas:

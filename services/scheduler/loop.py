@@ -29,7 +29,7 @@ from outrider.protocol.status import (
 )
 from outrider.protocol.steering import Prepared
 from outrider.protocol.steps import Result
-from outrider.scheduler.arrivals import Arrivals, Joiner, has_gone
+from outrider.scheduler.arrivals import Arrivals, JoiningReplica, has_gone
 from outrider.scheduler.balancer import Answer, Balancer
 from outrider.scheduler.events import Arrival, Probe, ReplicaJoined, ReplicaLost, ReplicaOverdue
 from outrider.scheduler.peers import Departure, Peers
@@ -45,7 +45,7 @@ WRITING_POLL_S = 0.01
 log = structlog.get_logger()
 
 
-class Loop:
+class SchedulerLoop:
     def __init__(
         self,
         context: ServiceContext,
@@ -221,7 +221,7 @@ class Loop:
             log.warning("A step is overdue, so its replica is avoided", replica=replica)
             self._recorder.apply(ReplicaOverdue(replica, "its step has not ended"))
 
-    def _join(self, joiner: Joiner) -> None:
+    def _join(self, joiner: JoiningReplica) -> None:
         pages = tuple(cache.pages for cache in joiner.capacity.cache_groups.in_order)
         self._recorder.apply(ReplicaJoined(joiner.replica, pages))
         self._balancer.join(joiner.replica, joiner.fresh)

@@ -8,10 +8,10 @@ from outrider.errors import UserError
 from outrider.launch.contract import ServiceContext
 from outrider.protocol.control import Ready
 from outrider.protocol.status import BEAT_S
-from outrider.scheduler.arrivals import Arrivals, Joiner, least
+from outrider.scheduler.arrivals import Arrivals, JoiningReplica, least
 from outrider.scheduler.core import Core
 from outrider.scheduler.limits import Limits
-from outrider.scheduler.loop import Loop
+from outrider.scheduler.loop import SchedulerLoop
 from outrider.scheduler.peers import Peers
 from outrider.scheduler.recording.dumps import Dumps
 from outrider.scheduler.recording.recorder import Recorder
@@ -39,7 +39,7 @@ class _Scheduler:
         capacity = least(joiner.capacity for joiner in joiners)
         # The wall clock keeps epochs unique across restarts, which share no other state.
         core = Core(Limits.of(context.settings, capacity), epoch=time.time_ns() // 1000)
-        loop = Loop(context, peers, self._arrivals, Recorder(core), self._dumps)
+        loop = SchedulerLoop(context, peers, self._arrivals, Recorder(core), self._dumps)
         context.started()
         if peers.has_served:
             loop.take_over(joiner.replica for joiner in joiners)
@@ -52,7 +52,7 @@ class _Scheduler:
             loop.dump(f"the scheduler failed: {type(error).__name__}", str(error)).result()
             raise
 
-    def _gather(self) -> list[Joiner]:
+    def _gather(self) -> list[JoiningReplica]:
         """Waits for every replica, or after a restart for any. Returns none if it has drained."""
         context, peers, arrivals = self._context, self._peers, self._arrivals
         replicas = context.settings.topology.replicas

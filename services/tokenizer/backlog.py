@@ -14,7 +14,7 @@ BATCH_BYTES = 2 << 20
 log = structlog.get_logger()
 
 
-class Backlog:
+class MessageBacklog:
     """Keeps its oldest and newest messages in memory, and the batches between in an unnamed file.
 
     A sender that outruns the tokenizer thus neither waits nor fills anyone's memory.

@@ -9,7 +9,7 @@ import numpy as np
 from outrider.protocol.outputs import Logprob
 from outrider.protocol.scores import LOWEST_LOGPROB, Scores
 from outrider.tokenizer.lazy_json import LazyList, LazyText, Text, decoded_utf8
-from outrider.tokenizer.spool import Column, Spool
+from outrider.tokenizer.spool import Spool, SpooledColumn
 
 SLICE_BYTES = 1 << 14  # Read and encoded at a time.
 LOGPROBS_BATCH = 32  # Likewise, of tokens with their alternatives.
@@ -20,13 +20,13 @@ _CHOSEN = struct.Struct("<ifqi")  # A token, its logprob, its first alternative 
 _ALTERNATIVE = struct.Struct("<if")
 
 
-def text_between(column: Column, start: int, stop: int) -> Text:
+def text_between(column: SpooledColumn, start: int, stop: int) -> Text:
     if stop - start <= SLICE_BYTES:
         return column.read(start, stop).decode()
     return LazyText(lambda: decoded_utf8(_slices(column, start, stop, SLICE_BYTES)))
 
 
-def _slices(column: Column, start: int, stop: int, size: int) -> Iterator[bytes]:
+def _slices(column: SpooledColumn, start: int, stop: int, size: int) -> Iterator[bytes]:
     return (column.read(at, min(at + size, stop)) for at in range(start, stop, size))
 
 
@@ -34,7 +34,7 @@ class NumberColumn:
     def __init__(self, spool: Spool, code: str) -> None:
         """`code` is the numbers' format, as in `struct`."""
         self.count = 0
-        self._column = Column(spool)
+        self._column = SpooledColumn(spool)
         self._code = code
         self._size = struct.calcsize(code)
 
@@ -53,7 +53,7 @@ class LogprobColumn:
 
     def __init__(self, spool: Spool) -> None:
         self.count = 0
-        self._chosen, self._alternatives = Column(spool), Column(spool)
+        self._chosen, self._alternatives = SpooledColumn(spool), SpooledColumn(spool)
 
     def extend(self, entries: Sequence[Logprob]) -> None:
         for entry in entries:

@@ -6,7 +6,7 @@ from outrider.protocol.markup import Content
 from outrider.protocol.outputs import Delta
 
 
-class FirstSpace:
+class LeadingSpaceStripper:
     """Removes one leading space from an output's text and content, however they are streamed."""
 
     def __init__(self, dropped: bool) -> None:

@@ -37,11 +37,11 @@ from outrider.protocol.requests import Delivered, Submit
 from outrider.protocol.shipments import Local
 from outrider.tokenizer.columns import LogprobColumn, NumberColumn, text_between
 from outrider.tokenizer.errors import ApiError
-from outrider.tokenizer.first_space import FirstSpace
+from outrider.tokenizer.first_space import LeadingSpaceStripper
 from outrider.tokenizer.jobs import Job
 from outrider.tokenizer.lazy_json import Text
 from outrider.tokenizer.part_column import PartColumn, Passage, ToolCall
-from outrider.tokenizer.spool import Column, Spool
+from outrider.tokenizer.spool import Spool, SpooledColumn
 
 IncompleteReason = Literal["length", "abort", "incomplete_tool_call"]
 
@@ -89,9 +89,9 @@ class Choice:
         self._id = submit.key
         self._parsed = job.rules.markup != Markup.none()
         self._parts = PartColumn(spool)
-        self._text = Column(spool)
+        self._text = SpooledColumn(spool)
         self._text_chars = 0  # As the detokenizer counts them.
-        self._first_space = FirstSpace(job.form.drops_first_space)
+        self._first_space = LeadingSpaceStripper(job.form.drops_first_space)
         self._token_ids = NumberColumn(spool, "i")
         self._draft_marks = NumberColumn(spool, "?")
         self._taken: _Place | None = None

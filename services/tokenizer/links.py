@@ -14,7 +14,7 @@ from outrider.protocol.codec import Message, ProtocolError, decode
 from outrider.protocol.control import Process
 from outrider.protocol.settings import Endpoint
 from outrider.protocol.sockets import Context
-from outrider.tokenizer.backlog import Backlog
+from outrider.tokenizer.backlog import MessageBacklog
 from outrider.tokenizer.errors import ApiError
 
 ATTEMPT_S = 2
@@ -33,7 +33,7 @@ class Link:
     ) -> None:
         self._client = client
         self._receive, self._lost, self._broken = receive, lost, broken
-        self._backlog = Backlog()
+        self._backlog = MessageBacklog()
         self._next_turn: asyncio.Handle | None = None
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(client.socket.fileno(), self._drain)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from outrider.protocol.markup import CallArguments, CallEnd, CallStart, Content, Reasoning
 from outrider.tokenizer.columns import text_between
 from outrider.tokenizer.lazy_json import Text
-from outrider.tokenizer.spool import Column, Spool
+from outrider.tokenizer.spool import Spool, SpooledColumn
 
 _KINDS = Content, Reasoning, CallStart
 _CLOSED_RUN = struct.Struct("<Bqq?")  # A `_Run`.
@@ -42,7 +42,7 @@ class PartColumn:
     """Holds runs: each is a call, or all the text of one kind up to the next run."""
 
     def __init__(self, spool: Spool) -> None:
-        self._data, self._closed = Column(spool), Column(spool)
+        self._data, self._closed = SpooledColumn(spool), SpooledColumn(spool)
         self._open_kind: type | None = None  # Of the last run, unless that is among the closed.
         self._open_text_start = 0
 

@@ -63,7 +63,7 @@ class Spool:
         log.error("A large reply could not be kept; check TMPDIR", reason=self._problem)
 
 
-class Column:
+class SpooledColumn:
     """A growing run of bytes, of which any range can be read."""
 
     __slots__ = "_blocks", "_spool", "_tail", "size"

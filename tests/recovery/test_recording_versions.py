@@ -13,7 +13,7 @@ from outrider.scheduler.recording import files
 from outrider.scheduler.recording.command import replay
 from outrider.scheduler.recording.encoding import pack
 from outrider.scheduler.recording.migrations import MIGRATIONS
-from outrider.scheduler.recording.migrations.object_graph import GraphReader, Instance
+from outrider.scheduler.recording.migrations.object_graph import GraphReader, StoredObject
 from outrider.scheduler.recording.replay import DIFFERS, Replay
 from tests.support.recordings import sample, samples, saved
 
@@ -51,11 +51,11 @@ def test_every_sample_restores_a_sound_core_and_is_shown_whole(name, tmp_path, c
 
 def assert_same(old, new):
     """Every value of a version 1 message is in the migrated one, under the same name."""
-    if isinstance(old, Instance) and old.kind == "Tool":
+    if isinstance(old, StoredObject) and old.kind == "Tool":
         properties = json.loads(new.parameters)["properties"]
         assert old["name"] == new.name
         assert old["types"] == {name: each.get("type", []) for name, each in properties.items()}
-    elif isinstance(old, Instance):
+    elif isinstance(old, StoredObject):
         assert old.kind == type(new).__name__
         for name, value in old.fields.items():
             if name == "suspect":  # Kept in the header.

@@ -25,7 +25,7 @@ def simulated(seed, prompts=False):
     (simulation := _Sampled(Random(seed), stretch_bytes=100_000)).run()
     excerpts = *simulation.excerpts, files.Excerpt.of(simulation.recorder)
     excerpt = max(excerpts, key=lambda each: len(each.snapshot) * len(each.entries))
-    files.Writer({}, prompts).write(file := io.BytesIO(), excerpt, "why")
+    files.RecordingWriter({}, prompts).write(file := io.BytesIO(), excerpt, "why")
     return file.getvalue()
 
 

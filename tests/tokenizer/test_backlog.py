@@ -17,7 +17,7 @@ from outrider.protocol.requests import AbortNamed
 from outrider.protocol.server import Server
 from outrider.protocol.settings import Endpoint
 from outrider.protocol.sockets import this_process
-from outrider.tokenizer.backlog import BATCH_BYTES, Backlog
+from outrider.tokenizer.backlog import BATCH_BYTES, MessageBacklog
 from outrider.tokenizer.links import DRAINING_S, Link
 
 
@@ -25,7 +25,7 @@ from outrider.tokenizer.links import DRAINING_S, Link
 def test_messages_come_back_in_order(tmp_path, monkeypatch, folder_exists):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path if folder_exists else tmp_path / "no"))
     random, expected = Random(0), deque()
-    with closing(Backlog()) as backlog:
+    with closing(MessageBacklog()) as backlog:
         for share_added in 0.8, 0.1, 0.7, 0:
             for _ in range(150):
                 if random.random() < share_added:
@@ -37,7 +37,7 @@ def test_messages_come_back_in_order(tmp_path, monkeypatch, folder_exists):
 
 
 def test_a_long_backlog_takes_little_memory():
-    with closing(Backlog()) as backlog:
+    with closing(MessageBacklog()) as backlog:
         tracemalloc.start()
         try:
             for _ in range(300):

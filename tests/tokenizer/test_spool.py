@@ -18,7 +18,7 @@ from outrider.tokenizer.errors import ApiError
 from outrider.tokenizer.lazy_json import LazyList, concatenated, encode_in_chunks, sliced
 from outrider.tokenizer.part_column import PartColumn, Passage, ToolCall
 from outrider.tokenizer.routes.custom_input import CustomInputReader, custom_input
-from outrider.tokenizer.spool import BLOCK_BYTES, MEMORY_BYTES, Column, Spool
+from outrider.tokenizer.spool import BLOCK_BYTES, MEMORY_BYTES, Spool, SpooledColumn
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def decoded(content):
 
 
 def test_columns_that_share_a_spool_give_back_any_range(spool):
-    random, columns = Random(0), {Column(spool): bytearray() for _ in range(3)}
+    random, columns = Random(0), {SpooledColumn(spool): bytearray() for _ in range(3)}
     while sum(map(len, columns.values())) < 1.2 * MEMORY_BYTES:
         column, kept = random.choice(list(columns.items()))
         column.append(data := random.randbytes(random.choice([0, 1, 700, BLOCK_BYTES, 50_000])))
@@ -44,7 +44,7 @@ def test_columns_that_share_a_spool_give_back_any_range(spool):
 
 
 def test_a_text_much_larger_than_the_spools_memory_is_never_held_whole(spool):
-    column, line = Column(spool), "é🙂 and so on\n".encode() * 1000
+    column, line = SpooledColumn(spool), "é🙂 and so on\n".encode() * 1000
     tracemalloc.start()
     try:
         while column.size < 5 * MEMORY_BYTES:
@@ -58,7 +58,7 @@ def test_a_text_much_larger_than_the_spools_memory_is_never_held_whole(spool):
 
 def test_without_a_temporary_folder_only_reading_fails(spool, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
-    (column := Column(spool)).append(bytes(2 * MEMORY_BYTES))
+    (column := SpooledColumn(spool)).append(bytes(2 * MEMORY_BYTES))
     with pytest.raises(ApiError, match="temporary file: No such file") as raised:
         column.read(0, 1)
     assert raised.value.status == 507

@@ -11,7 +11,7 @@ from outrider.errors import UserError
 from outrider.scheduler.recording import files
 from outrider.scheduler.recording.dumps import ASKED
 from outrider.scheduler.recording.replay import Replay
-from outrider.scheduler.recording.timeline import Finding, Timeline
+from outrider.scheduler.recording.timeline import StepProblem, Timeline
 
 ROWS_SHOWN = 5
 
@@ -64,5 +64,5 @@ def _report(header: files.Header, timeline: Timeline, replayed: Replay) -> None:
         print("No bad step was found.")
 
 
-def _show(title: str, finding: Finding) -> None:
+def _show(title: str, finding: StepProblem) -> None:
     print(f"{title} {finding.step}: {finding.problem}", *finding.details, sep="\n  ")

@@ -30,7 +30,7 @@ class Written(NamedTuple):
 class Dumps:
     def __init__(self, settings: Settings) -> None:
         plain = msgspec.json.decode(msgspec.json.encode(settings))
-        self._writer = files.Writer(plain, settings.crash_dump_prompts)
+        self._writer = files.RecordingWriter(plain, settings.crash_dump_prompts)
         self._folder = Path(settings.crash_dump_folder)
         self._thread = ThreadPoolExecutor(1, "dump")
 

@@ -68,7 +68,7 @@ def scheduler_digest() -> str:
     return blake2b(b"".join(code), digest_size=8).hexdigest()
 
 
-class Writer:
+class RecordingWriter:
     def __init__(self, settings: dict[str, Any], prompts: bool) -> None:
         self._settings = settings
         self._prompts = prompts

@@ -14,7 +14,7 @@ from outrider.scheduler.events import Arrival
 from outrider.scheduler.pages import PageHashes
 from outrider.scheduler.recording.entries import Entry, Planned, Trimmed
 from outrider.scheduler.recording.files import Recording
-from outrider.scheduler.recording.timeline import Finding, Timeline
+from outrider.scheduler.recording.timeline import StepProblem, Timeline
 
 DIFFERS = "this core plans it otherwise"
 
@@ -41,7 +41,7 @@ class Replay:
         for request in (request for group in core.groups for request in group.requests):
             request.hashes = self._hashes(request.submit.key, request.hashes)
 
-    def run(self) -> Finding | None:
+    def run(self) -> StepProblem | None:
         """Finds the first step that breaks an invariant or is planned otherwise than recorded."""
         for entry in self._recording.entries:
             try:
@@ -55,7 +55,7 @@ class Replay:
             self._timeline.advance(entry)
         return None
 
-    def _apply(self, entry: Entry) -> Finding | None:
+    def _apply(self, entry: Entry) -> StepProblem | None:
         core = self._core
         match entry:
             case Planned():
@@ -71,7 +71,7 @@ class Replay:
                 core.apply(entry)
         return None
 
-    def _compare(self, recorded: Planned) -> Finding | None:
+    def _compare(self, recorded: Planned) -> StepProblem | None:
         self._latest_step += 1  # In case planning raises.
         (now := Planned(plans={}, admitted=[])).fill(self._core)
         if not (plans := recorded.plans or now.plans):
@@ -83,14 +83,14 @@ class Replay:
             self.matched_steps += len(plans) // self._core.limits.groups
             return None
         details = ["recorded:", *self._timeline.describe(recorded), "planned now:"]
-        return Finding(self._latest_step, DIFFERS, details + self._latest_rows)
+        return StepProblem(self._latest_step, DIFFERS, details + self._latest_rows)
 
-    def _raised(self, entry: Entry, error: Exception) -> Finding:
+    def _raised(self, entry: Entry, error: Exception) -> StepProblem:
         place = traceback.extract_tb(error.__traceback__)[-1]
         problem = f"{type(error).__name__} in {place.name}: {str(error) or place.line}"
         step = entry.step if isinstance(entry, Result) else self._latest_step
         context = f"while taking in {type(entry).__name__}; the latest plan was:"
-        return Finding(step, problem, [context, *self._latest_rows])
+        return StepProblem(step, problem, [context, *self._latest_rows])
 
     def _hashes(self, key: int, own: PageHashes) -> PageHashes:
         if self._recording.header.prompts:

@@ -18,7 +18,7 @@ PAGES_SHOWN = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class StepProblem:
     """Something wrong with a step."""
 
     step: int
@@ -36,7 +36,7 @@ class Timeline:
     """Follows the entries in order, to know each slot's request and each plan that is in flight."""
 
     def __init__(self, snapshot: CoreSnapshot) -> None:
-        self.failed_rows: list[Finding] = []
+        self.failed_rows: list[StepProblem] = []
         limits = snapshot.limits
         self._snapshot = snapshot
         self._rids = {request.submit.key: request.submit.rid for request in snapshot.requests()}
@@ -116,7 +116,7 @@ class Timeline:
             case _:
                 assert_never(entry)
 
-    def unanswered(self) -> list[Finding]:
+    def unanswered(self) -> list[StepProblem]:
         """Finds each replica's oldest step whose result has not come."""
         findings, size = [], self._snapshot.limits.groups
         for first in range(0, len(self._in_flight), size):
@@ -125,7 +125,7 @@ class Timeline:
                 step = min(each.plan.header.step for _, each in sent)
                 oldest = [(g, each) for g, each in sent if each.plan.header.step == step]
                 details = [line for g, each in oldest for line in self._rows(g, each)]
-                findings.append(Finding(step, "its result never came", details))
+                findings.append(StepProblem(step, "its result never came", details))
         return findings
 
     def describe(self, planned: Planned) -> list[str]:
@@ -176,7 +176,7 @@ class Timeline:
         lines = [f"{title}: {len(result.scores.token_ids)} tokens in {result.duration_us} us"]
         for error in result.errors:
             row = f"slot {error.slot}: {self._name(keys.get(error.slot))}"
-            self.failed_rows.append(Finding(result.step, error.message, [row]))
+            self.failed_rows.append(StepProblem(result.step, error.message, [row]))
             lines.append(f"  {row} failed: {error.message}")
         return lines
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from outrider.scheduler.recording.migrations.object_graph import GraphReader, Instance
+from outrider.scheduler.recording.migrations.object_graph import GraphReader, StoredObject
 
 Plain = dict[str, Any]
 
@@ -43,27 +43,27 @@ def _message(value: Any) -> Any:
             return [_message(item) for item in value]
         case dict():
             return {key: _message(item) for key, item in value.items()}
-        case Instance("Markup"):  # Without prompts, its names were digests under a lost key.
+        case StoredObject("Markup"):  # Without prompts, its names were digests under a lost key.
             names = value["reasoning"], value["tools_name"]
             return [*(n if n in _MARKUP_NAMES else "none" for n in names), _message(value["tools"])]
-        case Instance("Tool"):  # Its parameters' types are now given as a schema.
+        case StoredObject("Tool"):  # Its parameters' types are now given as a schema.
             types = value["types"].items()
             properties = {name: {"type": kinds} if kinds else {} for name, kinds in types}
             return [value["name"], json.dumps({"properties": properties})]
-        case Instance("Steering", fields):  # Reasoning had no budget.
+        case StoredObject("Steering", fields):  # Reasoning had no budget.
             return [*_message(list(fields.values())), ["NoBudget"]]
-        case Instance("OutputRules", fields):
+        case StoredObject("OutputRules", fields):
             max_new_tokens, *rest = _message(list(fields.values()))
             return [max_new_tokens, 0, *rest]  # Stop strings waited for no minimum length.
-        case Instance("Submit", fields):  # The scheduler now knows its suspects itself.
+        case StoredObject("Submit", fields):  # The scheduler now knows its suspects itself.
             return ["Submit", *(_message(v) for name, v in fields.items() if name != "suspect")]
-        case Instance(kind, fields):
+        case StoredObject(kind, fields):
             return [kind] * (kind in _TAGGED) + _message(list(fields.values()))
         case _:
             return value
 
 
-def _entries(core: Instance, entries: list[Instance]) -> list[Any]:
+def _entries(core: StoredObject, entries: list[StoredObject]) -> list[Any]:
     """Plans did not say whom they admitted, so that is given where only one request fits."""
     keys: defaultdict[bytes, set[int]] = defaultdict(set)
     for submit in _submits(core):
@@ -85,20 +85,20 @@ def _entries(core: Instance, entries: list[Instance]) -> list[Any]:
     return migrated
 
 
-def _submits(core: Instance) -> list[Instance]:
+def _submits(core: StoredObject) -> list[StoredObject]:
     requests = [row["request"] for group in core["groups"] for row in group["rows"].values()]
     requests += [r for group in core["groups"] for r in group["waiting"]["requests"].values()]
     return [request["submit"] for request in requests]
 
 
-def _traits(message: Instance, prompt_length: int) -> bytes:
+def _traits(message: StoredObject, prompt_length: int) -> bytes:
     """Packs what a `Submit` has in common with its `Admit`."""
     shared = [prompt_length, message["sampling"], message["steering"], message["trace"]]
     packed: bytes = msgpack.packb(_message(shared))
     return packed
 
 
-def _core(core: Instance) -> Plain:
+def _core(core: StoredObject) -> Plain:
     limits = core["limits"]
     kept = {name: value for name, value in limits.fields.items() if name not in _RETIRED_LIMITS}
     nested = {"windows": _message(limits["windows"]), "speculation": limits["speculation"].fields}
@@ -112,7 +112,7 @@ def _core(core: Instance) -> Plain:
     }
 
 
-def _replica(replica: Instance) -> Plain:
+def _replica(replica: StoredObject) -> Plain:
     lengths, limits, steps = replica["_lengths"], replica["_limits"], replica["_steps"]
     full, cautious = limits["chunk_tokens"], steps < limits["cautious_steps"]
     step_size = {
@@ -142,12 +142,12 @@ def _replica(replica: Instance) -> Plain:
     }
 
 
-def _step(step: Instance) -> Plain:
+def _step(step: StoredObject) -> Plain:
     names = "plans", "results", "chunks", "slots", "admissions", "widths"
     return {name: _message(step[name]) for name in names}
 
 
-def _table(table: Instance) -> Plain:
+def _table(table: StoredObject) -> Plain:
     columns = "decoding", "computed", "pending_width", "pending_samples", "published"
     rows = [
         {"request": _request(row["request"]), "slot": slot, "pages": row["pages"]}
@@ -162,13 +162,13 @@ def _table(table: Instance) -> Plain:
     }
 
 
-def _request(request: Instance) -> Plain:
+def _request(request: StoredObject) -> Plain:
     names = "submit", "tokens", "score_from", "handover", "cached_tokens", "preemptions"
     fields = {name: _message(request[name]) for name in names}
     return fields | {"page_hashes": request["hashes"]["hashes"]}
 
 
-def _dp_group(group: Instance) -> Plain:
+def _dp_group(group: StoredObject) -> Plain:
     queue, grammars, receptions = group["waiting"], group["grammars"], group["receptions"]
     known = [
         {"grammar": text, "ticket": g["ticket"], "unanswered_ranks": g["unanswered"]}
@@ -193,7 +193,7 @@ def _dp_group(group: Instance) -> Plain:
     }
 
 
-def _memory(memory: Instance) -> Plain:
+def _memory(memory: StoredObject) -> Plain:
     draining = [
         {"until_step": ended["until_step"], "dp_group": ended["group"], "pages": ended["pages"]}
         for ended in memory["_draining"]
@@ -207,7 +207,7 @@ def _memory(memory: Instance) -> Plain:
     }
 
 
-def _window(window: Instance) -> Plain:
+def _window(window: StoredObject) -> Plain:
     rows = [
         {"slot": slot, "first_index": window["_first"][slot].item(), "pages": pages}
         | {"landmarks": window["_landmarks"][slot]}
@@ -217,7 +217,7 @@ def _window(window: Instance) -> Plain:
     return {"pools": pools, "grants": _grants(window["grants"]), "rows": rows}
 
 
-def _pool(pool: Instance) -> Plain:
+def _pool(pool: StoredObject) -> Plain:
     return {
         "holders": pool["holders"],
         "page_hashes": pool["_hash_of"],
@@ -228,12 +228,12 @@ def _pool(pool: Instance) -> Plain:
     }
 
 
-def _grants(grants: Instance) -> list[list[int]]:
+def _grants(grants: StoredObject) -> list[list[int]]:
     blocks = *grants["_blocks"], np.array(grants["_entries"], np.int32).reshape(-1, 3)
     return [grant for block in blocks for grant in block.tolist()]
 
 
-def _draft_lengths(policy: Instance) -> Plain:
+def _draft_lengths(policy: StoredObject) -> Plain:
     acceptance, run = policy["_acceptance"], policy["_run"]
     costs = {
         size: {

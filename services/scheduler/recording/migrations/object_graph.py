@@ -11,7 +11,7 @@ import numpy as np
 
 
 @dataclass(frozen=True, slots=True)
-class Instance:
+class StoredObject:
     """An object of a class that need no longer exist."""
 
     kind: str  # The class's name, without its module.
@@ -51,4 +51,4 @@ class GraphReader:
                 return self._make("dict", contents[0])
             case _:
                 fields = {name: self.read(value) for name, value in contents.items()}
-                return Instance(kind.rpartition(".")[2], fields)
+                return StoredObject(kind.rpartition(".")[2], fields)
